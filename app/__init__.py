@@ -1,0 +1,1 @@
+"""What the person does: commands, screens and the jobs behind them."""

@@ -1,0 +1,3 @@
+from redkiln.app.cli import main
+
+main(prog_name="redkiln")

@@ -1,0 +1,74 @@
+"""`chat` and `ask`."""
+
+import sys
+
+import click
+
+from redkiln.app.cli.options import json_option, settings_option
+from redkiln.engine.errors import RedkilnError
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.option("--system", help="A system prompt.")
+@settings_option
+def chat(model: str | None, system: str | None, assignments: tuple[str, ...]) -> None:
+    """Chat in the terminal."""
+    from redkiln.app.config import layered_overrides, parse_assignments
+    from redkiln.app.library.obtain import find_local
+
+    # A mistake in the command or the config file is reported before the screen opens.
+    overrides = parse_assignments(assignments)
+    layered_overrides([], overrides)
+    if model:
+        find_local(model)
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise RedkilnError("The chat needs a terminal.", "In a script or a pipe, use `redkiln ask`.")
+    from redkiln.app.tui.app import RedkilnApp
+
+    app = RedkilnApp(model, overrides, system)
+    app.run()
+    sys.exit(app.return_code)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("prompt", required=False, default="")
+@click.option("--max-tokens", metavar="N", help="End the reply after N tokens.")
+@click.option("--temperature", metavar="T", help="0 always takes the likeliest token.")
+@click.option("--system", help="A system prompt.")
+@settings_option
+@json_option
+def ask(
+    model: str, prompt: str, system: str | None, assignments: tuple[str, ...], as_json: bool, **flags: str | None
+) -> None:
+    """Print one reply. Piped input joins the prompt."""
+    from redkiln.app.chat.conversation import Conversation
+    from redkiln.app.chat.runner import ModelRunner
+    from redkiln.app.cli.reply_view import print_reply, print_reply_json
+    from redkiln.app.config import parse_assignments
+
+    overrides = parse_assignments([*assignments, *(f"{key}={value}" for key, value in flags.items() if value)])
+    text = "\n\n".join(part for part in (_checked(prompt), _piped_input()) if part.strip())
+    if not text:
+        raise RedkilnError("There is no prompt.", "Give it after the model, or pipe it in.")
+    with ModelRunner(model, overrides) as runner:
+        (print_reply_json if as_json else print_reply)(Conversation(runner, _checked(system or "")).send(text))
+
+
+def _checked(argument: str) -> str:
+    try:
+        return argument.encode().decode()
+    except UnicodeError as error:
+        raise RedkilnError("The prompt holds bytes that are not text in this terminal's encoding.") from error
+
+
+def _piped_input() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+    except UnicodeDecodeError as error:
+        raise RedkilnError(
+            f"The piped input is not UTF-8 text (at byte {error.start}).", "Save it as UTF-8."
+        ) from error

@@ -1,0 +1,34 @@
+"""What all commands share: options, and how a failure ends."""
+
+import errno
+import io
+import sys
+from typing import Any
+
+import click
+
+from redkiln.engine.errors import RedkilnError, from_os_error
+
+settings_option = click.option(
+    "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Override a setting. May be repeated."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on stdout.")
+
+
+class CommandGroup(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):  # Windows would write a pipe in its legacy code page
+                stream.reconfigure(encoding="utf-8", errors="replace")
+        try:
+            return super().invoke(ctx)
+        except OSError as error:
+            if error.errno == errno.EPIPE:
+                raise
+            failure = from_os_error(error)
+        except RedkilnError as error:
+            failure = error
+        from redkiln.app.display import printable
+
+        click.echo(printable(f"redkiln: {failure}"), err=True)
+        raise click.exceptions.Exit(1)

@@ -1,0 +1,65 @@
+"""Figures and foreign text, as both views show them."""
+
+from redkiln.engine.events import Finished, Loaded, Progress
+
+MISSING = "n/a"
+ENGINE_TITLES = {"llamacpp": "llama.cpp", "triton": "Triton"}
+_STOP_WORDS = {
+    "end_of_turn": "",
+    "stop_string": "stop string",
+    "max_tokens": "token limit reached",
+    "context_full": "context full",
+    "cancelled": "stopped",
+}
+# A terminal would obey these, so each is drawn as a symbol.
+_CONTROL_SYMBOLS = (
+    {code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\n\t"}
+    | {0x7F: "\u2421"}
+    | {code: f"\\x{code:x}" for code in range(0x80, 0xA0)}
+)
+
+
+def printable(text: str) -> str:
+    return text.replace("\r\n", "\n").translate(_CONTROL_SYMBOLS)
+
+
+def size(count: int | None) -> str:
+    if count is None:
+        return MISSING
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def used_of(used: int | None, total: int | None) -> str:
+    return MISSING if used is None or not total else f"{used / 2**30:.1f}/{total / 2**30:.0f} GiB"
+
+
+def rate(tokens_per_second: float | None) -> str:
+    if tokens_per_second is None:
+        return MISSING
+    return f"{tokens_per_second:,.0f}" if tokens_per_second >= 1000 else f"{tokens_per_second:.1f}"
+
+
+def describe_progress(progress: Progress) -> str:
+    if not progress.total:
+        return f"{progress.stage}…"
+    amounts = {
+        "bytes": f"{size(progress.done)} of {size(progress.total)}",
+        "tokens": f"{progress.done:,} of {progress.total:,} tokens",
+        "steps": f"{progress.done / progress.total:.0%}",
+    }
+    return f"{progress.stage}: {amounts[progress.unit]}"
+
+
+def describe_engine(loaded: Loaded) -> str:
+    return f"{ENGINE_TITLES[loaded.engine]} on {loaded.device}: {loaded.reason}"
+
+
+def describe_reply(finished: Finished) -> str:
+    parts = [
+        f"{finished.generated_tokens:,} tokens",
+        f"{rate(finished.decode_tps)} tok/s" if finished.decode_tps else "",
+        f"prefill {rate(finished.prefill_tps)} tok/s",
+        f"first token {finished.ttft_s:.2f} s" if finished.ttft_s is not None else "",
+        _STOP_WORDS[finished.stop_reason],
+    ]
+    return " · ".join(filter(None, parts))

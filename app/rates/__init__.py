@@ -1,0 +1,1 @@
+"""Measured prefill and decode rates."""

@@ -1,0 +1,71 @@
+"""The application: which screen is shown, and what outlives a screen."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from textual.app import App
+from textual.binding import Binding, BindingType
+from textual.theme import Theme
+
+from redkiln.app.chat.runner import ModelRunner
+from redkiln.app.library.store import list_models
+from redkiln.app.tui.screens.chat import ChatScreen
+from redkiln.app.tui.screens.start import StartScreen
+from redkiln.engine.settings import Overrides
+from redkiln.engine.worker.client import Worker
+
+_THEME = Theme(
+    name="redkiln",
+    primary="#e5533d",
+    secondary="#b8412f",
+    accent="#f2a541",
+    warning="#f2a541",
+    error="#ff6b6b",
+    success="#7fb069",
+    foreground="#e8e2dc",
+    background="#161312",
+    surface="#211c1a",
+    panel="#2e2724",
+)
+
+
+class RedkilnApp(App[None]):
+    TITLE = "redkiln"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+q", "quit", "Quit", priority=True, id="quit")]
+
+    def __init__(
+        self,
+        model: str | None = None,
+        overrides: Overrides | None = None,
+        system: str | None = None,
+        start_worker: Callable[[], Worker] = Worker,
+    ) -> None:
+        super().__init__()
+        self._model = model
+        self._overrides = overrides or {}
+        self._system = system
+        self._start_worker = start_worker
+        self.runner: ModelRunner | None = None
+        self.register_theme(_THEME)
+        self.theme = _THEME.name
+
+    def on_mount(self) -> None:
+        if self._model:
+            self._open_chat(self._model)
+            return
+        models, problems = list_models()
+        for problem in problems:
+            self.notify(str(problem), severity="warning", markup=False)
+        if len(models) == 1:
+            self._open_chat(models[0].name)
+        else:
+            self.push_screen(StartScreen(models), self._open_chat)
+
+    def _open_chat(self, model: str | None) -> None:
+        assert model
+        self.runner = ModelRunner(model, self._overrides, self._start_worker)
+        self.push_screen(ChatScreen(self.runner, self._system))
+
+    def on_unmount(self) -> None:
+        if self.runner:
+            self.runner.close()

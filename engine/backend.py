@@ -1,0 +1,131 @@
+"""The contract that both engines meet, in token ids only."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.events import Loaded
+from redkiln.engine.settings import Sampling
+
+Logits = NDArray[np.float32]
+
+
+class Backend(ABC):
+    """One loaded model and the tokens that its cache holds."""
+
+    def __init__(self, loaded: Loaded, vocabulary_size: int) -> None:
+        assert loaded.settings.context and loaded.settings.prefill_chunk
+        self.loaded = loaded
+        self.settings = loaded.settings
+        self.context: int = loaded.settings.context
+        self.prefill_chunk: int = loaded.settings.prefill_chunk
+        self.vocabulary_size = vocabulary_size
+        self.tokens: list[int] = []
+        self._has_logits = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def read(self, token_ids: Sequence[int]) -> Iterator[int]:
+        """Append `token_ids` chunk by chunk, yielding how many are in. Stop iterating to cancel."""
+        start = len(self.tokens)
+        for chunk in self._chunks(token_ids):
+            self._append(chunk)
+            self._record(chunk)
+            yield len(self.tokens) - start
+
+    def prefill(self, token_ids: Sequence[int]) -> Logits:
+        """Append `token_ids`; return the last position's logits."""
+        for _ in self.read(token_ids):
+            pass
+        return self._last_logits()
+
+    def step(self, token_id: int) -> Logits:
+        return self.prefill([token_id])
+
+    def score(self, token_ids: Sequence[int]) -> Logits:
+        """Append `token_ids`; return the logits at each position, `[len(token_ids), vocabulary]`."""
+        rows = []
+        for chunk in self._chunks(token_ids):
+            rows.append(self._score(chunk))
+            self._record(chunk)
+        return np.concatenate(rows)
+
+    def generate(self, sampling: Sampling) -> Generator[list[int], None, None]:
+        """Sample and append until `sampling.max_tokens` or a full context, yielding each step's tokens."""
+        if not self._has_logits:
+            raise ValueError("generate() follows prefill(), step() or score(): a rewind leaves no logits")
+        room = self.context - len(self.tokens)
+        with closing(self._sample_and_append(sampling)) as sampled:
+            for token in islice(sampled, min(room, sampling.max_tokens or room)):
+                self.tokens.append(token)
+                yield [token]
+
+    def rewind(self, length: int) -> int:
+        """Keep at most the first `length` tokens; return how many were kept."""
+        if length < 0:
+            raise ValueError(f"cannot rewind to {length} tokens")
+        if length < len(self.tokens):
+            del self.tokens[self._truncate(length) :]
+            self._has_logits = False
+        return len(self.tokens)
+
+    def reset(self) -> None:
+        self.rewind(0)
+
+    def _record(self, chunk: list[int]) -> None:
+        self.tokens += chunk
+        self._has_logits = True
+
+    def _chunks(self, token_ids: Sequence[int]) -> Iterator[list[int]]:
+        # Checked first, because native code aborts the process or reads out of bounds instead.
+        pending = [int(token) for token in token_ids]
+        if not pending:
+            raise ValueError("no tokens to append")
+        if min(pending) < 0 or max(pending) >= self.vocabulary_size:
+            raise ValueError(f"token ids must lie in 0..{self.vocabulary_size - 1}")
+        if len(self.tokens) + len(pending) > self.context:
+            raise too_long(len(self.tokens) + len(pending), self.context)
+        done = 0
+        while chunk := pending[done : done + self._next_chunk_size()]:
+            done += len(chunk)
+            yield chunk
+
+    def _next_chunk_size(self) -> int:
+        return self.prefill_chunk
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _append(self, chunk: list[int]) -> None:
+        """Run `chunk` after `self.tokens`, and wait until the device has finished."""
+
+    @abstractmethod
+    def _score(self, chunk: list[int]) -> Logits: ...
+
+    @abstractmethod
+    def _last_logits(self) -> Logits: ...
+
+    @abstractmethod
+    def _sample_and_append(self, sampling: Sampling) -> Generator[int, None, None]:
+        """Without end: sample a token, start the step that appends it, yield it."""
+
+    @abstractmethod
+    def _truncate(self, length: int) -> int: ...
+
+
+def too_long(prompt_tokens: int, context: int) -> RedkilnError:
+    return RedkilnError(
+        f"The prompt is {prompt_tokens:,} tokens long, which leaves no room in the context of {context:,}.",
+        "Shorten it, or raise the limit with --set context=N.",
+    )

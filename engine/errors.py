@@ -1,0 +1,23 @@
+"""The failures that a user can do something about."""
+
+
+class RedkilnError(Exception):
+    """An expected failure: shown as its cause and its fix, never as a traceback."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.fix}" if self.fix else self.cause
+
+
+class Stopped(Exception):
+    """The user stopped a job that has no partial result to show."""
+
+
+def from_os_error(error: OSError) -> RedkilnError:
+    """A full disk or a denied folder, in plain words."""
+    where = f": {error.filename}" if error.filename else ""
+    return RedkilnError(f"{error.strerror or error}{where}.")

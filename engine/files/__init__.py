@@ -1,0 +1,1 @@
+"""Model files: reading headers, converting checkpoints, writing synthetic models."""

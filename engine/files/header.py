@@ -1,0 +1,154 @@
+"""A GGUF header reader that skips long arrays. The gguf package's takes 16 s on a large vocabulary."""
+
+import math
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from redkiln.engine.errors import RedkilnError
+
+_SCALAR_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LONGEST_KEPT_ARRAY = 512
+_MOST_ENTRIES = 1 << 20
+_LONGEST_STRING = 1 << 26
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class SkippedArray:
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    shape: tuple[int, ...]
+    """Outermost first, as in numpy: a matrix is (rows, columns)."""
+    format: str
+    """GGUF's name for the type, or `type N` for one that only llama.cpp may know."""
+    offset: int
+    size: int | None
+
+
+@dataclass(frozen=True)
+class Header:
+    path: Path
+    metadata: dict[str, Any]
+    tensors: dict[str, TensorInfo]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    def hyperparameter(self, key: str, default: Any = None) -> Any:
+        return self.metadata.get(f"{self.architecture}.{key}", default)
+
+
+class _Malformed(Exception):
+    pass
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data = data
+        self.at = 0
+
+    def skip(self, size: int) -> int:
+        """Move past `size` bytes; return where they start."""
+        start, self.at = self.at, self.at + size
+        if self.at > len(self.data):
+            raise _Malformed("it ends inside its header")
+        return start
+
+    def scalar(self, code: str) -> Any:
+        return struct.unpack_from("<" + code, self.data, self.skip(struct.calcsize(code)))[0]
+
+    def bounded(self, code: str, limit: int, what: str) -> int:
+        number: int = self.scalar(code)
+        if number > limit:
+            raise _Malformed(f"it claims {number:,} {what}")
+        return number
+
+    def string(self) -> str:
+        start = self.skip(self.bounded("Q", _LONGEST_STRING, "bytes in one string"))
+        return self.data[start : self.at].decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind in _SCALAR_CODES:
+            return self.scalar(_SCALAR_CODES[kind])
+        if kind == _ARRAY:
+            return self._array()
+        raise _Malformed(f"it has a value of unknown type {kind}")
+
+    def _array(self) -> list[Any] | SkippedArray:
+        kind, length = self.scalar("I"), self.bounded("Q", 1 << 24, "items in one array")
+        if kind != _STRING and kind not in _SCALAR_CODES:
+            raise _Malformed(f"it has an array of unknown type {kind}")
+        if length <= _LONGEST_KEPT_ARRAY:
+            return [self.value(kind) for _ in range(length)]
+        if kind == _STRING:
+            for _ in range(length):
+                self.skip(_LENGTH.unpack_from(self.data, self.skip(8))[0])
+        else:
+            self.skip(length * struct.calcsize(_SCALAR_CODES[kind]))
+        return SkippedArray(length)
+
+
+def require_gguf(path: Path) -> None:
+    """The cheap half of `read_header`: the file is there, and starts as a GGUF does."""
+    if not path.is_file():
+        cause = f"{path} is a folder, not a GGUF file." if path.is_dir() else f"There is no file {path}."
+        raise RedkilnError(cause, "Check the path, or list your models with `redkiln models`.")
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise RedkilnError(f"{path} is not a GGUF file.", "Give a .gguf model, or a Hub repo such as OWNER/NAME.")
+
+
+def read_header(path: Path) -> Header:
+    require_gguf(path)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        try:
+            return Header(path, *_parse(_Cursor(data)))
+        except _Malformed as error:
+            raise RedkilnError(f"{path} is a damaged GGUF file: {error}.", "Download it again.") from error
+
+
+def _parse(cursor: _Cursor) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
+    cursor.skip(4)
+    if (version := cursor.scalar("I")) not in (2, 3):
+        raise _Malformed(f"its version is {version}, not 2 or 3")
+    tensor_count = cursor.bounded("Q", _MOST_ENTRIES, "tensors")
+    key_count = cursor.bounded("Q", _MOST_ENTRIES, "metadata keys")
+    metadata = {cursor.string(): cursor.value(cursor.scalar("I")) for _ in range(key_count)}
+    entries = []
+    for _ in range(tensor_count):
+        name = cursor.string()
+        dimensions = [cursor.scalar("Q") for _ in range(cursor.bounded("I", 4, "dimensions in one tensor"))]
+        entries.append((name, tuple(reversed(dimensions)), cursor.scalar("I"), cursor.scalar("Q")))
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise _Malformed(f"its alignment is {alignment!r}")
+    data_start = math.ceil(cursor.at / alignment) * alignment
+    tensors = {name: _describe(shape, kind, data_start + offset) for name, shape, kind, offset in entries}
+    end = max((tensor.offset + (tensor.size or 0) for tensor in tensors.values()), default=0)
+    if end > len(cursor.data):
+        raise _Malformed(f"it is cut short, at {len(cursor.data):,} of {end:,} bytes")
+    return metadata, tensors
+
+
+def _describe(shape: tuple[int, ...], kind: int, offset: int) -> TensorInfo:
+    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType  # slow to import, and require_gguf() does without
+
+    try:
+        known = GGMLQuantizationType(kind)
+    except ValueError:
+        return TensorInfo(shape, f"type {kind}", offset, None)
+    block_weights, block_bytes = GGML_QUANT_SIZES[known]
+    return TensorInfo(shape, known.name, offset, math.prod(shape) // block_weights * block_bytes)

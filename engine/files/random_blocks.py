@@ -1,0 +1,62 @@
+"""Random weights, made directly as GGUF blocks: mean 0 and a chosen deviation."""
+
+import math
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+# Where a block keeps its fp16 scale, and the multiple of it in the next field that centres the codes.
+_SCALE_FIELDS: dict[str, tuple[int, float | None]] = {
+    "Q8_0": (0, None),
+    "Q4_0": (0, None),
+    "Q5_0": (0, None),
+    "Q4_1": (0, -7.5),
+    "Q5_1": (0, -15.5),
+    "Q4_K": (0, 7.5),
+    "Q5_K": (0, 15.5),
+    "Q6_K": (208, None),
+}
+# Larger tensors repeat a pool of about this many weights. The odd count keeps their rows distinct.
+_POOL_BLOCKS_OF_256 = 8191
+
+
+def random_weights(
+    rng: np.random.Generator, shape: tuple[int, ...], format_name: str, deviation: float
+) -> NDArray[np.uint8]:
+    kind = gguf.GGMLQuantizationType[format_name]
+    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = math.prod(shape) // block_weights
+    pooled = min(blocks, _POOL_BLOCKS_OF_256 * 256 // block_weights + 2)
+    if format_name in _SCALE_FIELDS:
+        pool = _quantised_blocks(rng, pooled, kind, deviation)
+    else:
+        values = rng.standard_normal(pooled, dtype=np.float32) * np.float32(deviation)
+        pool = gguf.quants.quantize(values, kind).view(np.uint8)
+    return np.resize(pool, blocks * block_bytes)
+
+
+def _quantised_blocks(
+    rng: np.random.Generator, count: int, kind: gguf.GGMLQuantizationType, deviation: float
+) -> NDArray[np.uint8]:
+    blocks = rng.integers(0, 256, (count, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    if kind.name in ("Q4_K", "Q5_K"):
+        scales = rng.integers(8, 63, (count, 8), dtype=np.uint8)
+        blocks[:, 4:16] = _pack_six_bit(scales, scales - 1 + rng.integers(0, 3, (count, 8), dtype=np.uint8))
+    # Random signs cancel the half-step bias of the symmetric formats.
+    scale = rng.uniform(0.5, 1.5, count) * rng.choice([-1, 1], count)
+    _set_scales(blocks, kind.name, scale)
+    _set_scales(blocks, kind.name, scale * deviation / gguf.quants.dequantize(blocks[:1024], kind).std())
+    return blocks
+
+
+def _set_scales(blocks: NDArray[np.uint8], format_name: str, scale: NDArray[Any]) -> None:
+    at, centre = _SCALE_FIELDS[format_name]
+    fields = np.stack([scale] if centre is None else [scale, scale * centre], axis=1).astype(np.float16).view(np.uint8)
+    blocks[:, at : at + fields.shape[1]] = fields
+
+
+def _pack_six_bit(scales: NDArray[Any], minimums: NDArray[Any]) -> NDArray[np.uint8]:
+    first = [six_bit[:, :4] | (six_bit[:, 4:] >> 4 << 6) for six_bit in (scales, minimums)]
+    return np.concatenate([*first, (scales[:, 4:] & 15) | (minimums[:, 4:] << 4)], axis=1, dtype=np.uint8)

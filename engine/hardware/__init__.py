@@ -1,0 +1,1 @@
+"""Cards, processors and their sensors. Never imports torch."""

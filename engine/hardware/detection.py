@@ -1,0 +1,35 @@
+"""Find this machine's cards and choose one."""
+
+import os
+from collections.abc import Sequence
+
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.hardware import amdgpu, nvidia
+from redkiln.engine.hardware.gpu import Gpu
+from redkiln.engine.hardware.sysfs import is_replay, sysfs_root
+
+NO_GPU = ("none", "cpu")
+
+
+def detect_gpus() -> list[Gpu]:
+    if is_replay():
+        if not sysfs_root().is_dir():
+            raise RedkilnError(f"REDKILN_SYSFS names {os.environ['REDKILN_SYSFS']}, which is not a folder.")
+        return amdgpu.detect()
+    return amdgpu.detect() + nvidia.detect()
+
+
+def select_gpu(gpus: Sequence[Gpu], wanted: str | None) -> Gpu | None:
+    """`wanted` is the `gpu` setting: a number from `doctor`, a PCI address, part of a name, or none."""
+    if wanted is None:
+        return max(gpus, key=lambda gpu: (not gpu.integrated, gpu.memory_budget_bytes or 0), default=None)
+    if wanted in NO_GPU:
+        return None
+    matches = [gpu for index, gpu in enumerate(gpus) if wanted in (str(index), gpu.pci, (gpu.pci or "")[5:])]
+    if len(wanted) > 1:
+        matches = matches or [gpu for gpu in gpus if wanted in f"{gpu.name} {gpu.gfx}".lower()]
+    if len(matches) != 1:
+        choices = [f"{index} ({gpu.name})" for index, gpu in enumerate(gpus)]
+        cause = f"The setting gpu={wanted} matches {'several cards' if matches else 'no card here'}."
+        raise RedkilnError(cause, f"Use one of: {', '.join([*choices, 'none', 'auto'])}.")
+    return matches[0]

@@ -1,0 +1,54 @@
+"""One reading of the card, the machine's RAM and our worker."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import psutil
+
+from redkiln.engine.hardware import amdgpu, nvidia
+from redkiln.engine.hardware.gpu import Gpu, GpuReading
+
+
+class _CardSensors(Protocol):
+    def read(self, worker_pid: int | None) -> GpuReading: ...
+
+
+_SOURCES: dict[str, Callable[[Gpu], _CardSensors]] = {"sysfs": amdgpu.Sensors, "nvml": nvidia.Sensors}
+
+
+@dataclass(frozen=True)
+class Reading:
+    gpu: Gpu | None
+    card: GpuReading
+    ram_total: int
+    ram_available: int
+    """File cache counts as available."""
+    worker_ram: int | None = None
+
+    @property
+    def ram_used(self) -> int:
+        return self.ram_total - self.ram_available
+
+    @property
+    def gpu_memory_used(self) -> int | None:
+        """Of the pool that `Gpu.memory_budget_bytes` measures."""
+        return self.card.gtt_used if self.gpu and self.gpu.uses_system_ram else self.card.vram_used
+
+
+class Sensors:
+    def __init__(self, gpu: Gpu | None) -> None:
+        self._gpu = gpu
+        self._card = _SOURCES[gpu.source](gpu) if gpu else None
+
+    def read(self, worker_pid: int | None = None) -> Reading:
+        ram = psutil.virtual_memory()
+        card = self._card.read(worker_pid) if self._card else GpuReading()
+        return Reading(self._gpu, card, ram.total, ram.available, _resident_bytes(worker_pid))
+
+
+def _resident_bytes(pid: int | None) -> int | None:
+    try:
+        return int(psutil.Process(pid).memory_info().rss) if pid else None
+    except psutil.Error:
+        return None

@@ -1,0 +1,1 @@
+"""The backend on llama-cpp-python's low-level binding."""

@@ -1,0 +1,68 @@
+"""Loads llama.cpp's binding and keeps its log, which is the only place where it explains a failure."""
+
+import ctypes
+import os
+import sys
+from collections import deque
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from redkiln.engine.errors import RedkilnError
+
+# Spinning threads lose nine tenths of their speed beside one busy process. OpenMP reads this as it loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+if TYPE_CHECKING:
+    import llama_cpp  # noqa: F401  (shows the import contracts what the next line loads)
+
+# Untyped: the binding's annotations disagree with ctypes about NULL, arrays and callbacks.
+llama: Any = import_module("llama_cpp.llama_cpp")
+
+_LEVEL_DEBUG, _LEVEL_ERROR = 1, 4
+
+
+class NativeLog:
+    """Keeps llama.cpp's latest lines. A worker also echoes them to its stderr, which is the log file."""
+
+    def __init__(self) -> None:
+        self.echo = False
+        self._lines: deque[tuple[int, str]] = deque(maxlen=4096)
+        self._callback = llama.llama_log_callback(self._receive)
+        llama.llama_log_set(self._callback, None)
+
+    def _receive(self, level: int, data: bytes, _user_data: object) -> None:
+        text = data.decode(errors="replace")
+        if level != _LEVEL_DEBUG:
+            self._lines.append((level, text))
+            if self.echo:
+                sys.stderr.write(text)
+
+    def clear(self) -> None:
+        self._lines.clear()
+
+    def text(self) -> str:
+        return "".join(text for _, text in self._lines)
+
+    def failure(self, what: str, fix: str = "") -> RedkilnError:
+        """The first error since `clear` is the cause; later ones only pass it on."""
+        first = next((text for level, text in self._lines if level == _LEVEL_ERROR), "it gave no reason")
+        return RedkilnError(f"llama.cpp could not {what}: {first.strip().split(': ', 1)[-1]}", fix)
+
+
+log = NativeLog()
+llama.llama_backend_init()
+
+
+def ggml_function(name: str, result: Any, *arguments: Any) -> Any:
+    """A ggml function that the binding leaves out."""
+    libraries = (llama.load_shared_library(part, llama._base_path) for part in ("ggml", "ggml-base"))
+    library = next(library for library in libraries if hasattr(library, name))
+    return ctypes.CFUNCTYPE(result, *arguments)((name, library))
+
+
+def load_model(path: Path, parameters: Any) -> Any:
+    log.clear()
+    if model := llama.llama_model_load_from_file(os.fsencode(path), parameters):
+        return model
+    raise log.failure(f"load {path.name}")

@@ -1,0 +1,21 @@
+"""llama.cpp's quantiser."""
+
+import ctypes
+import os
+from pathlib import Path
+
+from redkiln.engine.hardware.cpu import usable_cores
+from redkiln.engine.llamacpp.library import llama, log
+from redkiln.engine.storage import replacing
+
+
+def quantise_file(source: Path, target: Path, quant: str) -> None:
+    """Rewrite `source` in `quant`. To F32 this expands a quantised file exactly."""
+    parameters = llama.llama_model_quantize_default_params()
+    parameters.ftype = getattr(llama, "LLAMA_FTYPE_ALL_F32" if quant == "F32" else f"LLAMA_FTYPE_MOSTLY_{quant}")
+    parameters.nthread = usable_cores()
+    parameters.allow_requantize = quant == "F32"
+    log.clear()
+    with replacing(target) as aside:
+        if llama.llama_model_quantize(os.fsencode(source), os.fsencode(aside), ctypes.byref(parameters)):
+            raise log.failure(f"quantise to {quant}")

@@ -1,0 +1,1 @@
+"""The backend on torch and our Triton kernels."""

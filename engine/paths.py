@@ -1,0 +1,31 @@
+"""Where user data lives. Nothing here creates a folder."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def _moved_home() -> Path | None:
+    moved = os.environ.get("REDKILN_HOME")
+    return Path(moved).expanduser().absolute() if moved else None
+
+
+def data_dir() -> Path:
+    return _moved_home() or platformdirs.user_data_path("redkiln", appauthor=False)
+
+
+def config_file() -> Path:
+    return (_moved_home() or platformdirs.user_config_path("redkiln", appauthor=False)) / "config.toml"
+
+
+def models_dir() -> Path:
+    return data_dir() / "models"
+
+
+def worker_log() -> Path:
+    return data_dir() / "logs" / "worker.log"
+
+
+def worker_lock() -> Path:
+    return data_dir() / "worker.lock"

@@ -1,0 +1,92 @@
+"""The loop behind every reply and every rate: reuse the cache, read the prompt, sample, decode text."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from threading import Event
+
+from redkiln.engine.backend import Backend, too_long
+from redkiln.engine.events import Finished, Fragment, Progress, StopReason
+from redkiln.engine.settings import Sampling
+from redkiln.engine.text.prompt import Prompt
+from redkiln.engine.text.stream import ReplyStream
+from redkiln.engine.text.tokenizer import Tokenizer
+
+_READING = "Reading the prompt"
+
+
+class _Meter:
+    """Times prefill and decode apart. Decode runs from the first token to the last."""
+
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+        self._first_token_at: float | None = None
+        self._first_step_tokens = 0
+        self.generated = 0
+        self.prefill_tps: float | None = None
+        self.decode_tps: float | None = None
+        self.ttft_s: float | None = None
+
+    def read(self, tokens: int) -> None:
+        self.prefill_tps = tokens / (time.perf_counter() - self._started)
+
+    def step(self, tokens: int) -> None:
+        now = time.perf_counter()
+        self.generated += tokens
+        if self._first_token_at is None:
+            self._first_token_at, self._first_step_tokens, self.ttft_s = now, tokens, now - self._started
+        else:
+            self.decode_tps = (self.generated - self._first_step_tokens) / (now - self._first_token_at)
+
+
+def stream_reply(
+    backend: Backend,
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    sampling: Sampling,
+    cancel: Event,
+    ignore_end_of_turn: bool = False,
+) -> Iterator[Progress | Fragment | Finished]:
+    token_ids = prompt.token_ids
+    if len(token_ids) >= backend.context:
+        raise too_long(len(token_ids), backend.context)
+    # The last token is always read again: its logits start the reply.
+    cached = backend.rewind(_shared_prefix(backend.tokens, token_ids[:-1]))
+    unread = token_ids[cached:]
+    meter = _Meter()
+
+    def finished(reason: StopReason) -> Finished:
+        rates = meter.prefill_tps, meter.decode_tps, meter.ttft_s
+        return Finished(reason, len(token_ids), cached, meter.generated, *rates)
+
+    yield Progress(_READING, 0, len(unread), "tokens")
+    for done in backend.read(unread):
+        meter.read(done)
+        if cancel.is_set():
+            yield finished("cancelled")
+            return
+        yield Progress(_READING, done, len(unread), "tokens")
+
+    text = ReplyStream(sampling.stop, prompt.reasoning_end)
+    reason: StopReason | None = None
+    with closing(backend.generate(sampling)) as steps:
+        for tokens in steps:
+            meter.step(len(tokens))
+            data = b""
+            for token in tokens:
+                if not ignore_end_of_turn and tokenizer.ends_turn(token):
+                    reason = "end_of_turn"
+                    break
+                data += tokenizer.piece(token)
+            yield Fragment(*text.feed(data), meter.generated, meter.decode_tps)
+            reason = "stop_string" if text.stopped else reason or ("cancelled" if cancel.is_set() else None)
+            if reason:
+                break
+    if any(held := text.feed(b"", final=True)):
+        yield Fragment(*held, meter.generated, meter.decode_tps)
+    yield finished(reason or ("max_tokens" if meter.generated == sampling.max_tokens else "context_full"))
+
+
+def _shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

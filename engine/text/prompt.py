@@ -1,0 +1,67 @@
+"""From a conversation to token ids. Only the template can write a control token: what people type stays text."""
+
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from redkiln.engine.text.stream import opened_reasoning
+from redkiln.engine.text.template import CHATML, ChatTemplate
+from redkiln.engine.text.tokenizer import Tokenizer
+from redkiln.engine.text.turns import Turn
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    reasoning_end: str | None = None
+    """The closing tag to wait for, if the template opened the reasoning itself."""
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
+
+
+class PromptBuilder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        bos, eos = tokenizer.spelling(tokenizer.bos), tokenizer.spelling(tokenizer.eos)
+        self._template = ChatTemplate(tokenizer.chat_template or CHATML, bos, eos)
+        self._special = _any_of(tokenizer.specials)
+        self._always_parsed = _any_of(text for text, token in tokenizer.specials.items() if token.always_parsed)
+        # Put after a special token's first character, this hides the token from the template and from the split.
+        self._shield = f"\ue000{secrets.randbits(64)}\ue001"
+
+    def build(self, turns: Sequence[Turn]) -> Prompt:
+        rendered = self._template.render([{"role": turn.role, "content": self._hide(turn.content)} for turn in turns])
+        parts = self._special.split(rendered)
+        gaps, specials = parts[::2], [self._tokenizer.specials[text] for text in parts[1::2]]
+        token_ids: list[int] = []
+        for before, gap, after in zip([None, *specials], gaps, [*specials, None], strict=True):
+            gap = gap.lstrip() if before and before.strips_right else gap
+            gap = gap.rstrip() if after and after.strips_left else gap
+            token_ids += self._encode_as_text(gap.replace(self._shield, "")) + ([after.id] if after else [])
+        if self._tokenizer.adds_bos and token_ids[:1] != [self._tokenizer.bos]:
+            token_ids.insert(0, self._tokenizer.bos)
+        return Prompt(token_ids, opened_reasoning(rendered))
+
+    def _hide(self, text: str) -> str:
+        return self._shield.join(_cut_inside(self._special, text))
+
+    def _encode_as_text(self, text: str) -> list[int]:
+        first, *rest = _cut_inside(self._always_parsed, text)
+        return self._tokenizer.encode(first) + [token for part in rest for token in self._encode_continuation(part)]
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        # SentencePiece puts a space before whatever it is given; a throwaway line break takes that space.
+        lead, token_ids = self._tokenizer.encode("\n"), self._tokenizer.encode("\n" + text)
+        return token_ids[len(lead) :] if token_ids[: len(lead)] == lead else self._tokenizer.encode(text)
+
+
+def _cut_inside(pattern: re.Pattern[str], text: str) -> list[str]:
+    """Cut `text` after the first character of every match, so that no part holds one."""
+    cuts = [0]
+    while match := pattern.search(text, cuts[-1]):
+        cuts.append(match.start() + 1)
+    return [text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True)]

@@ -1,0 +1,1 @@
+"""The child process that holds a model, its client, and the messages between them."""

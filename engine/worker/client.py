@@ -1,0 +1,135 @@
+"""The app's side of the pipe: starts a worker, and turns its messages into an iterator of events."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import IO, Self
+
+from redkiln.engine.errors import RedkilnError, Stopped
+from redkiln.engine.events import Event
+from redkiln.engine.paths import worker_log
+from redkiln.engine.worker import messages
+from redkiln.engine.worker.messages import Cancel, Chat, Done, Failed, Job, Measure, Request, Response
+from redkiln.engine.worker.serving import LIFELINE_VARIABLE
+
+# -P keeps the user's current folder off the import path.
+WORKER_COMMAND = (sys.executable, "-P", "-m", "redkiln.engine.worker")
+_STOP_POLL_S = 0.05
+_LOG_LIMIT_BYTES = 4 * 2**20
+
+
+class WorkerDied(RedkilnError):
+    pass
+
+
+class Worker:
+    """One child process. Use it from one thread at a time; `close` may come from any."""
+
+    def __init__(self, command: Sequence[str] = WORKER_COMMAND, environment: Mapping[str, str] | None = None) -> None:
+        variables = {"OMP_WAIT_POLICY": "passive", **(os.environ if environment is None else environment)}
+        lifeline, own_end = os.pipe()
+        self._lifeline = os.fdopen(own_end, "wb")
+        if sys.platform == "linux":
+            variables[LIFELINE_VARIABLE] = str(lifeline)
+        with _open_log() as log, os.fdopen(lifeline, "rb"):
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=variables,
+                pass_fds=(lifeline,) if sys.platform == "linux" else (),
+                # Ctrl+C is for the app, which decides what becomes of the worker.
+                start_new_session=sys.platform != "win32",
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+        self._inbox: SimpleQueue[Response | None] = SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def run(self, job: Job, stop: threading.Event | None = None) -> Generator[Event, None, None]:
+        """Yield the job's events. Setting `stop` ends a reply early; any other job ends with the worker."""
+        self._send(job)
+        worker_is_idle = False
+        try:
+            while True:
+                if stop and stop.is_set():
+                    if not isinstance(job, Chat | Measure):
+                        raise Stopped
+                    self._send(Cancel())
+                    stop = None
+                try:
+                    message = self._inbox.get(timeout=_STOP_POLL_S)
+                except Empty:
+                    continue
+                if message is None:
+                    raise self._died()
+                if isinstance(message, Failed):
+                    worker_is_idle = not message.fatal
+                    raise RedkilnError(message.cause, message.fix)
+                if isinstance(message, Done):
+                    worker_is_idle = True
+                    return
+                yield message
+        finally:
+            if not worker_is_idle:  # what it still sends would be taken for the next job's events
+                self.close()
+
+    def close(self) -> None:
+        # A worker holds nothing that needs saving, and a hung GPU call would ignore anything gentler.
+        self._process.kill()
+        self._process.wait()
+        self._lifeline.close()
+        with suppress(OSError):
+            self._requests.close()
+
+    @property
+    def _requests(self) -> IO[bytes]:
+        assert self._process.stdin
+        return self._process.stdin
+
+    def _send(self, request: Request) -> None:
+        line = messages.encode(request)
+        with suppress(OSError, ValueError):  # a dead worker is reported when its output ends
+            self._requests.write(line)
+            self._requests.flush()
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as responses:
+            for line in responses:
+                with suppress(ValueError):  # a line cut by a kill, or a greeting from Python's start-up files
+                    self._inbox.put(messages.response_decoder.decode(line))
+        self._inbox.put(None)
+
+    def _died(self) -> WorkerDied:
+        code = self._process.wait()
+        how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+        return WorkerDied(f"The engine's process ended ({how}).", f"Try again to reload it. Its log is {worker_log()}.")
+
+
+def _open_log() -> IO[bytes]:
+    path = worker_log()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):  # not there yet, or held open by another worker on Windows
+        if path.stat().st_size > _LOG_LIMIT_BYTES:
+            path.replace(path.with_suffix(".old.log"))
+    return path.open("ab")

@@ -1,0 +1,25 @@
+"""The table of known Radeons."""
+
+from functools import cache
+from importlib.resources import files
+
+import msgspec
+
+
+class KnownDevice(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    id: int
+    gfx: str
+    compute_units: int
+    revisions: tuple[int, ...] = ()
+    """Empty where any revision has this name."""
+    integrated: bool = False
+    vram_gib: int | None = None
+    bandwidth_gbps: int | None = None
+    l2_mib: int | None = None
+
+
+@cache
+def known_devices() -> list[KnownDevice]:
+    table = files("redkiln.presets").joinpath("devices.toml").read_bytes()
+    return msgspec.toml.decode(table, type=dict[str, list[KnownDevice]])["device"]

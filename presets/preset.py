@@ -1,0 +1,128 @@
+"""Per-card presets: `cards/NAME.toml`, each laid over the one that it inherits."""
+
+from functools import cache
+from importlib.resources import files
+from typing import Any, Literal
+
+import msgspec
+
+Basis = Literal["measured", "derived", "reported"]
+
+
+class _Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class MatvecTile(_Record, frozen=True):
+    rows: int
+    """With a multiple of 32, a program quantises its own output, which saves a launch."""
+    groups: int
+    """Groups of 32 weights that a row advances by."""
+    warps: int
+    unroll: int = 1
+
+
+class MatrixTile(_Record, frozen=True):
+    """For the prefill GEMM: tokens by weight rows, `depth` columns a step."""
+
+    tokens: int
+    rows: int
+    depth: int
+    warps: int
+    stages: int
+
+
+class AttentionTile(_Record, frozen=True):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class SplitTile(_Record, frozen=True):
+    """For decode attention, which splits the context until there are about `programs` programs."""
+
+    programs: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class RowTile(_Record, frozen=True):
+    """For kernels that stream over rows."""
+
+    rows: int
+    columns: int
+    warps: int
+
+
+class Preset(_Record, frozen=True):
+    name: str
+    matvec_qkv: MatvecTile
+    matvec_attention_output: MatvecTile
+    matvec_gate_up: MatvecTile
+    matvec_down: MatvecTile
+    matvec_head: MatvecTile
+    decode_attention: SplitTile
+    quantise: RowTile
+    sampling: RowTile
+    gemm: MatrixTile
+    short_gemm: MatrixTile
+    attention: AttentionTile
+    dequantise: RowTile
+    rope: RowTile
+    rowwise: RowTile
+    prefill_chunk: int
+    prefill_gemm: Literal["triton", "vendor"]
+    prefill_attention: Literal["triton", "vendor"]
+    llamacpp_prefill_chunk: int
+
+
+class Entry(_Record, frozen=True):
+    """A value, and how far it can be trusted."""
+
+    value: Any
+    basis: Basis
+    why: str
+
+
+class PresetFile(_Record, frozen=True):
+    title: str
+    inherits: str | None = None
+    cards: tuple[str, ...] = ()
+    """Names from devices.toml."""
+    targets: tuple[str, ...] = ()
+    """Prefixes of the gfx targets that it is the fallback for."""
+    values: dict[str, Entry] = {}
+
+
+@cache
+def preset_files() -> dict[str, PresetFile]:
+    folder = files("redkiln.presets").joinpath("cards")
+    return {
+        file.name.removesuffix(".toml"): msgspec.toml.decode(file.read_bytes(), type=PresetFile)
+        for file in sorted(folder.iterdir(), key=lambda file: file.name)
+        if file.name.endswith(".toml")
+    }
+
+
+def preset_entries(name: str) -> dict[str, Entry]:
+    file = preset_files()[name]
+    return (preset_entries(file.inherits) if file.inherits else {}) | file.values
+
+
+def load_preset(name: str) -> Preset:
+    return msgspec.convert({"name": name} | {key: entry.value for key, entry in preset_entries(name).items()}, Preset)
+
+
+def match_preset(card_name: str, gfx: str | None) -> str:
+    """The card's own preset, else its family's, else the generic one."""
+    plain_name = card_name.partition(" (")[0]
+    ranked = [(100, name) for name, file in preset_files().items() if plain_name in file.cards]
+    ranked += [
+        (len(target), name)
+        for name, file in preset_files().items()
+        for target in file.targets
+        if (gfx or "").startswith(target)
+    ]
+    return max(ranked, default=(0, "generic"))[1]
