@@ -32,6 +32,7 @@ class Loaded(Event, frozen=True):
     settings: Settings
     gpu_pci: str | None = None
     notes: tuple[str, ...] = ()
+    launches_per_token: int | None = None
 
 
 class Fragment(Event, frozen=True):

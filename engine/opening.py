@@ -2,21 +2,50 @@
 
 import os
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from redkiln.engine.backend import Backend
-from redkiln.engine.events import Report, ignore_progress
-from redkiln.engine.files.header import read_header
-from redkiln.engine.placement import place
-from redkiln.engine.settings import parse_settings
+from redkiln.engine.events import Progress, Report, ignore_progress
+from redkiln.engine.files.header import Header, read_header
+from redkiln.engine.native.support import Unsupported, check_settings, read_config
+from redkiln.engine.placement import Placement, place
+from redkiln.engine.settings import Settings, parse_settings
 
 
 def open_backend(
     model: str | os.PathLike[str], settings: Mapping[str, Any] | None = None, report: Report = ignore_progress
 ) -> Backend:
     """Load the GGUF at `model` in this process. Use the result as a context manager."""
+    chosen = parse_settings(settings or {})
+    header, placement = read_header(Path(model)), place(chosen)
+    if chosen.engine is not None:
+        opener = _open_triton if chosen.engine == "triton" else _open_llamacpp
+        return opener(header, chosen, placement, f"set by engine={chosen.engine}", report)
+    if placement.gpu is None:
+        reason = f"set by gpu={chosen.gpu}" if chosen.gpu else "no GPU was found for the Triton engine"
+        return _open_llamacpp(header, chosen, placement, reason, report)
+    try:
+        return _open_triton(header, chosen, placement, "it supports this card and this model", report)
+    except Unsupported as refusal:
+        reason = f"the Triton engine {refusal.lack}"
+    return _open_llamacpp(header, chosen, placement, reason, report)
+
+
+def _open_llamacpp(header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> Backend:
     from redkiln.engine.llamacpp.backend import LlamaCppBackend
 
-    chosen = parse_settings(settings or {})
-    return LlamaCppBackend(read_header(Path(model)), chosen, place(chosen), "", report)
+    return LlamaCppBackend(header, settings, placement, reason, report)
+
+
+def _open_triton(header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> Backend:
+    # What can be refused without torch is: importing it takes seconds.
+    check_settings(settings)
+    read_config(header)
+    if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
+        raise Unsupported(f"needs {' and '.join(missing)} to be installed")
+    report(Progress("Starting torch and Triton"))
+    from redkiln.engine.native.backend import TritonBackend
+
+    return TritonBackend(header, settings, placement, reason, report)

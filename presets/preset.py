@@ -64,6 +64,7 @@ class Preset(_Record, frozen=True):
     matvec_down: MatvecTile
     matvec_head: MatvecTile
     decode_attention: SplitTile
+    attention_merge: RowTile
     quantise: RowTile
     sampling: RowTile
     gemm: MatrixTile

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-import numpy as np
 from filelock import FileLock, Timeout
 
 from redkiln.engine import paths
@@ -23,6 +22,7 @@ from redkiln.engine.opening import open_backend
 from redkiln.engine.reply import stream_reply
 from redkiln.engine.text.prompt import Prompt, PromptBuilder
 from redkiln.engine.text.tokenizer import Tokenizer
+from redkiln.engine.timing import random_tokens, time_bare_steps
 from redkiln.engine.worker.messages import Chat, Convert, Job, Load, Measure, Synthesise
 from redkiln.engine.worker.serving import Send
 
@@ -87,7 +87,10 @@ class Jobs:
             prompt = model.prompts.build(job.turns)
         else:
             model.backend.reset()
-            prompt = Prompt(np.random.default_rng(0).integers(model.tokenizer.size, size=job.prompt_tokens).tolist())
+            if job.bare:
+                send(time_bare_steps(model.backend, job.prompt_tokens, job.sampling.max_tokens or 1))
+                return
+            prompt = Prompt(random_tokens(model.backend, job.prompt_tokens))
         endless = isinstance(job, Measure)
         for event in stream_reply(model.backend, model.tokenizer, prompt, job.sampling, cancel, endless):
             send(event)

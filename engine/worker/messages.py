@@ -26,6 +26,8 @@ class Measure(_Request, frozen=True):
 
     prompt_tokens: int
     sampling: Sampling
+    bare: bool = False
+    """Feed given tokens instead of sampling them."""
 
 
 class Convert(_Request, frozen=True):

@@ -1,0 +1,36 @@
+"""Which torch device runs the model, and with what: the kernels, or their twins."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from redkiln.engine.hardware.gpu import Gpu
+from redkiln.engine.native.support import Unsupported
+from redkiln.engine.placement import interpreting
+from redkiln.kernels.launch import Runner, run_kernel, run_twin
+
+
+@dataclass(frozen=True)
+class Target:
+    device: torch.device
+    label: str
+    run: Runner
+
+
+def choose_target(gpu: Gpu | None) -> Target:
+    if interpreting():
+        return Target(torch.device("cpu"), "CPU (Triton's interpreter)", run_kernel)
+    if gpu is None:
+        return Target(torch.device("cpu"), "CPU (torch reference, slow)", run_twin)
+    api = "ROCm" if gpu.is_radeon else "CUDA"
+    if not (torch.version.hip if gpu.is_radeon else torch.version.cuda):
+        raise Unsupported(f"needs a {api} build of torch for the {gpu.name}, and {torch.__version__} is not one")
+    for index in range(torch.cuda.device_count()):
+        card: Any = torch.cuda.get_device_properties(index)
+        if gpu.pci is None or gpu.pci.startswith(
+            f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}"
+        ):
+            torch.cuda.set_device(index)
+            return Target(torch.device("cuda", index), f"{gpu.name} ({api})", run_kernel)
+    raise Unsupported(f"cannot see the {gpu.name} through {api}")

@@ -1,0 +1,25 @@
+"""Prompts for timing, and the rate of an engine's bare forward pass."""
+
+import time
+
+import numpy as np
+
+from redkiln.engine.backend import Backend
+from redkiln.engine.events import Finished
+
+
+def random_tokens(backend: Backend, count: int) -> list[int]:
+    """Seeded, so that both engines get the same ones."""
+    return list(map(int, np.random.default_rng(0).integers(backend.vocabulary_size, size=count)))
+
+
+def time_bare_steps(backend: Backend, prompt_tokens: int, steps: int) -> Finished:
+    """Append given tokens one at a time, with no sampling and no text, as llama-bench does."""
+    tokens = random_tokens(backend, prompt_tokens + steps)
+    started = time.perf_counter()
+    backend.prefill(tokens[:prompt_tokens])
+    read = time.perf_counter()
+    for token in tokens[prompt_tokens:]:
+        next(backend.read([token]))
+    rates = prompt_tokens / (read - started), steps / (time.perf_counter() - read)
+    return Finished("max_tokens", prompt_tokens, 0, steps, *rates, ttft_s=None)

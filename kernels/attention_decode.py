@@ -1,0 +1,126 @@
+"""Attention for 1 to 8 new tokens: the context is split over programs, and a second launch merges their parts.
+
+A program reads one KV head once for its whole query group. The last split takes the new tokens: it rotates
+their keys, writes the cache and attends from registers, so no program waits for another's write.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from redkiln.kernels.activation import Activation, store_activation, store_activation_twin
+from redkiln.kernels.launch import Pointer, Record, ceil_div, jit, launch, padded, with_twin
+from redkiln.kernels.rope import AttentionLayer, Heads, append_to_cache, load_rotated, rotate_and_append_twin
+from redkiln.kernels.rows import Rows
+from redkiln.kernels.softmax import attend, attention_twin, load_cached, start_softmax
+from redkiln.presets.preset import RowTile, SplitTile
+
+_MOST_SPLITS = 64
+
+
+class Parts(NamedTuple):
+    """Scratch between the two launches."""
+
+    means: torch.Tensor
+    """float32 [tokens, splits, heads * size]."""
+    log_weights: torch.Tensor
+    """float32 [tokens, splits, heads], base 2."""
+
+
+def empty_parts(tokens: int, heads: Heads, tile: SplitTile, device: torch.device | str) -> Parts:
+    splits = min(max(tile.programs // heads.KV.value, 2), _MOST_SPLITS)
+    return Parts(
+        torch.zeros((tokens, splits, heads.QUERIES.value * heads.SIZE.value), dtype=torch.float32, device=device),
+        torch.zeros((tokens, splits, heads.QUERIES.value), dtype=torch.float32, device=device),
+    )
+
+
+@jit
+def _split_attention(
+    parts: Record,
+    qkv: Record,
+    layer: Record,
+    heads: Record,
+    length: Pointer,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    SHARING: tl.constexpr = heads.QUERIES // heads.KV
+    kv_head, split, cached = tl.program_id(0), tl.program_id(1), tl.load(length)
+    rows = tl.arange(0, ROWS)
+    tokens, head = tl.minimum(rows // SHARING, TOKENS - 1), kv_head * SHARING + rows % SHARING
+    queries = load_rotated(qkv, layer, heads, layer.query_norm, tokens, head, cached)
+    state = start_softmax(queries)
+    if split == SPLITS - 1:
+        new = tl.arange(0, 16)
+        new_keys, new_values = append_to_cache(qkv, layer, heads, kv_head, new, TOKENS, cached)
+        state = attend(state, queries, new_keys, new_values, new[None, :] <= tokens[:, None], heads)
+    else:
+        span = tl.cdiv(cached, (SPLITS - 1) * 16) * 16
+        end = tl.minimum((split + 1) * span, cached)
+        for block in range(split * span, end, KEYS):
+            positions = block + tl.arange(0, KEYS)
+            keys, values = load_cached(layer, heads, kv_head, positions, end)
+            state = attend(state, queries, keys, values, (positions < end)[None, :], heads)
+    total, peak, weight = state
+    weight = tl.maximum(weight, 1e-30)  # an empty split
+    slots, lanes = (tokens * SPLITS + split) * heads.QUERIES + head, tl.arange(0, heads.PADDED_SIZE)[None, :]
+    live = rows < TOKENS * SHARING
+    tl.store(
+        parts.means + slots[:, None] * heads.SIZE + lanes, total / weight[:, None], live[:, None] & (lanes < heads.SIZE)
+    )
+    tl.store(parts.log_weights + slots, peak + tl.log2(weight), live)
+
+
+@jit
+def _merge_splits(
+    out: Record, parts: Record, heads: Record, SPLITS: tl.constexpr, PADDED_SPLITS: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    COLUMNS: tl.constexpr = heads.QUERIES * heads.SIZE
+    start, token = tl.program_id(0) * WIDTH, tl.program_id(1)
+    splits, columns = tl.arange(0, PADDED_SPLITS)[:, None], start + tl.arange(0, WIDTH)[None, :]
+    slots, live = token * SPLITS + splits, (splits < SPLITS) & (columns < COLUMNS)
+    means = tl.load(parts.means + slots * COLUMNS + columns, live, 0.0)
+    if heads.SIZE % WIDTH == 0:
+        log_weights = tl.load(parts.log_weights + slots * heads.QUERIES + start // heads.SIZE, splits < SPLITS, -1e30)
+    else:
+        log_weights = tl.load(parts.log_weights + slots * heads.QUERIES + columns // heads.SIZE, live, -1e30)
+    weights = tl.exp2(log_weights - tl.max(log_weights, 0)[None, :])
+    store_activation(out, token, start, tl.sum(means * weights, 0) / tl.sum(weights, 0), None, COLUMNS)
+
+
+def _twin(
+    out: Activation,
+    qkv: torch.Tensor,
+    layer: AttentionLayer,
+    heads: Heads,
+    length: torch.Tensor,
+    parts: Parts,
+    tile: SplitTile,
+    merge: RowTile,
+) -> None:
+    queries = rotate_and_append_twin(Rows(qkv, None), layer, heads, int(length))
+    store_activation_twin(out, attention_twin(queries, layer, heads, int(length)), None)
+
+
+@with_twin(_twin)
+def decode_attention(
+    out: Activation,
+    qkv: torch.Tensor,
+    layer: AttentionLayer,
+    heads: Heads,
+    length: torch.Tensor,
+    parts: Parts,
+    tile: SplitTile,
+    merge: RowTile,
+) -> None:
+    """Append the tokens of `qkv` after the `length` cached ones, and quantise their attention into `out`."""
+    tokens, splits, columns = parts.means.shape
+    rows = padded(tokens * heads.QUERIES.value // heads.KV.value, 16)
+    arguments = parts, Rows(qkv, None), layer, heads, length, tokens, rows, splits, tile.keys
+    launch(_split_attention, (heads.KV.value, splits), *arguments, num_warps=tile.warps, num_stages=tile.stages)
+    grid = (ceil_div(columns, merge.columns), tokens)
+    launch(_merge_splits, grid, out, parts, heads, splits, padded(splits), merge.columns, num_warps=merge.warps)

@@ -1,0 +1,81 @@
+"""Run an operation as its kernel and as its twin, and measure how far apart they end."""
+
+import inspect
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from redkiln.kernels.activation import Activation, quantised_values
+from redkiln.kernels.attention_decode import Parts
+from redkiln.kernels.launch import Arguments, Op
+from redkiln.kernels.matrix import Matrix
+from redkiln.kernels.rows import Rows, true_values
+from redkiln.kernels.sampling import Shortlist
+
+TOLERANCE = 4e-3
+"""A few float16 roundings, as a share of a row's RMS plus the element's own size."""
+
+
+def twin_error(op: Op[Arguments], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> float:
+    """The worst error in anything that either half wrote. The arguments end up as the kernel left them."""
+    named = inspect.signature(op.kernel).bind(*args, **kwargs).arguments
+    for tensor in _tensors(named.get("out")):
+        # So that an element which the kernel skips cannot pass for right.
+        tensor.fill_(math.nan if tensor.is_floating_point() else 77)
+    expected = {name: _copy(value) for name, value in named.items()}
+    op.twin(**expected)  # type: ignore[call-arg]
+    op.kernel(*args, **kwargs)
+    return max(error for name in named for error in _errors(named[name], expected[name], must_be_finite=name == "out"))
+
+
+def _is_state(value: Any) -> bool:
+    """Weights are only read, and a twin needs no scratch."""
+    return isinstance(value, tuple) and not isinstance(value, Matrix | Parts | Shortlist)
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif _is_state(value):
+        for field in value:
+            yield from _tensors(field)
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return getattr(type(value), "_make", tuple)(map(_copy, value)) if _is_state(value) else value
+
+
+def _errors(actual: Any, expected: Any, must_be_finite: bool) -> Iterator[float]:
+    if isinstance(actual, Rows):
+        yield _relative_error(true_values(actual), true_values(expected), must_be_finite)
+    elif isinstance(actual, Activation):
+        yield from _activation_errors(actual, expected)
+    else:
+        for one, other in zip(_tensors(actual), _tensors(expected), strict=True):
+            if one.is_floating_point():
+                yield _relative_error(one, other, must_be_finite)
+            else:
+                yield 0.0 if torch.equal(one, other) else math.inf
+
+
+def _activation_errors(actual: Activation, expected: Activation) -> Iterator[float]:
+    yield _relative_error(actual.floats, expected.floats)
+    yield _relative_error(actual.statistics[..., 3].sqrt(), expected.statistics[..., 3].sqrt())
+    # A value on a rounding edge may take either code, so codes are held against the kernel's own floats.
+    groups, quantised = (values.unflatten(1, (-1, 32)) for values in (actual.floats, quantised_values(actual)))
+    half_step = groups.abs().amax(-1, keepdim=True) / 254
+    yield 0.0 if ((groups - quantised).abs() <= half_step * 1.001).all() else math.inf
+    sums = actual.codes.sum(-1).transpose(1, 2) * actual.statistics[..., :1]
+    yield _relative_error(actual.statistics[..., 1:3], sums)
+
+
+def _relative_error(actual: torch.Tensor, expected: torch.Tensor, must_be_finite: bool = True) -> float:
+    actual, expected = actual.double(), expected.double()
+    error = (actual - expected).abs() / (expected.square().mean(-1, keepdim=True).sqrt() + expected.abs() + 1e-30)
+    if not must_be_finite:  # a cache holds anything past its length
+        error = error.masked_fill((actual == expected) | (actual.isnan() & expected.isnan()), 0)
+    return float(error.nan_to_num(math.inf, math.inf).max())

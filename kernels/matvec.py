@@ -1,0 +1,153 @@
+"""Decode's three matrix-vector products, each fused with what follows it."""
+
+import torch
+import triton.language as tl
+
+from redkiln.kernels.activation import (
+    Activation,
+    norm_quantise,
+    quantised_values,
+    store_activation,
+    store_activation_twin,
+)
+from redkiln.kernels.launch import GROUP, Block, Pointer, Record, Scalar, ceil_div, jit, launch, with_twin
+from redkiln.kernels.matrix import FLOAT_TYPES, Matrix, dequantise_rows
+from redkiln.kernels.primitives import log2_up, silu
+from redkiln.kernels.row_dot import dot_rows, plan_walk, row_sums
+from redkiln.presets.preset import MatvecTile, RowTile
+
+_TWIN_ROWS = 2048
+
+
+@jit
+def _inverse_rms(x: Record, token: Scalar, COLUMNS: tl.constexpr, EPSILON: tl.constexpr) -> Block:
+    GROUPS: tl.constexpr = COLUMNS // 32
+    groups = tl.arange(0, 1 << log2_up(GROUPS))
+    squares = tl.load(x.statistics + (token * GROUPS + groups) * 4 + 3, groups < GROUPS, 0.0)
+    return tl.rsqrt(tl.sum(squares) / COLUMNS + EPSILON)
+
+
+@jit
+def _project(
+    out: Pointer,
+    matrices: Record,
+    x: Record,
+    walk: Record,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EPSILON: tl.constexpr,
+) -> None:
+    tile = tl.program_id(0)
+    for index in tl.static_range(COUNT):
+        tiles = (matrices[index].ROWS + walk.ROWS - 1) // walk.ROWS
+        if tile >= 0 and tile < tiles:
+            totals = dot_rows(matrices[index], x, tile * walk.ROWS, walk)
+            rows = tile * walk.ROWS + tl.arange(0, walk.ROWS)
+            for token in tl.static_range(walk.TOKENS):
+                scale = _inverse_rms(x, token, matrices[index].COLUMNS, EPSILON)
+                tl.store(out + token * WIDTH + rows, row_sums(totals, token, walk) * scale, rows < matrices[index].ROWS)
+        tile -= tiles
+        out += matrices[index].ROWS
+
+
+@jit
+def _gate_up(out: Record, gate: Record, up: Record, x: Record, walk: Record, EPSILON: tl.constexpr) -> None:
+    start = tl.program_id(0) * walk.ROWS
+    rows = start + tl.arange(0, walk.ROWS)
+    gates, ups = dot_rows(gate, x, start, walk), dot_rows(up, x, start, walk)
+    for token in tl.static_range(walk.TOKENS):
+        scale = _inverse_rms(x, token, gate.COLUMNS, EPSILON)
+        values = silu(row_sums(gates, token, walk) * scale) * (row_sums(ups, token, walk) * scale)
+        if walk.ROWS % 32 == 0:
+            store_activation(out, token, start, values, None, gate.ROWS)
+        else:
+            tl.store(out.floats + token * gate.ROWS + rows, values, rows < gate.ROWS)
+
+
+@jit
+def _add_residual(residual: Pointer, out: Record, weight: Pointer, matrix: Record, x: Record, walk: Record) -> None:
+    start = tl.program_id(0) * walk.ROWS
+    rows = start + tl.arange(0, walk.ROWS)
+    live = rows < matrix.ROWS
+    # Loaded first, so that their latency passes while the weights stream in.
+    weights = tl.load(weight + rows, live, 0.0)
+    before: Record = ()
+    for token in tl.static_range(walk.TOKENS):
+        before += (tl.load(residual + token * matrix.ROWS + rows, live, 0.0),)
+    totals = dot_rows(matrix, x, start, walk)
+    for token in tl.static_range(walk.TOKENS):
+        values = before[token] + row_sums(totals, token, walk)
+        tl.store(residual + token * matrix.ROWS + rows, values, live)
+        if walk.ROWS % 32 == 0:
+            store_activation(out, token, start, values, weights, matrix.ROWS)
+
+
+def _product_twin(matrix: Matrix, x: Activation, epsilon: float | None = None) -> torch.Tensor:
+    values = x.floats if matrix.format in FLOAT_TYPES else quantised_values(x)
+    if epsilon is not None:
+        values = values * (x.statistics[..., 3].sum(-1, keepdim=True) / matrix.columns + epsilon).rsqrt()
+    parts = (dequantise_rows(matrix, slice(row, row + _TWIN_ROWS)) for row in range(0, matrix.rows, _TWIN_ROWS))
+    return torch.cat([values @ part.T for part in parts], dim=1)
+
+
+def _project_twin(
+    out: torch.Tensor, matrices: tuple[Matrix, ...], x: Activation, epsilon: float, tile: MatvecTile
+) -> None:
+    out.copy_(torch.cat([_product_twin(matrix, x, epsilon) for matrix in matrices], dim=1))
+
+
+@with_twin(_project_twin)
+def project(out: torch.Tensor, matrices: tuple[Matrix, ...], x: Activation, epsilon: float, tile: MatvecTile) -> None:
+    """Normalised `x` times each of `matrices`, side by side in `out`: Q, K and V in one launch, or the logits."""
+    walk = plan_walk(matrices[0], len(out), tile)
+    grid = (sum(ceil_div(matrix.rows, tile.rows) for matrix in matrices),)
+    launch(_project, grid, out, matrices, x, walk, len(matrices), out.shape[1], epsilon, num_warps=tile.warps)
+
+
+def _gate_up_twin(
+    out: Activation, gate: Matrix, up: Matrix, x: Activation, epsilon: float, tile: MatvecTile, quantise: RowTile
+) -> None:
+    gated = torch.nn.functional.silu(_product_twin(gate, x, epsilon)) * _product_twin(up, x, epsilon)
+    store_activation_twin(out, gated, None)
+
+
+@with_twin(_gate_up_twin)
+def gate_up(
+    out: Activation, gate: Matrix, up: Matrix, x: Activation, epsilon: float, tile: MatvecTile, quantise: RowTile
+) -> None:
+    """SwiGLU of normalised `x`, quantised into `out`."""
+    walk = plan_walk(gate, len(out.floats), tile)
+    launch(_gate_up, (ceil_div(gate.rows, tile.rows),), out, gate, up, x, walk, epsilon, num_warps=tile.warps)
+    if tile.rows % GROUP:
+        norm_quantise.kernel(out, out.floats, None, quantise)
+
+
+def _add_residual_twin(
+    residual: torch.Tensor,
+    out: Activation,
+    weight: torch.Tensor,
+    matrix: Matrix,
+    x: Activation,
+    tile: MatvecTile,
+    quantise: RowTile,
+) -> None:
+    residual += _product_twin(matrix, x)
+    store_activation_twin(out, residual, weight)
+
+
+@with_twin(_add_residual_twin)
+def add_residual(
+    residual: torch.Tensor,
+    out: Activation,
+    weight: torch.Tensor,
+    matrix: Matrix,
+    x: Activation,
+    tile: MatvecTile,
+    quantise: RowTile,
+) -> None:
+    """Add `matrix` times `x` to `residual`, and quantise the sum into `out` with the next norm's `weight`."""
+    walk = plan_walk(matrix, len(residual), tile)
+    grid = (ceil_div(matrix.rows, tile.rows),)
+    launch(_add_residual, grid, residual, out, weight, matrix, x, walk, num_warps=tile.warps)
+    if tile.rows % GROUP:
+        norm_quantise.kernel(out, residual, weight, quantise)

@@ -1,0 +1,75 @@
+"""Everything vendor-specific, and small helpers that several kernels share."""
+
+import triton
+import triton.language as tl
+from triton.language import target_info
+
+from redkiln.kernels.launch import Block, compile_time, jit
+
+
+@compile_time
+def _vendor() -> str:
+    return "interpreter" if triton.knobs.runtime.interpret else str(target_info.current_target().backend)
+
+
+@compile_time
+def threads(warps: int, at_most: int) -> int:
+    """How many threads a program has. The interpreter has none, and is fastest with all work in one block."""
+    if triton.knobs.runtime.interpret:
+        return at_most
+    return min(at_most, warps * int(target_info.current_target().warp_size))
+
+
+@compile_time
+def log2_up(count: int) -> int:
+    return (count - 1).bit_length()
+
+
+@tl.core.extern  # type: ignore[untyped-decorator]
+def _amd_dot4(a: Block, b: Block, total: Block, clamp: Block, _semantic: object = None) -> Block:
+    # An intrinsic, not inline assembly: on gfx950 the assembly lost a wait state that it needs.
+    symbols = {(tl.int32, tl.int32, tl.int32, tl.int1): ("llvm.amdgcn.sdot4", tl.int32)}
+    return tl.core.extern_elementwise("", "", [a, b, total, clamp], symbols, is_pure=True, _semantic=_semantic)
+
+
+@jit
+def signed_byte(words: Block, INDEX: tl.constexpr) -> Block:
+    return (words << (24 - 8 * INDEX)) >> 24
+
+
+@jit
+def dot4(a: Block, b: Block, total: Block) -> Block:
+    """`total` plus the dot product of the four signed bytes in each pair of int32."""
+    a, b = tl.broadcast(a, b)
+    if _vendor() == "hip":
+        total = _amd_dot4(a, b, total, tl.full(a.shape, 0, tl.int1))
+    elif _vendor() == "cuda":
+        total = tl.inline_asm_elementwise("dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, total], tl.int32, True, 1)
+    else:
+        for index in tl.static_range(4):
+            total += signed_byte(a, index) * signed_byte(b, index)
+    return total
+
+
+@jit
+def keep_loads_ahead() -> None:
+    """Stop the compiler from moving the loads above this line down to where they are used.
+
+    NVIDIA's does that to save registers, and then waits for each in turn. AMD's groups loads by itself.
+    """
+    if _vendor() == "cuda":
+        tl.inline_asm_elementwise("bar.warp.sync -1; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
+
+
+@jit
+def silu(values: Block) -> Block:
+    # Clamped, so that the exponential of a large negative gate stays finite.
+    return values / (1.0 + tl.exp(tl.minimum(-values, 80.0)))
+
+
+@jit
+def clamped(indices: Block, COUNT: tl.constexpr, STEP: tl.constexpr) -> Block:
+    """Indices past the end repeat the last one, which spares every load its mask."""
+    if COUNT % STEP != 0:
+        indices = tl.minimum(indices, COUNT - 1)
+    return indices

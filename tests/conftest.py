@@ -1,0 +1,57 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+ON_GPU = torch.cuda.is_available()
+if not ON_GPU:
+    # Triton reads this as each kernel is defined, so all of them are imported here.
+    os.environ["TRITON_INTERPRET"] = "1"
+    import redkiln.engine.native.backend  # noqa: F401
+    from support.interpreter import speed_up_interpreter
+
+    speed_up_interpreter()
+
+from redkiln.app.library.obtain import STARTER, obtain  # noqa: E402
+from redkiln.engine.files.shapes import SHAPES  # noqa: E402
+from redkiln.engine.files.synthetic import write_synthetic  # noqa: E402
+
+MODEL_CACHE = Path(__file__).parent.parent / "build" / "test-home"
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Each test has user data of its own, and no interpreter unless it asks for `real_kernels`."""
+    monkeypatch.setenv("REDKILN_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.delenv("REDKILN_SYSFS", raising=False)
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def real_kernels(home, monkeypatch):
+    """The Triton kernels themselves: on the GPU if there is one, else in the interpreter."""
+    if not ON_GPU:
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return torch.device("cuda" if ON_GPU else "cpu")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """SmolLM2-135M at Q8_0, pulled once and kept. REDKILN_TEST_SMOLLM2 names a copy for a machine with no network."""
+    if given := os.environ.get("REDKILN_TEST_SMOLLM2"):
+        return Path(given)
+    MODEL_CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(MODEL_CACHE / "pull.lock"), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REDKILN_HOME", str(MODEL_CACHE))
+        *_, model = obtain(STARTER)
+    return Path(model.path)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "tiny.gguf"
+    write_synthetic(path, "tiny-llama", SHAPES["tiny-llama"], "Q8_0")
+    return path

@@ -1,0 +1,35 @@
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from redkiln.engine.hardware.cpu import cgroup_core_limits, usable_cores
+
+
+def test_a_quota_on_any_enclosing_group_counts(tmp_path):
+    (tmp_path / "user/app").mkdir(parents=True)
+    (tmp_path / "user/app/cpu.max").write_text("max 100000\n")
+    (tmp_path / "user/cpu.max").write_text("250000 100000\n")
+    (tmp_path / "own").write_text("0::/user/app\n")
+    assert list(cgroup_core_limits(tmp_path, tmp_path / "own")) == [2]
+
+
+def test_the_affinity_mask_counts():
+    process = psutil.Process()
+    allowed = process.cpu_affinity()
+    process.cpu_affinity(allowed[:1])
+    try:
+        assert usable_cores() == 1
+    finally:
+        process.cpu_affinity(allowed)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads GNU OpenMP's report")
+def test_llamacpps_threads_sleep_while_they_wait():
+    variables = {key: value for key, value in os.environ.items() if key != "OMP_WAIT_POLICY"} | {
+        "OMP_DISPLAY_ENV": "verbose"
+    }
+    command = [sys.executable, "-P", "-c", "import redkiln.engine.llamacpp.library"]
+    assert "GOMP_SPINCOUNT = '0'" in subprocess.run(command, env=variables, capture_output=True, text=True).stderr

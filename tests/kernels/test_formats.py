@@ -1,0 +1,44 @@
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from redkiln.engine.native.support import FORMATS
+from redkiln.kernels.dequantise import dequantise, embed
+from redkiln.kernels.matrix import FLOAT_TYPES, LAYOUTS, dequantise_rows, empty_matrix
+from redkiln.kernels.repack import repack_rows
+
+ROWS, COLUMNS = 7, 768
+
+
+def arbitrary_blocks(format_name):
+    """Every bit random, but for the one that would make a float infinite."""
+    kind = gguf.GGMLQuantizationType[format_name]
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(1).integers(0, 256, (ROWS * COLUMNS // weights, size), dtype=np.uint8)
+    blocks[:, {"F32": [3], "Q6_K": [209]}.get(format_name, [1, 3][: size // 2])] &= 0xBF
+    return blocks.reshape(ROWS, -1), gguf.quants.dequantize(blocks, kind).reshape(ROWS, COLUMNS)
+
+
+def test_the_engine_offers_exactly_the_formats_that_the_kernels_decode():
+    assert set(FORMATS) == {*FLOAT_TYPES, *LAYOUTS}
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_twin_and_kernel_decode_what_gguf_decodes(bench, format_name):
+    blocks, expected = arbitrary_blocks(format_name)
+    matrix = empty_matrix(format_name, ROWS, COLUMNS, bench.device)
+    for rows in (slice(0, 3), slice(3, ROWS)):
+        repack_rows(matrix, rows.start, torch.from_numpy(blocks[rows]).to(bench.device))
+    decoded = torch.full((ROWS, COLUMNS), torch.nan, device=bench.device)
+    dequantise.kernel(decoded, matrix, bench.preset.dequantise)
+    rounding = 1e-6 * np.abs(expected).reshape(-1, 32).max(1).repeat(32).reshape(expected.shape) + 1e-37
+    for values in (dequantise_rows(matrix), decoded):
+        assert (np.abs(values.cpu().numpy() - expected) <= rounding).all()
+    assert matrix.nbytes <= 1.03 * blocks.nbytes
+
+
+def test_embedding_reads_tokens_from_the_length_on(bench):
+    table, out = bench.matrix("Q5_0", 50, 96), bench.floats(3, 96)
+    bench.assert_matches_twin(embed, out, table, bench.ints(1, 2, 49, 0, 7, 3), bench.ints(2), bench.preset.dequantise)
+    assert torch.allclose(out, dequantise_rows(table)[[49, 0, 7]])

@@ -1,0 +1,85 @@
+import pytest
+import torch
+
+from redkiln.engine.native.support import FORMATS
+from redkiln.kernels.activation import norm_quantise
+from redkiln.kernels.checking import TOLERANCE, twin_error
+from redkiln.kernels.gemm import gemm
+from redkiln.kernels.launch import Op
+from redkiln.kernels.matvec import add_residual, gate_up, project
+from redkiln.kernels.rows import Rows, add_norm_rows, rescale_rows, swiglu_rows
+from redkiln.presets.preset import MatrixTile, MatvecTile
+
+QUANTISING = MatvecTile(rows=32, groups=16, warps=4, unroll=2)
+PLAIN = MatvecTile(rows=16, groups=8, warps=1, unroll=1)
+
+
+def awkward_width(format_name):
+    return 1280 if format_name.endswith("_K") else 576
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_matvec_in_each_format(bench, format_name):
+    columns = awkward_width(format_name)
+    matrix, x = bench.matrix(format_name, 45, columns), bench.activation(1, columns)
+    bench.assert_matches_twin(project, bench.floats(1, 45), (matrix,), x, 1e-5, QUANTISING)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 8])
+def test_one_launch_projects_matrices_of_different_formats(bench, tokens):
+    matrices = (bench.matrix("Q4_K", 40, 512), bench.matrix("F16", 9, 512), bench.matrix("Q6_K", 17, 512))
+    bench.assert_matches_twin(project, bench.floats(tokens, 66), matrices, bench.activation(tokens, 512), 1e-5, PLAIN)
+
+
+@pytest.mark.parametrize("tile", [QUANTISING, PLAIN], ids=["fused", "apart"])
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_fused_products(bench, tile, tokens):
+    x, out, quantise = bench.activation(tokens, 768), bench.activation(tokens, 96), bench.preset.quantise
+    gate, up = bench.matrix("Q5_K", 96, 768), bench.matrix("Q8_0", 96, 768)
+    bench.assert_matches_twin(gate_up, out, gate, up, x, 1e-5, tile, quantise)
+    bench.assert_matches_twin(
+        add_residual, bench.with_outliers(tokens, 96), out, bench.floats(96), gate, x, tile, quantise
+    )
+
+
+def test_norm_and_quantise_with_a_group_of_zeros(bench):
+    source = bench.with_outliers(2, 576)
+    source[0, 32:64] = 0
+    bench.assert_matches_twin(norm_quantise, bench.activation(2, 576), source, bench.floats(576), bench.preset.quantise)
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_gemm_in_each_format(bench, format_name):
+    columns, wide = awkward_width(format_name), bench.floats(37, 100, dtype=torch.float16)
+    before = wide.clone()
+    x, tile = (
+        bench.floats(37, columns, dtype=torch.float16),
+        MatrixTile(tokens=32, rows=64, depth=128, warps=4, stages=1),
+    )
+    bench.assert_matches_twin(gemm, wide[:, 16:86], bench.matrix(format_name, 70, columns), x, tile)
+    assert torch.equal(wide[:, :16], before[:, :16]) and torch.equal(wide[:, 86:], before[:, 86:])
+
+
+@pytest.mark.parametrize("width", [96, 4608])
+def test_rows_stay_finite_past_the_range_of_float16(bench, width):
+    def rows(columns, scale):
+        return Rows(bench.floats(5, columns, dtype=torch.float16), bench.floats(5).abs() * scale)
+
+    out, tile = rows(width, 1), bench.preset.rowwise
+    for update in (None, rows(width, 1e5)):
+        bench.assert_matches_twin(
+            add_norm_rows, out, bench.with_outliers(5, width), update, bench.floats(width), 1e-5, tile
+        )
+    bench.assert_matches_twin(swiglu_rows, out, rows(2 * width, 1e3), tile)
+    bench.assert_matches_twin(rescale_rows, out, rows(width, 1).scaled, tile)
+
+
+@pytest.mark.parametrize("fault", ["skipped", "off by 2%"])
+def test_the_comparison_fails_a_wrong_kernel(bench, fault):
+    def wrong(out, matrices, x, epsilon, tile):
+        last = out[0, -1].clone()
+        project.kernel(out, matrices, x, epsilon, tile)
+        out.copy_(out * 1.02) if fault == "off by 2%" else out[0, -1].copy_(last)
+
+    arguments = bench.floats(1, 32), (bench.matrix("Q8_0", 32, 64),), bench.activation(1, 64), 1e-5, PLAIN
+    assert twin_error(Op("wrong", wrong, project.twin), *arguments) > TOLERANCE

@@ -1,0 +1,103 @@
+"""The bootstrap script on a stand-in project, with no network and no compiler."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+# A build backend of a few lines, so that pip needs nothing from an index.
+PYPROJECT = """
+[build-system]
+requires = []
+build-backend = "backend"
+backend-path = ["."]
+[project]
+name = "redkiln"
+version = "1"
+dependencies = ["llama-cpp-python==0.3.38"]
+"""
+BACKEND = """
+import shutil
+def build_editable(folder, *_, **__):
+    shutil.copy("{0}", folder)
+    return "{0}"
+"""
+CLI = "import sys, llama_cpp; print(llama_cpp.KIND, sys.argv[1:], sys.stdin.read()); sys.exit(3)"
+
+
+def write_wheel(folder, name, version, files):
+    path, info = folder / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
+    files |= {
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/RECORD": "",
+    }
+    with zipfile.ZipFile(path, "w") as wheel:
+        for inner, text in files.items():
+            wheel.writestr(inner, text)
+    return path.name
+
+
+@pytest.fixture
+def project(tmp_path):
+    root = tmp_path / "my clone é"
+    (root / "packaging").mkdir(parents=True)
+    (root / "wheels").mkdir()
+    shutil.copy(ROOT / "packaging/bootstrap.py", root / "packaging")
+    (root / "pyproject.toml").write_text(PYPROJECT)
+    (root / "backend.py").write_text(BACKEND.format(write_wheel(root, "redkiln", "1", {"redkiln/app/cli.py": CLI})))
+    return root
+
+
+def bootstrap(root, *arguments):
+    variables = os.environ | {
+        "PATH": str(root / "nothing"),
+        "REDKILN_LLAMA_WHEELS": str(root / "wheels"),
+        "PIP_NO_INDEX": "1",
+    }
+    command = [sys.executable, root / "packaging/bootstrap.py", *arguments]
+    return subprocess.run(command, env=variables, input="piped", capture_output=True, text=True)
+
+
+def test_with_no_compiler_a_prebuilt_wheel_is_installed_once(project):
+    write_wheel(project / "wheels", "llama_cpp_python", "0.3.39", {"llama_cpp.py": "KIND = 'too new'"})
+    failed = bootstrap(project)
+    assert failed.returncode == 1 and "found no llama-cpp-python==0.3.38" in failed.stderr
+    write_wheel(project / "wheels", "llama_cpp_python", "0.3.38", {"llama_cpp.py": "KIND = 'prebuilt'"})
+    first, second = bootstrap(project, "ask", "a b"), bootstrap(project, "--help")
+    assert (first.returncode, first.stdout) == (3, "prebuilt ['ask', 'a b'] piped\n"), first.stderr
+    assert (second.stdout, second.stderr) == ("prebuilt ['--help'] piped\n", "")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="finds the compiler on PATH")
+@pytest.mark.parametrize("compiler", [True, False])
+def test_the_compiler_decides_between_building_and_the_projects_wheels(monkeypatch, tmp_path, compiler):
+    monkeypatch.syspath_prepend(ROOT / "packaging")
+    import bootstrap as script
+
+    if compiler:
+        (tmp_path / "c++").touch(mode=0o755)
+    installs = []
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.delenv("REDKILN_LLAMA_WHEELS", raising=False)
+    monkeypatch.setattr(script, "venv_runs", lambda _: False)
+    monkeypatch.setattr(script, "pip_install", lambda arguments, *_: installs.append(arguments))
+    script.install_llama()
+    assert ("--only-binary" in installs[0]) == (script.PREBUILT_INDEX in installs[0]) == (not compiler)
+
+
+def test_every_package_is_listed_for_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]["packages"]
+    folders = (
+        file.parent.relative_to(ROOT)
+        for top in ("app", "engine", "kernels", "presets")
+        for file in (ROOT / top).rglob("*.py")
+    )
+    assert set(listed) == {".".join(("redkiln", *folder.parts)) for folder in folders}

@@ -1,0 +1,54 @@
+"""A worker with no model. The user's message is its script, as JSON; any other message is echoed."""
+
+import json
+import sys
+import time
+
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.events import Finished, Fragment, Loaded, Progress
+from redkiln.engine.settings import Settings
+from redkiln.engine.worker.client import Worker
+from redkiln.engine.worker.messages import Load
+from redkiln.engine.worker.serving import serve
+
+
+def start_scripted_worker():
+    return Worker([sys.executable, "-P", __file__])
+
+
+def script(**steps):
+    return json.dumps(steps)
+
+
+def _handle(job, send, cancel):
+    if isinstance(job, Load):
+        print("native noise on stdout")
+        send(Loaded("llamacpp", "Scripted card", "scripted", Settings()))
+        return
+    message = job.turns[-1].content
+    steps = json.loads(message) if message.startswith("{") else {"pieces": [f"Turn {len(job.turns)}: ", message]}
+    if steps.get("endless_prefill"):
+        send(Progress("Reading the prompt", 128, 4096, "tokens"))
+        cancel.wait(60)
+    if "refuse" in steps:
+        raise RedkilnError(steps["refuse"], "Try less.")
+    if "crash" in steps:
+        raise ValueError(steps["crash"])
+    pieces = [("", text) for text in steps.get("reasoning", [])]
+    pieces += [(text, "") for text in steps.get("pieces", [])] * steps.get("repeat", 1)
+    started, rate, count = time.perf_counter(), steps.get("rate", 1000), 0
+    for answer, reasoning in pieces:
+        if cancel.is_set():
+            break
+        # Paced like an engine: time that a slow reader takes is lost for good.
+        stepped = time.perf_counter()
+        while time.perf_counter() - stepped < 1 / rate:
+            time.sleep(0 if rate > 100 else 0.002)
+        count += 1
+        send(Fragment(answer, reasoning, count, count / (time.perf_counter() - started)))
+    reason = "cancelled" if cancel.is_set() else "end_of_turn"
+    send(Finished(reason, 10, 0, count, 100.0, count / (time.perf_counter() - started), 0.01))
+
+
+if __name__ == "__main__":
+    serve(_handle)
