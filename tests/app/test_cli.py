@@ -8,16 +8,6 @@ from support.commands import assert_clear_error, redkiln, redkiln_json
 QUESTION = "What is the capital of France?"
 ASK_KEYS = ["text", "engine", "device", "prompt_tokens", "generated_tokens", "stop_reason"]
 ASK_KEYS += ["prefill_tps", "decode_tps", "ttft_s"]
-    "text",
-    "engine",
-    "device",
-    "prompt_tokens",
-    "generated_tokens",
-    "prefill_tps",
-    "decode_tps",
-    "ttft_s",
-    "stop_reason",
-]
 
 
 @pytest.mark.parametrize("engine", ["llamacpp", "triton"])
