@@ -1,8 +1,8 @@
 """Figures and foreign text, as both views show them."""
 
 from redkiln.engine.events import Finished, Loaded, Progress
+from redkiln.engine.units import GIB, MISSING, size
 
-MISSING = "n/a"
 ENGINE_TITLES = {"llamacpp": "llama.cpp", "triton": "Triton"}
 _STOP_WORDS = {
     "end_of_turn": "",
@@ -23,20 +23,29 @@ def printable(text: str) -> str:
     return text.replace("\r\n", "\n").translate(_CONTROL_SYMBOLS)
 
 
-def size(count: int | None) -> str:
-    if count is None:
-        return MISSING
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
-
-
 def used_of(used: int | None, total: int | None) -> str:
-    return MISSING if used is None or not total else f"{used / 2**30:.1f}/{total / 2**30:.0f} GiB"
+    return MISSING if used is None or not total else f"{used / GIB:.1f}/{total / GIB:.0f} GiB"
 
 
 def rate(tokens_per_second: float | None) -> str:
     if tokens_per_second is None:
         return MISSING
     return f"{tokens_per_second:,.0f}" if tokens_per_second >= 1000 else f"{tokens_per_second:.1f}"
+
+
+def measure(value: float | None, unit: str, digits: int = 0) -> str:
+    return MISSING if value is None else f"{value:,.{digits}f}{unit}"
+
+
+def describe_plan(loaded: Loaded) -> str:
+    settings, plan = loaded.settings, loaded.memory_plan
+    parts = f": weights {size(plan.weights)}, cache {size(plan.cache)}, in all {size(plan.total)}" if plan else ""
+    return f"Planned for {settings.context or 0:,} tokens and {settings.gpu_layers or 'no'} GPU layers{parts}"
+
+
+def describe_spill(spilled_bytes: int) -> str:
+    cause = f"About {size(spilled_bytes)} of the model has spilled from VRAM into RAM, which is much slower."
+    return f"{cause} Close other programs that use the GPU, or lower context or vram_budget."
 
 
 def describe_progress(progress: Progress) -> str:

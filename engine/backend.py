@@ -55,7 +55,7 @@ class Backend(ABC):
     def score(self, token_ids: Sequence[int]) -> Logits:
         """Append `token_ids`; return the logits at each position, `[len(token_ids), vocabulary]`."""
         rows = []
-        for chunk in self._chunks(token_ids):
+        for chunk in self._chunks(token_ids, scoring=True):
             rows.append(self._score(chunk))
             self._record(chunk)
         return np.concatenate(rows)
@@ -86,7 +86,7 @@ class Backend(ABC):
         self.tokens += chunk
         self._has_logits = True
 
-    def _chunks(self, token_ids: Sequence[int]) -> Iterator[list[int]]:
+    def _chunks(self, token_ids: Sequence[int], scoring: bool = False) -> Iterator[list[int]]:
         # Checked first, because native code aborts the process or reads out of bounds instead.
         pending = [int(token) for token in token_ids]
         if not pending:
@@ -96,12 +96,12 @@ class Backend(ABC):
         if len(self.tokens) + len(pending) > self.context:
             raise too_long(len(self.tokens) + len(pending), self.context)
         done = 0
-        while chunk := pending[done : done + self._next_chunk_size()]:
+        while chunk := pending[done : done + self._next_chunk_size(scoring)]:
             done += len(chunk)
             yield chunk
 
-    def _next_chunk_size(self) -> int:
-        return self.prefill_chunk
+    @abstractmethod
+    def _next_chunk_size(self, scoring: bool) -> int: ...
 
     @abstractmethod
     def close(self) -> None: ...

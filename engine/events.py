@@ -23,6 +23,22 @@ class Progress(Event, frozen=True):
     unit: Literal["bytes", "tokens", "steps"] = "steps"
 
 
+class MemoryPlan(msgspec.Struct, frozen=True):
+    """What a load is expected to take, in bytes. The parts are those on the GPU, or in RAM where none is used."""
+
+    weights: int
+    cache: int
+    recurrent_state: int
+    scratch: int
+    runtime: int
+    host: int
+    """RAM beside the GPU's share."""
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.recurrent_state + self.scratch + self.runtime
+
+
 class Loaded(Event, frozen=True):
     """What is really running, and why."""
 
@@ -33,6 +49,7 @@ class Loaded(Event, frozen=True):
     gpu_pci: str | None = None
     notes: tuple[str, ...] = ()
     launches_per_token: int | None = None
+    memory_plan: MemoryPlan | None = None
 
 
 class Fragment(Event, frozen=True):

@@ -9,7 +9,8 @@ from typing import Any
 from redkiln.engine.backend import Backend
 from redkiln.engine.events import Progress, Report, ignore_progress
 from redkiln.engine.files.header import Header, read_header
-from redkiln.engine.native.support import Unsupported, check_settings, read_config
+from redkiln.engine.memory.planner import DoesNotFit
+from redkiln.engine.native.support import Unsupported, check_supported
 from redkiln.engine.placement import Placement, place
 from redkiln.engine.settings import Settings, parse_settings
 
@@ -17,7 +18,11 @@ from redkiln.engine.settings import Settings, parse_settings
 def open_backend(
     model: str | os.PathLike[str], settings: Mapping[str, Any] | None = None, report: Report = ignore_progress
 ) -> Backend:
-    """Load the GGUF at `model` in this process. Use the result as a context manager."""
+    """Load the GGUF at `model` in this process. Use the result as a context manager.
+
+    One process can hold only one runtime, so `engine = "auto"` runs no race here: it takes the Triton
+    engine where that supports the model, fits and passes its self-check, and llama.cpp otherwise.
+    """
     chosen = parse_settings(settings or {})
     header, placement = read_header(Path(model)), place(chosen)
     if chosen.engine is not None:
@@ -30,6 +35,8 @@ def open_backend(
         return _open_triton(header, chosen, placement, "it supports this card and this model", report)
     except Unsupported as refusal:
         reason = f"the Triton engine {refusal.lack}"
+    except DoesNotFit as refusal:
+        reason = f"the Triton engine has no room: {refusal.cause}"
     return _open_llamacpp(header, chosen, placement, reason, report)
 
 
@@ -41,8 +48,7 @@ def _open_llamacpp(header: Header, settings: Settings, placement: Placement, rea
 
 def _open_triton(header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> Backend:
     # What can be refused without torch is: importing it takes seconds.
-    check_settings(settings)
-    read_config(header)
+    check_supported(header, settings, placement.preset)
     if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
         raise Unsupported(f"needs {' and '.join(missing)} to be installed")
     report(Progress("Starting torch and Triton"))

@@ -23,6 +23,10 @@ def models_dir() -> Path:
     return data_dir() / "models"
 
 
+def runtimes_dir() -> Path:
+    return data_dir() / "runtimes"
+
+
 def worker_log() -> Path:
     return data_dir() / "logs" / "worker.log"
 

@@ -3,14 +3,16 @@
 import os
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from redkiln.engine.errors import RedkilnError
-from redkiln.engine.files.header import Header
 from redkiln.engine.hardware.detection import detect_gpus, select_gpu
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.settings import Settings, nearest
 from redkiln.presets.preset import Preset, load_preset, match_preset, preset_files
 
-_DEFAULT_CONTEXT = 8192
+PRESET_SETTINGS = ("prefill_chunk", "prefill_gemm", "prefill_attention", "wide_loads", "stagger")
+"""The Triton engine's settings that default to the preset's field of the same name."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,10 @@ def place(settings: Settings) -> Placement:
     name = settings.preset or preset_name(gpu)
     if name not in preset_files():
         raise RedkilnError(f"There is no preset {name!r}.", f"Did you mean {nearest(name, list(preset_files()))!r}?")
-    return Placement(gpu, load_preset(name))
+    return Placement(gpu, adjust_preset(load_preset(name), settings, gpu))
 
 
-def choose_context(header: Header, settings: Settings) -> int:
-    trained = header.hyperparameter("context_length") or _DEFAULT_CONTEXT
-    return settings.context or min(int(trained), _DEFAULT_CONTEXT)
+def adjust_preset(preset: Preset, settings: Settings, gpu: Gpu | None = None) -> Preset:
+    """Lay the user's settings, and the card's own L2 size, over a preset."""
+    changes = {key: getattr(settings, key) for key in PRESET_SETTINGS} | {"l2_mib": gpu and gpu.l2_mib}
+    return replace(preset, **{key: value for key, value in changes.items() if value is not None}).with_load_switches()

@@ -1,6 +1,7 @@
 """The one typed record of everything a user can set."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -13,6 +14,7 @@ EngineName = Literal["llamacpp", "triton"]
 Overrides = dict[str, Any]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, le=2**24)]
+ByteCount = Annotated[int, Meta(ge=2**20)]
 
 PENALTY_WINDOW = 64
 """How many of the latest tokens the penalties look at, on both engines."""
@@ -36,12 +38,16 @@ class Settings(Sampling, frozen=True, kw_only=True):
     """None, written `auto`, leaves a value to the card's preset, the model and the machine."""
 
     engine: EngineName | None = None
+    runtime: str | None = None
     gpu: str | None = None
     preset: str | None = None
     context: Annotated[int, Meta(ge=16, le=2**24)] | None = None
     prefill_chunk: Count | None = None
     kv_type: Literal["f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"] = "f16"
     flash_attention: bool | None = None
+    vram_budget: ByteCount | None = None
+    ram_budget: ByteCount | None = None
+    memory_check: bool = True
     # llama.cpp only
     threads: Annotated[int, Meta(ge=1, le=512)] | None = None
     gpu_layers: Annotated[int, Meta(ge=0, le=2**16)] | None = None
@@ -49,6 +55,8 @@ class Settings(Sampling, frozen=True, kw_only=True):
     graph: bool = True
     prefill_gemm: Literal["triton", "vendor"] | None = None
     prefill_attention: Literal["triton", "vendor"] | None = None
+    wide_loads: bool | None = None
+    stagger: bool | None = None
 
     def sampling(self) -> Sampling:
         return Sampling(**{key: getattr(self, key) for key in Sampling.__struct_fields__})
@@ -80,7 +88,7 @@ def _parse_value(key: str, given: object) -> Any:
         word = given.strip().lower()
         if word == "auto":
             return field.default
-        value = _SWITCH_WORDS.get(word, word) if bool in kinds else word
+        value = _SWITCH_WORDS.get(word, word) if bool in kinds else _bytes(word) if ByteCount in kinds else word
     elif key == "gpu" and isinstance(given, int):
         value = str(given)
     try:
@@ -88,5 +96,12 @@ def _parse_value(key: str, given: object) -> Any:
     except msgspec.ValidationError as error:
         choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
         choices += ["on", "off"] if bool in kinds else []
+        choices += ["a size such as 12GiB"] if ByteCount in kinds else []
         fix = f"Use one of: {', '.join([*choices, 'auto'])}." if choices else f"{error}.".replace("`", "")
         raise RedkilnError(f"Setting {key!r} cannot be {given!r}.", fix) from error
+
+
+def _bytes(word: str) -> int | str:
+    """Cards are sold in binary units, so GB means GiB. Text that is no size is left for the type check."""
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([mg])i?b?", word)
+    return round(float(size[1]) * 2 ** (30 if size[2] == "g" else 20)) if size else word

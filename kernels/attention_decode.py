@@ -52,25 +52,27 @@ def _split_attention(
     kv_head, split, cached = tl.program_id(0), tl.program_id(1), tl.load(length)
     rows = tl.arange(0, ROWS)
     tokens, head = tl.minimum(rows // SHARING, TOKENS - 1), kv_head * SHARING + rows % SHARING
-    queries = load_rotated(qkv, layer, heads, layer.query_norm, tokens, head, cached)
-    state = start_softmax(queries)
+    queries = tl.trans(load_rotated(qkv, layer, heads, layer.query_norm, tokens, head, cached))
+    state = start_softmax(queries, 0)
     if split == SPLITS - 1:
         new = tl.arange(0, 16)
         new_keys, new_values = append_to_cache(qkv, layer, heads, kv_head, new, TOKENS, cached)
-        state = attend(state, queries, new_keys, new_values, new[None, :] <= tokens[:, None], heads)
+        state = attend(state, queries, new_keys, new_values, new[:, None] <= tokens[None, :], heads, 0)
     else:
         span = tl.cdiv(cached, (SPLITS - 1) * 16) * 16
         end = tl.minimum((split + 1) * span, cached)
         for block in range(split * span, end, KEYS):
             positions = block + tl.arange(0, KEYS)
             keys, values = load_cached(layer, heads, kv_head, positions, end)
-            state = attend(state, queries, keys, values, (positions < end)[None, :], heads)
+            state = attend(state, queries, keys, values, (positions < end)[:, None], heads, 0)
     total, peak, weight = state
     weight = tl.maximum(weight, 1e-30)  # an empty split
     slots, lanes = (tokens * SPLITS + split) * heads.QUERIES + head, tl.arange(0, heads.PADDED_SIZE)[None, :]
     live = rows < TOKENS * SHARING
     tl.store(
-        parts.means + slots[:, None] * heads.SIZE + lanes, total / weight[:, None], live[:, None] & (lanes < heads.SIZE)
+        parts.means + slots[:, None] * heads.SIZE + lanes,
+        tl.trans(total) / weight[:, None],
+        live[:, None] & (lanes < heads.SIZE),
     )
     tl.store(parts.log_weights + slots, peak + tl.log2(weight), live)
 

@@ -27,15 +27,15 @@ def _prefill_attention(
     offsets = (tokens[:, None] * heads.QUERIES + head) * heads.SIZE + lanes
     live = (tokens < count)[:, None] & (lanes < heads.SIZE)
     queries = tl.load(all_queries + offsets, live, 0.0)
-    state = start_softmax(queries)
+    state = start_softmax(queries, 1)
     seen_by_all, end = (start + first) // KEYS * KEYS, start + tl.minimum(first + QUERIES, count)
     for block in range(0, seen_by_all, KEYS):
         keys, values = load_cached(layer, heads, kv_head, block + tl.arange(0, KEYS), None)
-        state = attend(state, queries, keys, values, None, heads)
+        state = attend(state, queries, keys, values, None, heads, 1)
     for block in range(seen_by_all, end, KEYS):
         positions = block + tl.arange(0, KEYS)
         keys, values = load_cached(layer, heads, kv_head, positions, end)
-        state = attend(state, queries, keys, values, positions[None, :] <= (start + tokens)[:, None], heads)
+        state = attend(state, queries, keys, values, positions[None, :] <= (start + tokens)[:, None], heads, 1)
     total, _, weight = state
     tl.store(out + offsets, (total / weight[:, None]).to(tl.float16), live)
 

@@ -37,7 +37,18 @@ def _launch(
 ) -> None:
     width = min(tile.columns, padded(matrix.columns))
     grid = (ceil_div(len(out), tile.rows), ceil_div(matrix.columns, width))
-    launch(_dequantise, grid, out, matrix, history, length, len(out), tile.rows, width // GROUP, num_warps=tile.warps)
+    launch(
+        _dequantise,
+        grid,
+        out,
+        matrix.any_rows(),
+        history,
+        length,
+        len(out),
+        tile.rows,
+        width // GROUP,
+        num_warps=tile.warps,
+    )
 
 
 def _dequantise_twin(out: torch.Tensor, matrix: Matrix, tile: RowTile) -> None:

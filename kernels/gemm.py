@@ -18,7 +18,8 @@ def _gemm(
     matrix: Record,
     x: Pointer,
     count: Scalar,
-    OUT_STRIDE: tl.constexpr,
+    row_count: Scalar,
+    out_stride: Scalar,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -30,15 +31,15 @@ def _gemm(
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     for start in range(0, matrix.COLUMNS, DEPTH):
         groups = clamped(start // 32 + tl.arange(0, DEPTH // 32), matrix.COLUMNS // 32, DEPTH // 32)
-        weights = load_values(matrix, clamped(rows, matrix.ROWS, ROWS), groups, tl.float16)
+        weights = load_values(matrix, tl.minimum(rows, row_count - 1), groups, tl.float16)
         columns = start + tl.arange(0, DEPTH)[:, None]
         if matrix.COLUMNS % DEPTH == 0:
             values = tl.load(inputs + columns)
         else:
             values = tl.load(inputs + columns, columns < matrix.COLUMNS, 0.0)
         total = tl.dot(weights, values, total)
-    live = (tokens < count)[None, :] & (rows < matrix.ROWS)[:, None]
-    tl.store(out + tokens[None, :] * OUT_STRIDE + rows[:, None], total.to(out.dtype.element_ty), live)
+    live = (tokens < count)[None, :] & (rows < row_count)[:, None]
+    tl.store(out + tokens[None, :] * out_stride + rows[:, None], total.to(out.dtype.element_ty), live)
 
 
 def _gemm_twin(out: torch.Tensor, matrix: Matrix, x: torch.Tensor, tile: MatrixTile) -> None:
@@ -51,5 +52,15 @@ def _gemm_twin(out: torch.Tensor, matrix: Matrix, x: torch.Tensor, tile: MatrixT
 def gemm(out: torch.Tensor, matrix: Matrix, x: torch.Tensor, tile: MatrixTile) -> None:
     """float16 `x` [tokens, columns] times `matrix`. `out` may be some columns of a wider tensor."""
     grid = (ceil_div(len(x), tile.tokens), ceil_div(matrix.rows, tile.rows))
-    sizes = out.stride(0), tile.tokens, tile.rows, tile.depth
-    launch(_gemm, grid, out, matrix, x, len(x), *sizes, num_warps=tile.warps, num_stages=tile.stages)
+    sizes = matrix.rows, out.stride(0), tile.tokens, tile.rows, tile.depth
+    launch(_gemm, grid, out, matrix.any_rows(), x, len(x), *sizes, num_warps=tile.warps, num_stages=tile.stages)
+
+
+def _vendor_gemm_twin(out: torch.Tensor, weights: torch.Tensor, x: torch.Tensor) -> None:
+    out.copy_(x.float() @ weights.float().T)
+
+
+@with_twin(_vendor_gemm_twin)
+def vendor_gemm(out: torch.Tensor, weights: torch.Tensor, x: torch.Tensor) -> None:
+    """The same through rocBLAS or cuBLAS, on weights that were dequantised to float16."""
+    torch.mm(x, weights.T, out=out)

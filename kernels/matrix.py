@@ -13,6 +13,7 @@ a signed byte with the format's bits at its top, so one int8 dot product serves 
 Q8_0 keeps its first 16 codes in `codes` and the rest in `extra`. Float formats have only `codes`.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -74,6 +75,10 @@ class Matrix(NamedTuple):
     def planes(self) -> tuple[torch.Tensor | None, ...]:
         return self.codes, self.extra, self.scales, self.blocks
 
+    def any_rows(self) -> "Matrix":
+        """For a kernel that is told the row count at run time, and so is compiled once for all."""
+        return self._replace(ROWS=None)
+
     @property
     def nbytes(self) -> int:
         return sum(plane.nbytes for plane in self.planes if plane is not None)
@@ -131,3 +136,12 @@ def _scales_and_offsets(
         scale, minimum = fields[:, :1] * step, fields[:, 1:]
         return scale, 128 * scale + (minimum if blocks is None else -minimum)
     return fields * step, 0.0
+
+
+def matrices_in(arguments: tuple[Any, ...]) -> Iterator[Matrix]:
+    """The weights among an operation's arguments."""
+    for argument in arguments:
+        if isinstance(argument, Matrix):
+            yield argument
+        elif isinstance(argument, tuple):
+            yield from matrices_in(argument)

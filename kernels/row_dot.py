@@ -15,6 +15,8 @@ from redkiln.kernels.matrix import Matrix
 from redkiln.kernels.primitives import clamped, dot4, keep_loads_ahead, log2_up, threads
 from redkiln.presets.preset import MatvecTile
 
+_CHANNEL_STRIDE = 4096
+
 
 class Walk(NamedTuple):
     """How one program walks a matrix. All fields are `tl.constexpr`."""
@@ -24,12 +26,17 @@ class Walk(NamedTuple):
     GROUPS: Any
     WARPS: Any
     UNROLL: Any
+    STAGGER: Any
 
 
 def plan_walk(matrix: Matrix, tokens: int, tile: MatvecTile) -> Walk:
     groups = min(tile.groups, padded(matrix.columns // GROUP))
-    unroll = min(tile.unroll, ceil_div(matrix.columns // GROUP, groups))
-    return Walk(*map(tl.constexpr, (tokens, tile.rows, groups, tile.warps, unroll)))
+    # Both were found on a Radeon 8060S. A matrix past L2 waits on memory, so more should be in flight.
+    wide = tile.wide_above_bytes is not None and matrix.nbytes > tile.wide_above_bytes
+    unroll = min(tile.unroll * (2 if wide else 1), ceil_div(matrix.columns // GROUP, groups))
+    # With rows a multiple of 4096 bytes apart, programs that keep step all ask the same memory channel.
+    stagger = tile.stagger and matrix.codes[0].nbytes % _CHANNEL_STRIDE == 0
+    return Walk(*map(tl.constexpr, (tokens, tile.rows, groups, tile.warps, unroll, stagger)))
 
 
 @jit
@@ -108,6 +115,7 @@ def dot_rows(matrix: Record, x: Record, first_row: Scalar, walk: Record) -> Reco
     """Each thread's partial sums, by its row and then by token. `row_sums` finishes them."""
     # A thread takes 16 bytes of a row at a time: 32 codes, or 8 half floats.
     UNITS: tl.constexpr = matrix.COLUMNS // (8 if is_float(matrix.FORMAT) else 32)
+    STEPS: tl.constexpr = (UNITS - 1) // (walk.GROUPS * walk.UNROLL) + 1
     THREADS: tl.constexpr = threads(walk.WARPS, walk.ROWS * walk.GROUPS)
     ROWS_EACH: tl.constexpr = walk.ROWS * walk.GROUPS // THREADS
     tl.static_assert(walk.GROUPS <= THREADS, "a tile needs a thread for each of its groups")
@@ -116,8 +124,9 @@ def dot_rows(matrix: Record, x: Record, first_row: Scalar, walk: Record) -> Reco
     totals: Record = ()
     for _ in tl.static_range(ROWS_EACH * walk.TOKENS):
         totals += (tl.zeros((THREADS,), tl.float32),)
-    for start in tl.range(0, UNITS, walk.GROUPS * walk.UNROLL, num_stages=1):
-        units = start + thread % walk.GROUPS
+    for step in tl.range(0, STEPS, num_stages=1):
+        place = (tl.program_id(0) + step) % STEPS if walk.STAGGER else step
+        units = thread % walk.GROUPS + place * (walk.GROUPS * walk.UNROLL)
         # Every load of a step is issued before any is used: memory's latency is then paid once.
         fetched: Record = ()
         for part in tl.static_range(walk.UNROLL):

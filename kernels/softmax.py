@@ -8,22 +8,35 @@ from redkiln.kernels.rope import AttentionLayer, Heads, cache_offset
 
 
 @jit
-def start_softmax(queries: Block) -> Record:
+def start_softmax(queries: Block, KEY_AXIS: tl.constexpr) -> Record:
     """Per query: the weighted sum of values, the largest score (base 2), and the sum of weights."""
     # Finite, so that a query which has seen no key yet subtracts no infinity from another.
-    peak = tl.full((queries.shape[0],), -1e30, tl.float32)
+    peak = tl.full((queries.shape[1 - KEY_AXIS],), -1e30, tl.float32)
     return tl.zeros(queries.shape, tl.float32), peak, tl.zeros_like(peak)
 
 
 @jit
-def attend(state: Record, queries: Block, keys: Block, values: Block, visible: Block, heads: Record) -> Record:
+def attend(
+    state: Record, queries: Block, keys: Block, values: Block, visible: Block, heads: Record, KEY_AXIS: tl.constexpr
+) -> Record:
+    """Take in a block of keys. With `KEY_AXIS` 0, queries, scores and sums are transposed.
+
+    Triton spreads warps over the rows of the scores. So prefill has its many queries there, and decode its
+    keys: with its few queries as rows, every warp would do the same work.
+    """
     total, peak, weight = state
-    scores = tl.dot(queries, tl.trans(keys)) * (heads.SCALE * 1.4426950408889634)
+    scores = tl.dot(queries, tl.trans(keys)) if KEY_AXIS == 1 else tl.dot(keys, queries)
+    scores *= heads.SCALE * 1.4426950408889634
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    return tl.dot(weights.to(tl.float16), values, total * fade[:, None]), new_peak, weight * fade + tl.sum(weights, 1)
+    new_peak = tl.maximum(peak, tl.max(scores, KEY_AXIS))
+    weights, fade = tl.exp2(scores - tl.expand_dims(new_peak, KEY_AXIS)), tl.exp2(peak - new_peak)
+    total *= tl.expand_dims(fade, KEY_AXIS)
+    if KEY_AXIS == 1:
+        total = tl.dot(weights.to(tl.float16), values, total)
+    else:
+        total = tl.dot(tl.trans(values), weights.to(tl.float16), total)
+    return total, new_peak, weight * fade + tl.sum(weights, KEY_AXIS)
 
 
 @jit

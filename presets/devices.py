@@ -15,7 +15,6 @@ class KnownDevice(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Empty where any revision has this name."""
     integrated: bool = False
     vram_gib: int | None = None
-    bandwidth_gbps: int | None = None
     l2_mib: int | None = None
 
 

@@ -5,6 +5,7 @@ from importlib.resources import files
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 Basis = Literal["measured", "derived", "reported"]
 
@@ -20,6 +21,11 @@ class MatvecTile(_Record, frozen=True):
     """Groups of 32 weights that a row advances by."""
     warps: int
     unroll: int = 1
+    """How many such advances are loaded at once."""
+    wide_above_bytes: int | None = None
+    """A larger matrix is loaded twice as far at once. Filled from `wide_loads` and the L2 size."""
+    stagger: bool = False
+    """Filled from the preset's `stagger`."""
 
 
 class MatrixTile(_Record, frozen=True):
@@ -76,7 +82,21 @@ class Preset(_Record, frozen=True):
     prefill_chunk: int
     prefill_gemm: Literal["triton", "vendor"]
     prefill_attention: Literal["triton", "vendor"]
+    wide_loads: bool
+    stagger: bool
+    l2_mib: int
+    runtime_mib: int
+    """What the GPU runtime itself takes of the card's memory."""
     llamacpp_prefill_chunk: int
+    llamacpp_flash_attention: bool | Literal["auto"]
+    triton_objection: str
+    """Why the Triton engine cannot run on these cards; empty where it can."""
+
+    def with_load_switches(self) -> "Preset":
+        """Pass `wide_loads` and `stagger` down to the matrix-vector tiles, where the kernels read them."""
+        switches = {"wide_above_bytes": self.l2_mib * 2**20 if self.wide_loads else None, "stagger": self.stagger}
+        tiles = {key: tile for key, tile in asdict(self).items() if isinstance(tile, MatvecTile)}
+        return replace(self, **{key: replace(tile, **switches) for key, tile in tiles.items()})
 
 
 class Entry(_Record, frozen=True):
@@ -94,6 +114,8 @@ class PresetFile(_Record, frozen=True):
     """Names from devices.toml."""
     targets: tuple[str, ...] = ()
     """Prefixes of the gfx targets that it is the fallback for."""
+    compiles_for: tuple[str, ...] = ()
+    """The targets that `kernels compile` holds it to."""
     values: dict[str, Entry] = {}
 
 
@@ -113,7 +135,8 @@ def preset_entries(name: str) -> dict[str, Entry]:
 
 
 def load_preset(name: str) -> Preset:
-    return msgspec.convert({"name": name} | {key: entry.value for key, entry in preset_entries(name).items()}, Preset)
+    values = {key: entry.value for key, entry in preset_entries(name).items()}
+    return msgspec.convert({"name": name, **values}, Preset).with_load_switches()
 
 
 def match_preset(card_name: str, gfx: str | None) -> str:

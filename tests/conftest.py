@@ -1,6 +1,9 @@
 import os
 from pathlib import Path
 
+# As in a worker: with tests on every core, spinning threads would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from filelock import FileLock
@@ -17,6 +20,7 @@ if not ON_GPU:
 from redkiln.app.library.obtain import STARTER, obtain  # noqa: E402
 from redkiln.engine.files.shapes import SHAPES  # noqa: E402
 from redkiln.engine.files.synthetic import write_synthetic  # noqa: E402
+from support.sysfs import build_sysfs  # noqa: E402
 
 MODEL_CACHE = Path(__file__).parent.parent / "build" / "test-home"
 
@@ -55,3 +59,14 @@ def tiny_model(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "tiny.gguf"
     write_synthetic(path, "tiny-llama", SHAPES["tiny-llama"], "Q8_0")
     return path
+
+
+@pytest.fixture
+def machine(home, tmp_path, monkeypatch):
+    """Call it with cards from `support.sysfs` to make them this machine's."""
+
+    def install(*cards):
+        monkeypatch.setenv("REDKILN_SYSFS", str(tmp_path / "sys"))
+        return build_sysfs(tmp_path / "sys", *cards)
+
+    return install

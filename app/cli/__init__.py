@@ -2,7 +2,7 @@
 
 import click
 
-from redkiln.app.cli import chat, library, rates
+from redkiln.app.cli import chat, kernels, library, machine, rates
 from redkiln.app.cli.options import CommandGroup, settings_option
 
 
@@ -21,5 +21,14 @@ def main(context: click.Context, assignments: tuple[str, ...]) -> None:
         raise click.UsageError(f"Put --set after `{context.invoked_subcommand}`.")
 
 
-for command in (chat.chat, chat.ask, library.pull, library.models, rates.versus):
+for command in (
+    chat.chat,
+    chat.ask,
+    library.pull,
+    library.models,
+    machine.doctor,
+    machine.setup,
+    kernels.kernels,
+    rates.versus,
+):
     main.add_command(command)

@@ -16,9 +16,9 @@ def pull(repo: str, as_json: bool) -> None:
     import msgspec
 
     from redkiln.app.cli.output import print_json, print_table, showing_progress
-    from redkiln.app.display import size
     from redkiln.app.library.obtain import obtain
     from redkiln.app.library.store import LocalModel
+    from redkiln.engine.units import size
 
     *_, model = showing_progress(obtain(repo))
     assert isinstance(model, LocalModel)
@@ -35,9 +35,9 @@ def models(as_json: bool) -> None:
     import msgspec
 
     from redkiln.app.cli.output import print_aside, print_json, print_table
-    from redkiln.app.display import size
     from redkiln.app.library.obtain import STARTER
     from redkiln.app.library.store import list_models
+    from redkiln.engine.units import size
 
     found, problems = list_models()
     for problem in problems:

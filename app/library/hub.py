@@ -12,9 +12,9 @@ import httpx2
 from huggingface_hub import HfApi, RepoFile, errors, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from redkiln.app.display import size
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Progress
+from redkiln.engine.units import size
 
 _TIMEOUT_S = 60
 _PIECE_BYTES = 2**20

@@ -1,6 +1,5 @@
 """The application: which screen is shown, and what outlives a screen."""
 
-from collections.abc import Callable
 from typing import ClassVar
 
 from textual.app import App
@@ -8,11 +7,15 @@ from textual.binding import Binding, BindingType
 from textual.theme import Theme
 
 from redkiln.app.chat.runner import ModelRunner
+from redkiln.app.config import layered_overrides
 from redkiln.app.library.store import list_models
 from redkiln.app.tui.screens.chat import ChatScreen
 from redkiln.app.tui.screens.start import StartScreen
-from redkiln.engine.settings import Overrides
-from redkiln.engine.worker.client import Worker
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.placement import place
+from redkiln.engine.runtimes import routes
+from redkiln.engine.runtimes.race import WorkerStarter
+from redkiln.engine.settings import Overrides, parse_settings
 
 _THEME = Theme(
     name="redkiln",
@@ -38,7 +41,7 @@ class RedkilnApp(App[None]):
         model: str | None = None,
         overrides: Overrides | None = None,
         system: str | None = None,
-        start_worker: Callable[[], Worker] = Worker,
+        start_worker: WorkerStarter = routes.start_worker,
     ) -> None:
         super().__init__()
         self._model = model
@@ -50,6 +53,25 @@ class RedkilnApp(App[None]):
         self.theme = _THEME.name
 
     def on_mount(self) -> None:
+        if self._has_unused_radeon():
+            from redkiln.app.tui.screens.setup import SetupScreen  # kept out of the first paint's imports
+
+            self.push_screen(SetupScreen(self._overrides), lambda _: self._choose_model())
+        else:
+            self._choose_model()
+
+    def action_doctor(self) -> None:
+        from redkiln.app.tui.screens.doctor import DoctorScreen
+
+        self.push_screen(DoctorScreen(self._overrides))
+
+    def _has_unused_radeon(self) -> bool:
+        try:
+            return routes.lacks_gpu_runtime(place(parse_settings(layered_overrides([], self._overrides))).gpu)
+        except RedkilnError:  # the load reports it
+            return False
+
+    def _choose_model(self) -> None:
         if self._model:
             self._open_chat(self._model)
             return

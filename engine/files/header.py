@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,12 @@ class Header:
 
     def hyperparameter(self, key: str, default: Any = None) -> Any:
         return self.metadata.get(f"{self.architecture}.{key}", default)
+
+    def further_parts(self) -> list["Header"]:
+        """The other files of a model that is split as `NAME-00001-of-0000N.gguf`."""
+        first = re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", self.path.name)
+        names = (f"{first[1]}-{part:05}-of-{first[2]}.gguf" for part in range(2, int(first[2]) + 1)) if first else ()
+        return [read_header(self.path.with_name(name)) for name in names]
 
 
 class _Malformed(Exception):

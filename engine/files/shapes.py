@@ -1,8 +1,6 @@
 """The shapes that `synthetic:SHAPE` can write."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from redkiln.engine.errors import RedkilnError
 
@@ -36,8 +34,6 @@ class Shape:
     experts: int = 0
     experts_used: int = 0
     delta_net: DeltaNet | None = None
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-    """Further hyperparameters, without the architecture's prefix."""
 
 
 _TINY = Shape("llama", 2, 256, 512, 4, 2, 64, 500, context=2048, rope_base=1e4)

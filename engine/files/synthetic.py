@@ -9,6 +9,7 @@ import numpy as np
 from gguf import TokenType
 
 from redkiln.engine.events import Report, ignore_progress
+from redkiln.engine.files.header import Header, TensorInfo
 from redkiln.engine.files.random_blocks import random_weights
 from redkiln.engine.files.shapes import MIX, DeltaNet, Shape
 from redkiln.engine.files.writing import PlannedTensor, write_gguf
@@ -20,13 +21,20 @@ _ATTENTION_GAIN = 1.5
 
 
 def write_synthetic(path: Path, name: str, shape: Shape, format_name: str, report: Report = ignore_progress) -> None:
-    metadata = {"general.architecture": shape.architecture, "general.name": f"synthetic {name}"}
-    metadata |= {f"{shape.architecture}.{key}": value for key, value in _hyperparameters(shape).items()}
+    metadata = _metadata(shape) | {"general.name": f"synthetic {name}"}
     tensors = list(_Planner(shape, format_name).tensors())
     write_gguf(path, metadata | _tokenizer(shape.vocabulary), tensors, f"Writing synthetic:{name}", report)
 
 
-def _hyperparameters(shape: Shape) -> dict[str, Any]:
+def synthetic_header(shape: Shape, format_name: str) -> Header:
+    """The header that such a file would have, with no file."""
+    tensors = _Planner(shape, format_name).tensors()
+    return Header(
+        Path(), _metadata(shape), {one.name: TensorInfo(one.shape, one.format, 0, one.size) for one in tensors}
+    )
+
+
+def _metadata(shape: Shape) -> dict[str, Any]:
     values: dict[str, Any] = {
         "block_count": shape.layers,
         "context_length": shape.context,
@@ -58,7 +66,9 @@ def _hyperparameters(shape: Shape) -> dict[str, Any]:
             "ssm.state_size": net.state,
             "ssm.time_step_rank": net.value_heads,
         }
-    return values | dict(shape.metadata)
+    return {"general.architecture": shape.architecture} | {
+        f"{shape.architecture}.{key}": value for key, value in values.items()
+    }
 
 
 def _tokenizer(size: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Radeons on Linux, from sysfs and KFD. No ROCm tool is needed, and `HSA_OVERRIDE_GFX_VERSION` changes neither."""
 
+import platform
 import re
 from pathlib import Path
 
@@ -30,6 +31,8 @@ def _kfd_gpus() -> dict[str, dict[str, int]]:
     for folder in kfd_node_folders():
         node = {key: int(value) for key, value in read_pairs(folder / "properties", " ").items() if value.isdigit()}
         if node.get("gfx_target_version"):
+            caches = (read_pairs(cache / "properties", " ") for cache in numbered(folder / "caches"))
+            node["l2_kib"] = next((int(cache["size"]) for cache in caches if cache.get("level") == "2"), 0)
             place = node.get("location_id", 0)
             nodes[f"{node.get('domain', 0):04x}:{place >> 8:02x}:{place >> 3 & 31:02x}.{place & 7}"] = node
     return nodes
@@ -56,6 +59,8 @@ def _describe(device: Path, nodes: dict[str, dict[str, int]]) -> Gpu | None:
         vram_bytes=read_number(device / "mem_info_vram_total"),
         gtt_bytes=read_number(device / "mem_info_gtt_total"),
         compute_units=node.get("simd_count", 0) // (node.get("simd_per_cu") or 1) or None,
+        l2_mib=node.get("l2_kib", 0) // 1024 or None,
+        driver=f"amdgpu on Linux {platform.release()}",
         rocm_index=list(nodes).index(pci) if pci in nodes else None,
     )
     return name_radeon(found, device_id, read_number(device / "revision", 16))
@@ -84,6 +89,12 @@ class Sensors:
             core_mhz=self._scaled("freq1_input", 1e6),
             memory_mhz=self._scaled("freq2_input", 1e6),
         )
+
+    def processes(self) -> dict[int, int]:
+        """GPU memory by process id."""
+        processes = [] if is_replay() else numbered(Path("/proc"))
+        held = {int(process.name): sum(process_memory(process, self._pci).values()) for process in processes}
+        return {pid: amount for pid, amount in held.items() if amount}
 
     def _scaled(self, name: str, per_unit: float) -> float | None:
         number = read_number(self._hwmon / name)

@@ -1,11 +1,13 @@
 """Find this machine's cards and choose one."""
 
 import os
+import sys
 from collections.abc import Sequence
 
 from redkiln.engine.errors import RedkilnError
-from redkiln.engine.hardware import amdgpu, nvidia
+from redkiln.engine.hardware import amdgpu, dxgi, nvidia
 from redkiln.engine.hardware.gpu import Gpu
+from redkiln.engine.hardware.masks import vulkan_index
 from redkiln.engine.hardware.sysfs import is_replay, sysfs_root
 
 NO_GPU = ("none", "cpu")
@@ -16,14 +18,15 @@ def detect_gpus() -> list[Gpu]:
         if not sysfs_root().is_dir():
             raise RedkilnError(f"REDKILN_SYSFS names {os.environ['REDKILN_SYSFS']}, which is not a folder.")
         return amdgpu.detect()
-    return amdgpu.detect() + nvidia.detect()
+    radeons = dxgi.detect() if sys.platform == "win32" else amdgpu.detect()
+    return radeons + nvidia.detect()
 
 
 def select_gpu(gpus: Sequence[Gpu], wanted: str | None) -> Gpu | None:
     """`wanted` is the `gpu` setting: a number from `doctor`, a PCI address, part of a name, or none."""
     if wanted is None:
         return max(gpus, key=lambda gpu: (not gpu.integrated, gpu.memory_budget_bytes or 0), default=None)
-    if wanted in NO_GPU:
+    if wanted in NO_GPU or vulkan_index(wanted) is not None:
         return None
     matches = [gpu for index, gpu in enumerate(gpus) if wanted in (str(index), gpu.pci, (gpu.pci or "")[5:])]
     if len(wanted) > 1:

@@ -4,10 +4,10 @@ from typing import Literal
 
 import msgspec
 
+from redkiln.engine.units import GIB
 from redkiln.presets.devices import known_devices
 
 AMD_VENDOR = 0x1002
-GIB = 2**30
 
 
 class Gpu(msgspec.Struct, frozen=True, kw_only=True):
@@ -23,7 +23,8 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     vram_bytes: int | None = None
     gtt_bytes: int | None = None
     compute_units: int | None = None
-    bandwidth_gbps: int | None = None
+    l2_mib: int | None = None
+    driver: str | None = None
     rocm_index: int | None = None
     """Its place among the cards that ROCm lists."""
 
@@ -79,5 +80,5 @@ def name_radeon(found: Gpu, device_id: int, revision: int | None) -> Gpu:
         name=best.name + doubt,
         vram_bytes=found.vram_bytes or min(device.vram_gib or 0 for device in matches) * GIB or None,
         compute_units=found.compute_units or (None if others else best.compute_units),
-        bandwidth_gbps=best.bandwidth_gbps,
+        l2_mib=found.l2_mib or best.l2_mib,
     )

@@ -26,6 +26,7 @@ def _describe(card: Any) -> Gpu:
         gfx=f"sm_{major}{minor}",
         pci=f"{place.domain:04x}:{place.bus:02x}:{place.device:02x}.0",
         vram_bytes=pynvml.nvmlDeviceGetMemoryInfo(card).total,
+        driver=pynvml.nvmlSystemGetDriverVersion(),
     )
 
 

@@ -1,20 +1,27 @@
 """One reading of the card, the machine's RAM and our worker."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
 import psutil
 
-from redkiln.engine.hardware import amdgpu, nvidia
+from redkiln.engine.hardware import amdgpu, nvidia, pdh
 from redkiln.engine.hardware.gpu import Gpu, GpuReading
 
 
 class _CardSensors(Protocol):
     def read(self, worker_pid: int | None) -> GpuReading: ...
 
+    def processes(self) -> dict[int, int]: ...
 
-_SOURCES: dict[str, Callable[[Gpu], _CardSensors]] = {"sysfs": amdgpu.Sensors, "nvml": nvidia.Sensors}
+
+_SOURCES: dict[str, Callable[[Gpu], _CardSensors]] = {
+    "sysfs": amdgpu.Sensors,
+    "dxgi": pdh.Sensors,
+    "nvml": nvidia.Sensors,
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,14 @@ class Sensors:
         ram = psutil.virtual_memory()
         card = self._card.read(worker_pid) if self._card else GpuReading()
         return Reading(self._gpu, card, ram.total, ram.available, _resident_bytes(worker_pid))
+
+    def holders(self) -> dict[str, int]:
+        """GPU memory by program, as far as this user may see. Slow: it may look at every process."""
+        held = {}
+        for pid, amount in (self._card.processes() if self._card else {}).items():
+            with suppress(psutil.Error):
+                held[f"{psutil.Process(pid).name()} (process {pid})"] = amount
+        return held
 
 
 def _resident_bytes(pid: int | None) -> int | None:

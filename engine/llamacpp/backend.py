@@ -20,7 +20,9 @@ from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.llamacpp.devices import Device, gpu_devices
 from redkiln.engine.llamacpp.library import llama, load_model, log
 from redkiln.engine.llamacpp.sampler import sampler_chain
-from redkiln.engine.placement import Placement, choose_context
+from redkiln.engine.memory.needs import LLAMACPP_LOGIT_ROWS
+from redkiln.engine.memory.planner import plan_memory
+from redkiln.engine.placement import Placement
 from redkiln.engine.settings import Sampling, Settings
 
 _SEQUENCE = 0
@@ -29,10 +31,13 @@ _SEQUENCE = 0
 class LlamaCppBackend(Backend):
     def __init__(self, header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> None:
         device, notes = _choose_device(placement.gpu, settings)
-        context = choose_context(header, settings)
+        if settings.flash_attention is None and placement.preset.llamacpp_flash_attention != "auto":
+            settings = msgspec.structs.replace(settings, flash_attention=placement.preset.llamacpp_flash_attention)
+        choice = plan_memory(header, "llamacpp", settings, placement, on_gpu=device is not None)
+        context = choice.context
         chunk = min(settings.prefill_chunk or placement.preset.llamacpp_prefill_chunk, context)
         with ExitStack() as owned:
-            model = _load_weights(header, settings, device, report)
+            model = _load_weights(header, choice.gpu_layers or 0, device, report)
             owned.callback(llama.llama_model_free, model)
             self._context = _new_context(model, settings, context, chunk, on_gpu=device is not None)
             owned.callback(llama.llama_free, self._context)
@@ -53,7 +58,8 @@ class LlamaCppBackend(Backend):
             flash_attention=settings.flash_attention is not False and not _flash_attention_refused(log.text()),
         )
         label = f"{device.description} ({device.api})" if device else "CPU"
-        loaded = Loaded("llamacpp", label, reason, effective, device.pci if device else None, tuple(notes))
+        pci = device.pci if device else None
+        loaded = Loaded("llamacpp", label, reason, effective, pci, (*choice.notes, *notes), memory_plan=choice.plan)
         super().__init__(loaded, llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model)))
 
     def close(self) -> None:
@@ -91,6 +97,9 @@ class LlamaCppBackend(Backend):
                 self._decode([token])  # on a GPU this runs while the caller handles the token
                 yield token
 
+    def _next_chunk_size(self, scoring: bool) -> int:
+        return min(self.prefill_chunk, LLAMACPP_LOGIT_ROWS) if scoring else self.prefill_chunk
+
     def _truncate(self, length: int) -> int:
         memory = llama.llama_get_memory(self._context)
         llama.llama_synchronize(self._context)
@@ -106,6 +115,8 @@ def _choose_device(gpu: Gpu | None, settings: Settings) -> tuple[Device | None, 
         return None, []
     devices = gpu_devices()
     if gpu is None:
+        if settings.gpu and not devices:
+            raise RedkilnError(f"This build of llama.cpp has no device {settings.gpu}.", "Run `redkiln setup`.")
         return min(devices, key=lambda device: device.integrated, default=None), []
     # Each API numbers cards its own way; the PCI address is the same in all. Not every driver tells it.
     matches = [device for device in devices if device.pci and device.pci == gpu.pci] or [
@@ -115,11 +126,11 @@ def _choose_device(gpu: Gpu | None, settings: Settings) -> tuple[Device | None, 
         return matches[0], []
     cause = f"This build of llama.cpp cannot use the {gpu.name}"
     if settings.gpu is not None:
-        raise RedkilnError(f"{cause}.", "Install a GPU build of llama-cpp-python, or use --set gpu=none.")
-    return None, [f"{cause}, so the model runs on the CPU."]
+        raise RedkilnError(f"{cause}.", "Run `redkiln setup`, or use --set gpu=none.")
+    return None, [f"{cause}, so the model runs on the CPU. See `redkiln doctor`."]
 
 
-def _load_weights(header: Header, settings: Settings, device: Device | None, report: Report) -> Any:
+def _load_weights(header: Header, gpu_layers: int, device: Device | None, report: Report) -> Any:
     def on_progress(share: float, _user_data: object) -> bool:
         report(Progress("Loading the model", round(share * 100), 100))
         return True
@@ -127,7 +138,7 @@ def _load_weights(header: Header, settings: Settings, device: Device | None, rep
     handles = (ctypes.c_void_p * 2)(device.handle if device else None, None)
     parameters = llama.llama_model_default_params()
     parameters.devices = ctypes.addressof(handles)
-    parameters.n_gpu_layers = 0 if device is None else -1 if settings.gpu_layers is None else settings.gpu_layers
+    parameters.n_gpu_layers = gpu_layers
     parameters.progress_callback = llama.llama_progress_callback(on_progress)
     return load_model(header.path, parameters)
 
@@ -136,6 +147,7 @@ def _new_context(model: Any, settings: Settings, context: int, chunk: int, on_gp
     parameters = llama.llama_context_default_params()
     parameters.n_ctx = context
     parameters.n_batch = parameters.n_ubatch = chunk
+    parameters.n_outputs_max = min(chunk, LLAMACPP_LOGIT_ROWS)
     parameters.n_threads = parameters.n_threads_batch = settings.threads or usable_cores()
     parameters.type_k = parameters.type_v = GGMLQuantizationType[settings.kv_type.upper()]
     parameters.op_offload = on_gpu

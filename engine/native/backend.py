@@ -10,13 +10,16 @@ from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Loaded, Progress, Report
 from redkiln.engine.files.header import Header
 from redkiln.engine.hardware.cpu import usable_cores
+from redkiln.engine.kernel_reports import SelfCheck
+from redkiln.engine.memory.planner import plan_memory
 from redkiln.engine.native.dense import DenseModel
-from redkiln.engine.native.device import choose_target
+from redkiln.engine.native.device import Target, choose_target
 from redkiln.engine.native.prefill import Prefiller
+from redkiln.engine.native.self_check import run_self_check, self_check_cache
 from redkiln.engine.native.stepper import Stepper
-from redkiln.engine.native.support import read_config
+from redkiln.engine.native.support import Unsupported, read_config
 from redkiln.engine.native.weights import FileWeights
-from redkiln.engine.placement import Placement, choose_context
+from redkiln.engine.placement import PRESET_SETTINGS, Placement
 from redkiln.engine.settings import Sampling, Settings
 from redkiln.kernels.rows import Rows
 
@@ -25,28 +28,25 @@ class TritonBackend(Backend):
     def __init__(self, header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> None:
         config, target = read_config(header), choose_target(placement.gpu)
         self._on_gpu = target.device.type == "cuda"
-        context = choose_context(header, settings)
-        preset = msgspec.structs.replace(
-            placement.preset,
-            prefill_chunk=min(settings.prefill_chunk or placement.preset.prefill_chunk, context),
-            prefill_gemm=settings.prefill_gemm or placement.preset.prefill_gemm,
-            prefill_attention=settings.prefill_attention or placement.preset.prefill_attention,
-        )
+        choice = plan_memory(header, "triton", settings, placement, self._on_gpu)
+        context, notes, graph = choice.context, choice.notes, settings.graph and self._on_gpu
+        if self._on_gpu and not _passed_self_check(header, placement, target, report).graph_matches and graph:
+            notes, graph = (*notes, "Graphs are off: in the self-check, a replay differed from a plain step."), False
+        preset = msgspec.structs.replace(placement.preset, prefill_chunk=min(placement.preset.prefill_chunk, context))
         effective = msgspec.structs.replace(
             settings,
+            **{key: getattr(preset, key) for key in PRESET_SETTINGS},
             engine="triton",
             preset=preset.name,
             context=context,
             flash_attention=True,
             threads=settings.threads or usable_cores(),
             gpu_layers=config.layers + 1 if self._on_gpu else 0,
-            graph=settings.graph and self._on_gpu,
-            prefill_chunk=preset.prefill_chunk,
-            prefill_gemm=preset.prefill_gemm,
-            prefill_attention=preset.prefill_attention,
+            graph=graph,
         )
         pci = placement.gpu.pci if placement.gpu else None
-        super().__init__(Loaded("triton", target.label, reason, effective, pci), config.vocabulary)
+        loaded = Loaded("triton", target.label, reason, effective, pci, notes, memory_plan=choice.plan)
+        super().__init__(loaded, config.vocabulary)
         torch.set_num_threads(settings.threads or usable_cores())
         try:
             weights = FileWeights(header, target.device)
@@ -70,11 +70,9 @@ class TritonBackend(Backend):
     def _warm_up(self, report: Report) -> None:
         """Run every path once, so that no reply waits for the compiler."""
         torch.cuda.empty_cache()
-        lengths = sorted(
-            {1, min(2, self.prefill_chunk), min(self._prefiller.longest_short_chunk + 1, self.prefill_chunk)}
-        )
+        lengths = [1, *self._prefiller.warm_up_lengths()]
         for done, length in enumerate(lengths):
-            report(Progress("Compiling kernels (slow only the first time)", done, len(lengths)))
+            report(Progress("Loading kernels", done, len(lengths)))
             self._append([0] * length)
         self._stepper.draw(appended=0)
         if self.settings.graph:
@@ -117,5 +115,17 @@ class TritonBackend(Backend):
     def _truncate(self, length: int) -> int:
         return length  # the kernels read no further than the length that each call is given
 
-    def _next_chunk_size(self) -> int:
+    def _next_chunk_size(self, scoring: bool) -> int:
         return self._prefiller.chunk_size(len(self.tokens))
+
+
+def _passed_self_check(header: Header, placement: Placement, target: Target, report: Report) -> SelfCheck:
+    cache = self_check_cache(header, placement)
+    if (result := cache.get()) is None:
+        result = run_self_check(header, placement, target, report)
+        cache.put(result)
+        torch.cuda.empty_cache()
+    for check in result.failed:
+        fix = "Use --set engine=llamacpp. `redkiln kernels check MODEL` runs the check again."
+        raise Unsupported(f"failed its self-check: the kernel {check.kernel} {check.describe_failure()}", fix)
+    return result

@@ -7,7 +7,7 @@ import torch
 from redkiln.engine.native.dense import DenseModel
 from redkiln.kernels.attention_prefill import prefill_attention, vendor_attention
 from redkiln.kernels.dequantise import dequantise, embed
-from redkiln.kernels.gemm import gemm
+from redkiln.kernels.gemm import gemm, vendor_gemm
 from redkiln.kernels.launch import Runner
 from redkiln.kernels.matrix import Matrix
 from redkiln.kernels.rope import rope_cache
@@ -39,6 +39,10 @@ class Prefiller:
     def longest_short_chunk(self) -> int:
         """Up to here the weights, not the arithmetic, set the pace, so dequantising them all would not pay."""
         return _SHORT_TILES * self._preset.short_gemm.tokens
+
+    def warm_up_lengths(self) -> list[int]:
+        """A chunk for each way to multiply."""
+        return sorted({min(length, self._preset.prefill_chunk) for length in (3, self.longest_short_chunk + 1)})
 
     def chunk_size(self, start: int) -> int:
         """The most tokens that one chunk at position `start` may take."""
@@ -96,7 +100,7 @@ class Prefiller:
             else:
                 weights = _front(self._dequantised, matrix.rows, matrix.columns)
                 self._run(dequantise, weights, matrix, self._preset.dequantise)
-                torch.mm(x.scaled, weights.T, out=columns)
+                self._run(vendor_gemm, columns, weights, x.scaled)
         return Rows(out, x.scales)
 
 

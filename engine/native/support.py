@@ -10,6 +10,7 @@ from typing import Any
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.files.header import Header
 from redkiln.engine.settings import Settings
+from redkiln.presets.preset import Preset
 
 FORMATS = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
 _INTERLEAVED_ROPE = {"llama": True, "qwen2": False, "qwen3": False}
@@ -19,8 +20,8 @@ _NEUTRAL_VALUES = {"expert_count": 0, "expert_used_count": 0, "attention.causal"
 
 
 class Unsupported(RedkilnError):
-    def __init__(self, lack: str) -> None:
-        super().__init__(f"The Triton engine {lack}.", "Use --set engine=llamacpp, or engine=auto.")
+    def __init__(self, lack: str, fix: str = "Use --set engine=llamacpp, or engine=auto.") -> None:
+        super().__init__(f"The Triton engine {lack}.", fix)
         self.lack = lack
 
 
@@ -73,13 +74,16 @@ class _Keys:
                 raise Unsupported(f"does not implement {name} = {value}")
 
 
-def check_settings(settings: Settings) -> None:
+def check_supported(header: Header, settings: Settings, preset: Preset) -> None:
+    if preset.triton_objection:
+        raise Unsupported(preset.triton_objection)
     if settings.kv_type != "f16":
         raise Unsupported(f"does not implement kv_type={settings.kv_type}")
     if settings.flash_attention is False:
         raise Unsupported("has no attention but flash attention")
     if settings.gpu_layers is not None:
         raise Unsupported("keeps all layers on the GPU, so it does not take gpu_layers")
+    read_config(header)
 
 
 def read_config(header: Header) -> DenseConfig:

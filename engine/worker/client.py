@@ -7,30 +7,31 @@ import sys
 import threading
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO, Self
 
 from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.engine.events import Event
+from redkiln.engine.memory.watchdog import watch_ram
 from redkiln.engine.paths import worker_log
 from redkiln.engine.worker import messages
 from redkiln.engine.worker.messages import Cancel, Chat, Done, Failed, Job, Measure, Request, Response
 from redkiln.engine.worker.serving import LIFELINE_VARIABLE
 
-# -P keeps the user's current folder off the import path.
-WORKER_COMMAND = (sys.executable, "-P", "-m", "redkiln.engine.worker")
 _STOP_POLL_S = 0.05
 _LOG_LIMIT_BYTES = 4 * 2**20
 
 
-class WorkerDied(RedkilnError):
-    pass
+def worker_command(python: str = sys.executable) -> list[str]:
+    # -P keeps the script's own folder off the import path.
+    return [python, "-P", str(Path(__file__).with_name("start.py"))]
 
 
 class Worker:
     """One child process. Use it from one thread at a time; `close` may come from any."""
 
-    def __init__(self, command: Sequence[str] = WORKER_COMMAND, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(self, command: Sequence[str] = (), environment: Mapping[str, str] | None = None) -> None:
         variables = {"OMP_WAIT_POLICY": "passive", **(os.environ if environment is None else environment)}
         lifeline, own_end = os.pipe()
         self._lifeline = os.fdopen(own_end, "wb")
@@ -38,7 +39,7 @@ class Worker:
             variables[LIFELINE_VARIABLE] = str(lifeline)
         with _open_log() as log, os.fdopen(lifeline, "rb"):
             self._process = subprocess.Popen(
-                command,
+                command or worker_command(),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -49,7 +50,10 @@ class Worker:
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         self._inbox: SimpleQueue[Response | None] = SimpleQueue()
-        threading.Thread(target=self._listen, daemon=True).start()
+        self._ended = threading.Event()
+        self._out_of_ram: str | None = None
+        for watcher in (self._listen, self._watch_ram):
+            threading.Thread(target=watcher, daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
@@ -118,12 +122,22 @@ class Worker:
             for line in responses:
                 with suppress(ValueError):  # a line cut by a kill, or a greeting from Python's start-up files
                     self._inbox.put(messages.response_decoder.decode(line))
+        self._ended.set()
         self._inbox.put(None)
 
-    def _died(self) -> WorkerDied:
+    def _watch_ram(self) -> None:
+        if shortage := watch_ram(self._ended.wait):
+            self._out_of_ram = shortage
+            self._process.kill()
+
+    def _died(self) -> RedkilnError:
         code = self._process.wait()
+        if self._out_of_ram:
+            return RedkilnError(self._out_of_ram, "Close other programs, or use a smaller model or context.")
         how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-        return WorkerDied(f"The engine's process ended ({how}).", f"Try again to reload it. Its log is {worker_log()}.")
+        return RedkilnError(
+            f"The engine's process ended ({how}).", f"Try again to reload it. Its log is {worker_log()}."
+        )
 
 
 def _open_log() -> IO[bytes]:

@@ -20,10 +20,21 @@ from redkiln.engine.llamacpp.library import log
 from redkiln.engine.llamacpp.quantise import quantise_file
 from redkiln.engine.opening import open_backend
 from redkiln.engine.reply import stream_reply
+from redkiln.engine.runtimes.verify import verify_runtime
 from redkiln.engine.text.prompt import Prompt, PromptBuilder
 from redkiln.engine.text.tokenizer import Tokenizer
 from redkiln.engine.timing import random_tokens, time_bare_steps
-from redkiln.engine.worker.messages import Chat, Convert, Job, Load, Measure, Synthesise
+from redkiln.engine.worker.messages import (
+    Chat,
+    CompileKernels,
+    Convert,
+    Job,
+    Load,
+    Measure,
+    RunKernels,
+    Synthesise,
+    Verify,
+)
 from redkiln.engine.worker.serving import Send
 
 _LOCK_PATIENCE_S = 2.0  # a worker that was just killed needs a moment to let go
@@ -54,6 +65,16 @@ class Jobs:
                 _convert(job, send)
             case Synthesise():
                 write_synthetic(Path(job.target), job.shape, SHAPES[job.shape], job.format, send)
+            case Verify():
+                send(verify_runtime(job.settings, send))
+            case RunKernels() | CompileKernels():
+                from redkiln.engine.native import kernel_jobs  # imports torch, which llama.cpp's runtimes lack
+
+                if isinstance(job, CompileKernels):
+                    kernel_jobs.compile_kernels(job, send)
+                else:
+                    self._take_lock()
+                    kernel_jobs.run_kernels(job, send)
 
     def _load(self, job: Load, send: Send) -> None:
         assert self._model is None, "a worker loads one model"

@@ -1,8 +1,11 @@
 """What client and worker say to each other: one JSON object a line."""
 
+from typing import Literal
+
 import msgspec
 
 from redkiln.engine.events import Event, Finished, Fragment, Loaded, Progress
+from redkiln.engine.kernel_reports import CompiledKernel, KernelBench, SelfCheck
 from redkiln.engine.settings import Overrides, Sampling
 from redkiln.engine.text.turns import Turn
 
@@ -43,6 +46,29 @@ class Synthesise(_Request, frozen=True):
     target: str
 
 
+class Verify(_Request, frozen=True):
+    """Answered with `Loaded` if this worker's runtime computes rightly on the GPU."""
+
+    settings: Overrides
+
+
+class RunKernels(_Request, frozen=True):
+    """On the model at `path`, or else on a synthetic `shape`, which needs no file."""
+
+    task: Literal["check", "bench"]
+    settings: Overrides
+    path: str | None
+    shape: str
+
+
+class CompileKernels(_Request, frozen=True):
+    preset: str
+    target: str
+    shape: str
+    formats: tuple[str, ...]
+    settings: Overrides
+
+
 class Cancel(_Request, frozen=True):
     """Ends the reply that is being written. It has no answer of its own."""
 
@@ -59,9 +85,9 @@ class Failed(Event, frozen=True):
     fatal: bool = False
 
 
-Job = Load | Chat | Measure | Convert | Synthesise
+Job = Load | Chat | Measure | Convert | Synthesise | Verify | RunKernels | CompileKernels
 Request = Job | Cancel
-Response = Progress | Loaded | Fragment | Finished | Done | Failed
+Response = Progress | Loaded | Fragment | Finished | SelfCheck | CompiledKernel | KernelBench | Done | Failed
 
 request_decoder: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request)
 response_decoder: msgspec.json.Decoder[Response] = msgspec.json.Decoder(Response)

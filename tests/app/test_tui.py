@@ -22,7 +22,7 @@ async def test_smollm2_answers(smollm2):
     async with app.run_test(size=SIZE) as pilot:
         assert isinstance(app.focused, Prompt)
         await pilot.press(*"What is the capital of France?", "enter")
-        await until(pilot, "7 tokens")
+        await until(pilot, "7 tokens ·")
         assert "The capital of France is Paris." in screen_text(app)
         status = "\n".join(screen_text(app).splitlines()[-3:-1])
         assert all(part in status for part in ("SmolLM2-135M", "llama.cpp · CPU", "tok/s", "VRAM n/a", " GiB"))

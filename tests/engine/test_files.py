@@ -48,9 +48,9 @@ def test_random_weights_have_mean_zero_and_the_asked_deviation(format_name):
 
 @pytest.mark.parametrize(("name", "gigabytes"), [("qwen3-8b", 5.0), ("qwen3-30b-a3b", 18.6), ("qwen35-35b-a3b", 21.2)])
 def test_the_large_shapes_have_the_size_of_the_real_models(name, gigabytes):
-    assert sum(tensor.size for tensor in synthetic._Planner(SHAPES[name], MIX).tensors()) / 1e9 == pytest.approx(
-        gigabytes, rel=0.005
-    )
+    assert sum(
+        tensor.size for tensor in synthetic.synthetic_header(SHAPES[name], MIX).tensors.values()
+    ) / 1e9 == pytest.approx(gigabytes, rel=0.005)
 
 
 CONFIG = {

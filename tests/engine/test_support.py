@@ -12,7 +12,7 @@ from support.models import rewrite, write_tiny
 
 @pytest.fixture(autouse=True)
 def radeon(monkeypatch):
-    card = Gpu(name="Radeon RX 7900 XTX", source="sysfs", handle="", gfx="gfx1100", pci="0000:03:00.0")
+    card = Gpu(name="Radeon RX 7900 XTX", source="sysfs", handle="/nowhere", gfx="gfx1100", pci="0000:03:00.0")
     monkeypatch.setattr(placement, "detect_gpus", lambda: [card])
 
 

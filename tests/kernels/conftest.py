@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from redkiln.engine.hardware.detection import detect_gpus, select_gpu
-from redkiln.engine.native.random_weights import random_matrix
+from redkiln.engine.native.specimen import random_matrix
 from redkiln.engine.placement import preset_name
 from redkiln.kernels.activation import empty_activation, store_activation_twin
 from redkiln.kernels.checking import TOLERANCE, twin_error

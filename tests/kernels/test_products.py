@@ -7,6 +7,7 @@ from redkiln.kernels.checking import TOLERANCE, twin_error
 from redkiln.kernels.gemm import gemm
 from redkiln.kernels.launch import Op
 from redkiln.kernels.matvec import add_residual, gate_up, project
+from redkiln.kernels.row_dot import plan_walk
 from redkiln.kernels.rows import Rows, add_norm_rows, rescale_rows, swiglu_rows
 from redkiln.presets.preset import MatrixTile, MatvecTile
 
@@ -83,3 +84,19 @@ def test_the_comparison_fails_a_wrong_kernel(bench, fault):
 
     arguments = bench.floats(1, 32), (bench.matrix("Q8_0", 32, 64),), bench.activation(1, 64), 1e-5, PLAIN
     assert twin_error(Op("wrong", wrong, project.twin), *arguments) > TOLERANCE
+
+
+@pytest.mark.parametrize(("columns", "engages"), [(16384, True), (4096, False)])
+def test_the_stagger_engages_at_a_row_stride_of_4096_bytes_and_matches_the_twin(bench, columns, engages):
+    rows = 2048 if engages else 64
+    tile = MatvecTile(rows=4 if bench.device.type == "cuda" else 512, groups=32, warps=2, unroll=3, stagger=True)
+    matrix = bench.matrix("Q4_K", rows, columns)
+    assert plan_walk(matrix, 1, tile).STAGGER.value == engages
+    bench.assert_matches_twin(project, bench.floats(1, rows), (matrix,), bench.activation(1, columns), 1e-5, tile)
+
+
+def test_loads_widen_only_for_a_matrix_that_exceeds_l2(bench):
+    matrix = bench.matrix("Q6_K", 40, 1280)
+    tiles = [MatvecTile(rows=16, groups=8, warps=1, unroll=2, wide_above_bytes=matrix.nbytes - less) for less in (0, 1)]
+    assert [plan_walk(matrix, 1, tile).UNROLL.value for tile in tiles] == [2, 4]
+    bench.assert_matches_twin(project, bench.floats(1, 40), (matrix,), bench.activation(1, 1280), 1e-5, tiles[1])

@@ -5,10 +5,11 @@ import shutil
 import subprocess
 import sys
 import tomllib
-import zipfile
 from pathlib import Path
 
 import pytest
+
+from support.wheels import write_wheel
 
 ROOT = Path(__file__).parents[2]
 # A build backend of a few lines, so that pip needs nothing from an index.
@@ -29,19 +30,6 @@ def build_editable(folder, *_, **__):
     return "{0}"
 """
 CLI = "import sys, llama_cpp; print(llama_cpp.KIND, sys.argv[1:], sys.stdin.read()); sys.exit(3)"
-
-
-def write_wheel(folder, name, version, files):
-    path, info = folder / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
-    files |= {
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
-        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        f"{info}/RECORD": "",
-    }
-    with zipfile.ZipFile(path, "w") as wheel:
-        for inner, text in files.items():
-            wheel.writestr(inner, text)
-    return path.name
 
 
 @pytest.fixture

@@ -5,14 +5,16 @@ import sys
 import time
 
 from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Finished, Fragment, Loaded, Progress
+from redkiln.engine.events import Finished, Fragment, Loaded, MemoryPlan, Progress
 from redkiln.engine.settings import Settings
 from redkiln.engine.worker.client import Worker
 from redkiln.engine.worker.messages import Load
 from redkiln.engine.worker.serving import serve
 
+_PLAN = MemoryPlan(weights=4 * 2**30, cache=2**30, recurrent_state=0, scratch=0, runtime=0, host=0)
 
-def start_scripted_worker():
+
+def start_scripted_worker(*_):
     return Worker([sys.executable, "-P", __file__])
 
 
@@ -23,7 +25,7 @@ def script(**steps):
 def _handle(job, send, cancel):
     if isinstance(job, Load):
         print("native noise on stdout")
-        send(Loaded("llamacpp", "Scripted card", "scripted", Settings()))
+        send(Loaded("llamacpp", "Scripted card", "scripted", Settings(gpu_layers=3), memory_plan=_PLAN))
         return
     message = job.turns[-1].content
     steps = json.loads(message) if message.startswith("{") else {"pieces": [f"Turn {len(job.turns)}: ", message]}

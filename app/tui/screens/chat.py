@@ -13,9 +13,10 @@ from textual.widgets import Footer
 
 from redkiln.app.chat.conversation import Conversation
 from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.display import describe_engine, describe_reply
-from redkiln.app.library.store import LocalModel
+from redkiln.app.display import describe_engine, describe_reply, describe_spill
+from redkiln.app.monitor.telemetry import READING_INTERVAL_S, Telemetry
 from redkiln.app.tui.background import in_batches
+from redkiln.app.tui.screens.monitor import MonitorScreen
 from redkiln.app.tui.widgets.activity import Activity
 from redkiln.app.tui.widgets.prompt import Prompt
 from redkiln.app.tui.widgets.reply import Reply
@@ -30,6 +31,8 @@ class ChatScreen(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "stop", "Stop", priority=True, id="stop"),
         Binding("ctrl+n", "new_chat", "New chat", id="new_chat"),
+        Binding("f2", "monitor", "Monitor", id="monitor"),
+        Binding("f3", "app.doctor", "Doctor", id="doctor"),
         Binding("pageup", "page(-1)", "Scroll up", priority=True, show=False, id="page_up"),
         Binding("pagedown", "page(1)", "Scroll down", priority=True, show=False, id="page_down"),
     ]
@@ -42,13 +45,15 @@ class ChatScreen(Screen[None]):
         self._engine = asyncio.Lock()  # one job at a time: a message sent during the load waits for it
         self._stop = threading.Event()
         self._transcript, self._activity, self._prompt = Transcript(), Activity(), Prompt()
-        self._status = StatusBar(runner)
+        self.telemetry = Telemetry(runner)
+        self._status = StatusBar(self.telemetry)
 
     def compose(self) -> ComposeResult:
         yield from (self._transcript, self._activity, self._prompt, self._status, Footer())
 
     def on_mount(self) -> None:
         self.call_after_refresh(self._load)
+        self._watch_sensors()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return {"stop": self._engine.locked(), "new_chat": not self.replying}.get(action, True)
@@ -60,6 +65,9 @@ class ChatScreen(Screen[None]):
     async def action_new_chat(self) -> None:
         self.conversation = Conversation(self.conversation.runner, self._system)
         await self._transcript.remove_children()
+
+    def action_monitor(self) -> None:
+        self.app.push_screen(MonitorScreen(self.telemetry))
 
     def action_page(self, direction: int) -> None:
         self._transcript.turn_page(direction)
@@ -73,6 +81,16 @@ class ChatScreen(Screen[None]):
             self._stop = threading.Event()
         self.replying = True
         self._exchange(message.text)
+
+    @work
+    async def _watch_sensors(self) -> None:
+        was_spilled = False
+        while True:
+            self.telemetry.record(await asyncio.to_thread(self.telemetry.read_sensors))
+            if (spilled := self.telemetry.spilled_bytes) and not was_spilled:
+                await self._transcript.add_notice(describe_spill(spilled), "warning")
+            was_spilled = bool(spilled)
+            await asyncio.sleep(READING_INTERVAL_S)
 
     @work
     async def _load(self) -> None:
@@ -101,12 +119,13 @@ class ChatScreen(Screen[None]):
             except RedkilnError as error:
                 await self._transcript.add_notice(str(error), "error")
             self._activity.show(None)
+            self.telemetry.note_idle()
+            self._status.redraw()
         self.refresh_bindings()
 
     async def _show(self, batch: list[Event], reply: Reply | None) -> None:
         for event in batch:
-            if isinstance(event, LocalModel | Loaded):
-                self._status.update_model()
+            self.telemetry.note(event)
             if isinstance(event, Loaded):
                 await self._transcript.add_notice(describe_engine(event))
                 for note in event.notes:
@@ -118,7 +137,6 @@ class ChatScreen(Screen[None]):
             if not reply.is_attached:
                 await self._transcript.mount(reply)
             await reply.extend(fragments)
-            self._status.show_rate(fragments[-1].decode_tps)
         if reply and isinstance(last, Finished):
             if reply.is_attached:
                 await reply.finish(describe_reply(last))

@@ -7,10 +7,10 @@ from textual.screen import Screen
 from textual.widgets import Footer, Input, OptionList, Static
 from textual.widgets.option_list import Option
 
-from redkiln.app.display import size
 from redkiln.app.library.obtain import STARTER, find_local
 from redkiln.app.library.store import LocalModel
 from redkiln.engine.errors import RedkilnError
+from redkiln.engine.units import size
 
 _STARTER_OFFER = (
     "Download the starter model: SmolLM2 135M (260 MiB)\n"

@@ -1,19 +1,14 @@
 """The two lines that always say what is running where, how fast, and in how much memory."""
 
-import asyncio
-
-from textual import work
 from textual.app import ComposeResult
 from textual.containers import Grid
 from textual.widgets import Static
 
-from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.display import ENGINE_TITLES, printable, rate, used_of
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.hardware.detection import detect_gpus, select_gpu
-from redkiln.engine.hardware.sensors import Sensors
+from redkiln.app.monitor.telemetry import Telemetry
+from redkiln.engine.units import MISSING
 
-_READING_INTERVAL_S = 1.0
+_REDRAW_S = 0.2
 
 
 class StatusBar(Grid):
@@ -22,42 +17,36 @@ class StatusBar(Grid):
     StatusBar Static { text-wrap: nowrap; text-overflow: ellipsis; }
     StatusBar #model { text-style: bold; }
     StatusBar #rate { text-style: bold; color: $text-accent; text-align: right; }
+    StatusBar.spilled #memory { color: $text-error; text-style: bold; }
     """
 
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, telemetry: Telemetry) -> None:
         super().__init__()
-        self._runner = runner
-        self._cells = {name: Static(id=name, markup=False) for name in ("model", "rate", "engine", "memory")}
+        self._telemetry = telemetry
+        self._cells = {name: Static(text, id=name, markup=False) for name, text in self._texts().items()}
 
     def compose(self) -> ComposeResult:
         yield from self._cells.values()
 
     def on_mount(self) -> None:
-        self.update_model()
-        self.show_rate(None)
-        self._watch_sensors()
+        self.set_interval(_REDRAW_S, self.redraw)
 
-    def show_rate(self, decode_tps: float | None) -> None:
-        self._cells["rate"].update(f"{rate(decode_tps)} tok/s", layout=False)
+    def redraw(self) -> None:
+        self.set_class(bool(self._telemetry.spilled_bytes), "spilled")
+        for name, text in self._texts().items():
+            if self._cells[name].content != text:
+                self._cells[name].update(text)
 
-    def update_model(self) -> None:
-        model, loaded = self._runner.model, self._runner.loaded
-        self._cells["model"].update(printable(model.short_name if model else self._runner.spec))
-        running = loaded and self._runner.worker_pid and f"{ENGINE_TITLES[loaded.engine]} · {loaded.device}"
-        self._cells["engine"].update(running or "not loaded")
-
-    @work
-    async def _watch_sensors(self) -> None:
-        sensors = await asyncio.to_thread(self._open_sensors)
-        while True:
-            reading = await asyncio.to_thread(sensors.read, self._runner.worker_pid)
+    def _texts(self) -> dict[str, str]:
+        runner, reading = self._telemetry.runner, self._telemetry.reading
+        loaded = runner.loaded if runner.worker_pid else None
+        vram = ram = MISSING
+        if reading:
             vram = used_of(reading.gpu_memory_used, reading.gpu.memory_budget_bytes if reading.gpu else None)
-            self._cells["memory"].update(f"VRAM {vram} · RAM {used_of(reading.ram_used, reading.ram_total)}")
-            self.update_model()
-            await asyncio.sleep(_READING_INTERVAL_S)
-
-    def _open_sensors(self) -> Sensors:
-        try:
-            return Sensors(select_gpu(detect_gpus(), self._runner.settings().gpu))
-        except RedkilnError:  # the load reports it
-            return Sensors(None)
+            ram = used_of(reading.ram_used, reading.ram_total)
+        return {
+            "model": printable(runner.model.short_name if runner.model else runner.spec),
+            "rate": f"{rate(self._telemetry.decode_tps)} tok/s",
+            "engine": f"{ENGINE_TITLES[loaded.engine]} · {loaded.device}" if loaded else "not loaded",
+            "memory": f"VRAM {vram}{' spilled' if self._telemetry.spilled_bytes else ''} · RAM {ram}",
+        }

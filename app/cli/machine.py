@@ -1,0 +1,112 @@
+"""`doctor` and `setup`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from redkiln.app.cli.options import json_option, settings_option
+from redkiln.engine.errors import RedkilnError
+
+if TYPE_CHECKING:
+    from redkiln.app.setup.plan import SetupPlan
+    from redkiln.presets.runtimes import System
+
+
+@click.command()
+@click.option(
+    "--report",
+    type=click.Path(path_type=Path),
+    metavar="FOLDER",
+    help="Also write a report that holds nothing private.",
+)
+@settings_option
+@json_option
+def doctor(report: Path | None, assignments: tuple[str, ...], as_json: bool) -> None:
+    """Show the GPUs and runtimes here, and what is wrong."""
+    from redkiln.app.cli.output import print_aside, print_json
+    from redkiln.app.config import layered_overrides, parse_assignments
+    from redkiln.app.display import printable
+    from redkiln.app.setup.doctor import diagnose, write_report
+    from redkiln.engine.settings import parse_settings
+
+    settings = parse_settings(layered_overrides([], parse_assignments(assignments)))
+    diagnosis = diagnose(settings)
+    if report:
+        write_report(report, settings)
+        print_aside(f"Wrote {report}. Replay it with REDKILN_SYSFS={report}.")
+    if as_json:
+        print_json(diagnosis)
+        return
+    for index, card in enumerate(diagnosis.gpus):
+        click.echo(f"GPU {index}: {card.name}{' (selected)' if card.selected else ''}\n  {card.describe()}")
+    click.echo("\n  ".join(["Runtimes:", *diagnosis.runtimes]))
+    for finding in diagnosis.findings:
+        click.echo(f"\n{click.style(printable(finding.message), fg='yellow')}\n  Fix: {finding.fix}")
+    if not diagnosis.findings:
+        click.echo("\nNothing is wrong.")
+
+
+@click.command()
+@click.option("--dry-run", is_flag=True, help="Show the plan and stop.")
+@click.option("--only", multiple=True, metavar="RUNTIME", help="vulkan, rocm or hip. May be repeated.")
+@click.option("--from-source", is_flag=True, help="Build llama.cpp here instead of downloading it.")
+@click.option("--card", metavar="NAME", help="With --dry-run: plan for this card.")
+@click.option("--system", type=click.Choice(["linux", "windows"]), help="With --dry-run: plan for this system.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@settings_option
+@json_option
+def setup(
+    dry_run: bool,
+    only: tuple[str, ...],
+    from_source: bool,
+    card: str | None,
+    system: "System | None",
+    yes: bool,
+    assignments: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Install the GPU runtimes for this card."""
+    import msgspec
+
+    from redkiln.app.cli.output import print_json, showing_progress
+    from redkiln.app.config import layered_overrides, parse_assignments
+    from redkiln.app.display import printable
+    from redkiln.app.setup.install import Installer, RuntimeOutcome
+    from redkiln.app.setup.plan import THIS_SYSTEM, card_named, plan_setup
+    from redkiln.engine.placement import place
+    from redkiln.engine.settings import parse_settings
+
+    if (card or system) and not dry_run:
+        raise RedkilnError("--card and --system plan for another PC.", "Add --dry-run.")
+    overrides = layered_overrides([], parse_assignments(assignments))
+    gpu = card_named(card) if card else place(parse_settings(overrides)).gpu
+    plan, outcomes = plan_setup(gpu, system or THIS_SYSTEM, only), []
+    click.echo(_describe(plan, from_source), err=as_json)
+    if plan.pending and not dry_run:
+        if not (yes or sys.stdin.isatty()):
+            raise RedkilnError("Nothing was installed, because there is no terminal to ask on.", "Add --yes.")
+        if yes or click.confirm("Install?", default=True, err=True):
+            for outcome in showing_progress(Installer(gpu, overrides, from_source).install(plan.pending)):
+                assert isinstance(outcome, RuntimeOutcome)
+                click.echo(printable(outcome.describe()), err=True)
+                outcomes.append(outcome)
+    if as_json:
+        print_json(msgspec.structs.asdict(plan) | {"outcomes": outcomes})
+    if any(outcome.device is None for outcome in outcomes):
+        raise click.exceptions.Exit(1)
+
+
+def _describe(plan: "SetupPlan", from_source: bool) -> str:
+    lines = [f"For {plan.card}{f' ({plan.gfx})' if plan.gfx else ''} on {plan.system.title()}:"]
+    for number, runtime in enumerate(plan.runtimes, start=1):
+        lines.append(f"{number}. {runtime.title}: {runtime.summary()}")
+        if runtime.installed:
+            continue
+        for step in runtime.steps:
+            built = f"built with {' '.join(step.cmake)}" if from_source and step.cmake else None
+            lines.append(f"     {' '.join(step.packages)}, {built or 'from ' + (step.index or 'the package index')}")
+        lines += [f"     in Python {runtime.python}"] if runtime.python else []
+        lines += [f"     needs {runtime.needs}"] if runtime.needs else []
+    return "\n".join([*lines, *(f"Left out: {title}, because {why}." for title, why in plan.left_out.items())])

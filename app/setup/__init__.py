@@ -1,0 +1,1 @@
+"""Getting a machine ready: installing GPU runtimes, and the doctor."""

@@ -1,0 +1,74 @@
+"""What is on this machine, what is wrong with it, and a report that others can replay."""
+
+from pathlib import Path
+
+import msgspec
+
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.hardware.capture import captured_files
+from redkiln.engine.hardware.detection import detect_gpus, select_gpu
+from redkiln.engine.hardware.facts import FACTS_FILE, Facts, gather_facts
+from redkiln.engine.hardware.gpu import Gpu, GpuReading
+from redkiln.engine.hardware.health import Finding, examine
+from redkiln.engine.hardware.sensors import Sensors
+from redkiln.engine.runtimes.installed import installed_runtimes
+from redkiln.engine.runtimes.routes import drives
+from redkiln.engine.settings import Settings
+from redkiln.engine.storage import write_record
+from redkiln.engine.units import MISSING, size
+from redkiln.presets.preset import match_preset
+
+
+class Card(msgspec.Struct, frozen=True):
+    name: str
+    gfx: str | None
+    pci: str | None
+    integrated: bool
+    compute_units: int | None
+    vram_bytes: int | None
+    gtt_bytes: int | None
+    memory_budget_bytes: int | None
+    preset: str
+    selected: bool
+    sensors: GpuReading
+
+    def describe(self) -> str:
+        kind = "integrated" if self.integrated else "discrete"
+        parts = self.gfx or MISSING, self.pci or MISSING, kind, size(self.memory_budget_bytes), f"preset {self.preset}"
+        return " · ".join(parts)
+
+
+class Diagnosis(msgspec.Struct, frozen=True):
+    gpus: list[Card]
+    runtimes: list[str]
+    findings: list[Finding]
+    facts: Facts
+
+
+def diagnose(settings: Settings, for_report: bool = False) -> Diagnosis:
+    """For a report, other programs are not named."""
+    gpus = detect_gpus()
+    chosen, runtimes = select_gpu(gpus, settings.gpu), installed_runtimes()
+    torches = sorted((one for one in runtimes if one.engine == "triton"), key=lambda one: not drives(one, chosen))
+    has_gpu_llamacpp = any(one.engine == "llamacpp" and drives(one, chosen) for one in runtimes)
+    facts = gather_facts(chosen, torches[0].build if torches else None, has_gpu_llamacpp)
+    findings = examine(chosen, facts, {} if for_report else Sensors(chosen).holders())
+    titles = [f"{one.title} ({one.build} build, runtime={one.id})" for one in runtimes]
+    return Diagnosis([_card(gpu, gpu is chosen) for gpu in gpus], titles, findings, facts)
+
+
+def _card(gpu: Gpu, selected: bool) -> Card:
+    memory = gpu.vram_bytes, gpu.gtt_bytes, gpu.memory_budget_bytes
+    preset, reading = match_preset(gpu.name, gpu.gfx), Sensors(gpu).read()
+    return Card(gpu.name, gpu.gfx, gpu.pci, gpu.integrated, gpu.compute_units, *memory, preset, selected, reading.card)
+
+
+def write_report(folder: Path, settings: Settings) -> None:
+    if folder.exists() and any(folder.iterdir()):
+        raise RedkilnError(f"{folder} is not empty.", "Name a new folder for the report.")
+    diagnosis = diagnose(settings, for_report=True)
+    write_record(folder / FACTS_FILE, diagnosis.facts)
+    write_record(folder / "doctor.json", diagnosis)
+    for name, text in captured_files():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text + "\n", encoding="utf-8")

@@ -1,0 +1,98 @@
+"""Checking, timing and compiling the kernels, each in a worker of the Triton runtime."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Literal
+
+from redkiln.app.config import layered_overrides
+from redkiln.app.library.obtain import SYNTHETIC, obtain
+from redkiln.app.library.store import LocalModel, spellings
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.events import Event, Progress
+from redkiln.engine.files.shapes import parse_shape
+from redkiln.engine.hardware.cpu import usable_cores
+from redkiln.engine.native.support import FORMATS
+from redkiln.engine.placement import place
+from redkiln.engine.runtimes.routes import start_worker, triton_runtime
+from redkiln.engine.settings import Overrides, parse_settings
+from redkiln.engine.worker.messages import CompileKernels, RunKernels
+from redkiln.presets.preset import preset_files
+
+_MATRICES_IN_A_SPECIMEN = 9
+_MOST_COMPILERS = 8  # each holds a torch of its own
+
+
+def run_kernels(task: Literal["check", "bench"], spec: str, command_line: Overrides) -> Iterator[Event]:
+    """Only the model's shapes and formats are used, so a synthetic one is never written."""
+    path, shape, name = None, "", spec
+    if spec.lower().startswith(SYNTHETIC):
+        shape = ":".join(parse_shape(spec[len(SYNTHETIC) :]))
+    else:
+        for event in obtain(spec):
+            if isinstance(event, LocalModel):
+                path, name = event.path, event.name
+            yield event
+    overrides = layered_overrides(spellings(name), command_line)
+    settings = parse_settings(overrides, {"engine": "triton"})
+    gpu = place(settings).gpu
+    yield Progress("Starting torch and Triton")
+    with start_worker(triton_runtime(settings, gpu), gpu, settings.gpu) as worker:
+        yield from worker.run(RunKernels(task, overrides, path, shape))
+
+
+def plan_compiles(
+    targets: Sequence[str], formats: Sequence[str], quick: bool, overrides: Overrides
+) -> list[CompileKernels]:
+    """Each preset for its own targets, in each format. `quick` mixes the formats within one model instead."""
+    known = sorted({target for file in preset_files().values() for target in file.compiles_for})
+    for unknown in set(targets) - set(known):
+        raise RedkilnError(f"No preset is compiled for {unknown!r}.", f"Use one of: {', '.join(known)}.")
+    formats = [name.upper() for name in formats] or FORMATS
+    for unknown in set(formats) - set(FORMATS):
+        raise RedkilnError(f"The kernels have no format {unknown!r}.", f"Use one of: {', '.join(FORMATS)}.")
+    settings = parse_settings(overrides)
+    if settings.preset:
+        pairs = [
+            (place(settings).preset.name, target) for target in targets or preset_files()[settings.preset].compiles_for
+        ]
+    else:
+        pairs = [
+            (name, target)
+            for name, file in preset_files().items()
+            for target in file.compiles_for
+            if target in (targets or known)
+        ]
+    jobs = []
+    for index, (preset, target) in enumerate(pairs):
+        mixed = tuple(formats[(index + slot) % len(formats)] for slot in range(_MATRICES_IN_A_SPECIMEN))
+        mixes = [mixed] if quick else [(name,) for name in formats]
+        jobs += [CompileKernels(preset, target, "qwen3-8b", mix, overrides) for mix in mixes]
+    return jobs
+
+
+def compile_kernels(jobs: Sequence[CompileKernels], overrides: Overrides) -> Iterator[Event]:
+    """Yield progress and each `CompiledKernel`, from a worker on every core."""
+    runtime = triton_runtime(parse_settings(overrides), None)
+    workers = [start_worker(runtime, None, None) for _ in range(min(usable_cores(), len(jobs), _MOST_COMPILERS))]
+    idle: SimpleQueue[int] = SimpleQueue()
+    for index in range(len(workers)):
+        idle.put(index)
+
+    def compile_one(job: CompileKernels) -> list[Event]:
+        index = idle.get()
+        try:
+            return list(workers[index].run(job))
+        finally:
+            idle.put(index)
+
+    pool = ThreadPoolExecutor(len(workers) or 1)
+    try:
+        yield Progress("Compiling", 0, len(jobs))
+        for done, events in enumerate(pool.map(compile_one, jobs), start=1):
+            yield from events
+            yield Progress("Compiling", done, len(jobs))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:
+            worker.close()

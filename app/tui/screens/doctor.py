@@ -1,0 +1,79 @@
+"""The doctor's findings, each with its fix."""
+
+import asyncio
+import time
+from typing import ClassVar
+
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.screen import Screen
+from textual.widgets import Footer, Static
+
+from redkiln.app.config import layered_overrides
+from redkiln.app.display import printable
+from redkiln.app.setup.doctor import Diagnosis, diagnose, write_report
+from redkiln.app.tui.screens.setup import SetupScreen
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.paths import data_dir
+from redkiln.engine.settings import Overrides, Settings, parse_settings
+
+
+class DoctorScreen(Screen[None]):
+    DEFAULT_CSS = """
+    DoctorScreen VerticalScroll { padding: 0 2; scrollbar-size-vertical: 1; }
+    DoctorScreen .heading { color: $primary; text-style: bold; margin-top: 1; }
+    DoctorScreen .detail { color: $text-muted; padding-left: 2; }
+    DoctorScreen .finding { color: $text-warning; }
+    DoctorScreen .fix { padding-left: 2; margin-bottom: 1; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape,f3", "dismiss", "Back", key_display="esc", id="back"),
+        Binding("s", "setup", "Set up runtimes", id="setup"),
+        Binding("r", "report", "Write a report", id="report"),
+    ]
+
+    def __init__(self, overrides: Overrides) -> None:
+        super().__init__()
+        self._overrides = overrides
+        self._page = VerticalScroll(Static("Looking at this machine…", classes="heading"))
+
+    def compose(self) -> ComposeResult:
+        yield from (self._page, Footer())
+
+    def on_screen_resume(self) -> None:
+        self._examine()
+
+    def action_setup(self) -> None:
+        self.app.push_screen(SetupScreen(self._overrides))
+
+    async def action_report(self) -> None:
+        folder = data_dir() / "reports" / time.strftime("%Y-%m-%d-%H%M%S")
+        try:
+            await asyncio.to_thread(write_report, folder, self._settings())
+            self.notify(f"Wrote {folder}", markup=False, timeout=20)
+        except (RedkilnError, OSError) as error:
+            self.notify(str(error), severity="error", markup=False)
+
+    def _settings(self) -> Settings:
+        return parse_settings(layered_overrides([], self._overrides))
+
+    @work(exclusive=True)
+    async def _examine(self) -> None:
+        try:
+            lines = _lines(await asyncio.to_thread(diagnose, self._settings()))
+        except (RedkilnError, OSError) as error:
+            lines = [(str(error), "finding")]
+        await self._page.remove_children()
+        await self._page.mount_all(Static(printable(text), markup=False, classes=kind) for text, kind in lines)
+
+
+def _lines(diagnosis: Diagnosis) -> list[tuple[str, str]]:
+    lines = [("GPUs", "heading")] + ([] if diagnosis.gpus else [("none", "")])
+    for index, card in enumerate(diagnosis.gpus):
+        lines += [(f"{index}: {card.name}{' (selected)' if card.selected else ''}", ""), (card.describe(), "detail")]
+    lines += [("Runtimes", "heading"), *((title, "") for title in diagnosis.runtimes), ("Findings", "heading")]
+    for finding in diagnosis.findings:
+        lines += [(finding.message, "finding"), (f"Fix: {finding.fix}", "fix")]
+    return lines + ([] if diagnosis.findings else [("Nothing is wrong.", "")])

@@ -1,0 +1,106 @@
+"""The plan for this card's runtimes, and installing them."""
+
+import threading
+from typing import ClassVar
+
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.screen import Screen
+from textual.widgets import Footer, OptionList, Static
+from textual.widgets.option_list import Option
+
+from redkiln.app.config import layered_overrides
+from redkiln.app.display import printable
+from redkiln.app.setup.install import Installer, RuntimeOutcome
+from redkiln.app.setup.plan import PlannedRuntime, plan_setup
+from redkiln.app.tui.background import in_batches
+from redkiln.app.tui.widgets.activity import Activity
+from redkiln.engine.errors import RedkilnError, Stopped
+from redkiln.engine.events import Progress
+from redkiln.engine.placement import place
+from redkiln.engine.settings import Overrides, parse_settings
+
+
+class SetupScreen(Screen[None]):
+    DEFAULT_CSS = """
+    SetupScreen VerticalScroll { padding: 1 2 0 2; scrollbar-size-vertical: 1; }
+    SetupScreen .heading { color: $primary; text-style: bold; margin-bottom: 1; }
+    SetupScreen .muted { color: $text-muted; }
+    SetupScreen .good { color: $text-success; margin-top: 1; }
+    SetupScreen .bad { color: $text-error; margin-top: 1; }
+    SetupScreen OptionList { height: auto; margin: 0 1; }
+    """
+    AUTO_FOCUS = "OptionList"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "leave", "Stop or go on", id="back")]
+
+    def __init__(self, overrides: Overrides) -> None:
+        super().__init__()
+        self._overrides = overrides
+        self._page, self._choices, self._activity = VerticalScroll(), OptionList(), Activity()
+        self._pending: list[PlannedRuntime] = []
+        self._stop: threading.Event | None = None
+
+    def compose(self) -> ComposeResult:
+        yield from (self._page, self._activity, self._choices, Footer())
+
+    def on_mount(self) -> None:
+        try:
+            self._overrides = layered_overrides([], self._overrides)
+            self._gpu = place(parse_settings(self._overrides)).gpu
+            plan = plan_setup(self._gpu)
+        except RedkilnError as error:
+            self._write(str(error), "bad")
+        else:
+            self._pending = plan.pending
+            self._write(f"GPU runtimes for {plan.card}", "heading")
+            for runtime in plan.runtimes:
+                self._write(f"{runtime.title}: {runtime.summary()}")
+                self._write(f"  needs {runtime.needs}" if runtime.needs and not runtime.installed else "", "muted")
+            for title, why in plan.left_out.items():
+                self._write(f"Left out: {title}, because {why}.", "muted")
+        self._offer()
+
+    def on_unmount(self) -> None:
+        if self._stop:
+            self._stop.set()
+
+    def action_leave(self) -> None:
+        if self._stop:
+            self._stop.set()
+        else:
+            self.dismiss()
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        if event.option_id == "leave":
+            self.dismiss()
+        else:
+            self._install(self._pending[: 1 if event.option_id == "first" else None])
+
+    def _write(self, text: str, kind: str = "") -> None:
+        if text:
+            self._page.mount(Static(printable(text), markup=False, classes=kind))
+
+    def _offer(self) -> None:
+        first = [Option(f"Install {runtime.title}", "first") for runtime in self._pending[:1]]
+        rest = [Option("Install all of them; redkiln then races them and uses the fastest", "all")]
+        self._choices.set_options([*first, *(rest if len(self._pending) > 1 else []), Option("Go on", "leave")])
+        self._choices.highlighted, self._choices.display = 0, True
+        self._choices.focus()
+
+    @work
+    async def _install(self, runtimes: list[PlannedRuntime]) -> None:
+        self._stop, self._choices.display = threading.Event(), False
+        try:
+            async for batch in in_batches(Installer(self._gpu, self._overrides, stop=self._stop).install(runtimes)):
+                self._activity.show(batch[-1] if isinstance(batch[-1], Progress) else None)
+                for outcome in (event for event in batch if isinstance(event, RuntimeOutcome)):
+                    self._write(outcome.describe(), "good" if outcome.device else "bad")
+                    self._pending = [one for one in self._pending if one.id != outcome.id or not outcome.device]
+                    self._page.scroll_end(animate=False)
+        except (Stopped, RedkilnError) as error:
+            self._write(str(error) or "Stopped. What worked before still does.", "bad")
+        self._stop = None
+        self._activity.show(None)
+        self._offer()

@@ -1,0 +1,45 @@
+"""Results that are slow to get and safe to lose, such as a self-check or a race, kept under what they depend on."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
+
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.paths import data_dir
+from redkiln.engine.storage import read_record, write_record
+
+Result = TypeVar("Result")
+_FORMAT_VERSION = 1
+
+
+class _Entry(msgspec.Struct):
+    format_version: int
+    result: msgspec.Raw
+
+
+@cache
+def kernels_fingerprint() -> str:
+    """Changes with any edit to a kernel, a preset or the code that drives them."""
+    root = Path(__file__).parent.parent
+    patterns = ("kernels/*.py", "engine/native/*.py", "presets/cards/*.toml")
+    sources = [path.read_bytes() for pattern in patterns for path in sorted(root.glob(pattern))]
+    return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
+class CachedResult(Generic[Result]):
+    def __init__(self, folder: str, kind: type[Result], *depends_on: object) -> None:
+        key = hashlib.sha256(msgspec.json.encode(depends_on)).hexdigest()[:24]
+        self._path = data_dir() / "cache" / folder / f"{key}.json"
+        self._kind = kind
+
+    def get(self) -> Result | None:
+        try:
+            return msgspec.json.decode(read_record(self._path, _Entry, _FORMAT_VERSION).result, type=self._kind)
+        except (OSError, RedkilnError, msgspec.DecodeError):  # missing or unreadable: the work is done again
+            return None
+
+    def put(self, result: Result) -> None:
+        write_record(self._path, _Entry(_FORMAT_VERSION, msgspec.Raw(msgspec.json.encode(result))))

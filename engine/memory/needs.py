@@ -1,0 +1,126 @@
+"""What a model takes, worked out from its header."""
+
+import math
+from dataclasses import dataclass
+
+from redkiln.engine.events import MemoryPlan
+from redkiln.engine.files.header import Header
+from redkiln.engine.settings import EngineName, Settings
+from redkiln.engine.units import MIB
+from redkiln.presets.preset import Preset
+
+_BYTES_PER_VALUE = {
+    "f32": 4,
+    "f16": 2,
+    "bf16": 2,
+    "q8_0": 34 / 32,
+    "q5_1": 24 / 32,
+    "q5_0": 22 / 32,
+    "q4_1": 20 / 32,
+    "q4_0": 18 / 32,
+}
+_REPACKED = {"Q4_K": 148 / 144, "Q5_K": 180 / 176}
+"""These two grow on the device, because their six-bit scales become bytes."""
+_PROCESS_BYTES = {"llamacpp": 200 * MIB, "triton": 1024 * MIB}
+LLAMACPP_LOGIT_ROWS = 64
+"""llama.cpp reserves logits for this many positions; by default it would for a whole chunk."""
+
+
+@dataclass(frozen=True)
+class _Layer:
+    weights: int
+    cached_values: int
+    """For each token."""
+    state: int
+
+
+class Footprint:
+    """One model on one engine; `plan` gives its needs at a context and an offload."""
+
+    def __init__(self, header: Header, engine: EngineName, settings: Settings, preset: Preset) -> None:
+        self._header, self._engine, self._settings, self._preset = header, engine, settings, preset
+        self._sizes = _tensor_sizes(header, repacked=engine == "triton")
+        self._layers = [self._layer(index) for index in range(min(self._number("block_count"), len(self._sizes)))]
+        self._vocabulary = len(header.metadata.get("tokenizer.ggml.tokens", ()))
+        self.trained_context = self._number("context_length")
+        self.all_layers = len(self._layers) + 1
+        """As llama.cpp counts them: the output is one more."""
+
+    def plan(self, context: int, gpu_layers: int | None) -> MemoryPlan:
+        """`gpu_layers` is None where no GPU is used."""
+        first = 0 if gpu_layers is None else max(self.all_layers - gpu_layers, 0)
+        here, elsewhere = self._layers[first:], self._layers[:first]
+        per_value = _BYTES_PER_VALUE[self._settings.kv_type] * math.ceil(context / 256) * 256
+        all_weights = sum(self._sizes.values())
+        weights, host = all_weights, _PROCESS_BYTES[self._engine]
+        if self._engine == "llamacpp" and gpu_layers is not None:
+            # The embedding stays in RAM; a tied one is copied to the GPU as the output.
+            embedding = self._sizes.get("token_embd.weight", 0)
+            output = self._sizes.get("output.weight", embedding) if gpu_layers else 0
+            weights = sum(layer.weights for layer in here) + output
+            host += max(all_weights - weights, embedding)
+            host += sum(int(layer.cached_values * per_value) + layer.state for layer in elsewhere)
+        return MemoryPlan(
+            weights=weights,
+            cache=int(sum(layer.cached_values for layer in here) * per_value),
+            recurrent_state=sum(layer.state for layer in here),
+            scratch=self._triton_scratch(context) if self._engine == "triton" else self._llamacpp_scratch(context),
+            runtime=0 if gpu_layers is None else self._preset.runtime_mib * MIB,
+            host=host,
+        )
+
+    def _number(self, key: str, layer: int | None = None, default: int = 0) -> int:
+        """Some architectures give a value for each layer; with no `layer`, the largest counts."""
+        value = self._header.hyperparameter(key, default)
+        if isinstance(value, list):
+            value = value[layer] if layer is not None and layer < len(value) else max(value, default=default)
+        return value if isinstance(value, int) else default
+
+    def _head_size(self) -> int:
+        heads = self._number("attention.head_count") or 1
+        return self._number("attention.key_length", default=self._number("embedding_length") // heads)
+
+    def _layer(self, index: int) -> _Layer:
+        parts = {name.split(".")[2] for name in self._sizes if name.startswith(f"blk.{index}.")}
+        weights = sum(size for name, size in self._sizes.items() if name.startswith(f"blk.{index}."))
+        state = 0
+        if "ssm_conv1d" in parts:
+            inner, state_size = self._number("ssm.inner_size"), self._number("ssm.state_size")
+            channels = inner + 2 * self._number("ssm.group_count") * state_size
+            state = 4 * (inner * state_size + (self._number("ssm.conv_kernel") - 1) * channels)
+        if state and "attn_k" not in parts:
+            return _Layer(weights, 0, state)
+        kv_heads = self._number("attention.head_count_kv", index, self._number("attention.head_count", index))
+        # Latent attention keeps one vector that serves as key and value.
+        value_size = 0 if "attn_k_b" in parts else self._number("attention.value_length", default=self._head_size())
+        return _Layer(weights, kv_heads * (self._head_size() + value_size), state)
+
+    def _triton_scratch(self, context: int) -> int:
+        hidden, inner = self._number("embedding_length"), self._number("feed_forward_length")
+        chunk = min(self._preset.prefill_chunk, context)
+        dequantised = 2 * hidden * inner if self._preset.prefill_gemm == "vendor" else 0
+        return chunk * (6 * inner + 4 * hidden) + dequantised + 4 * context * self._head_size()
+
+    def _llamacpp_scratch(self, context: int) -> int:
+        chunk = min(self._settings.prefill_chunk or self._preset.llamacpp_prefill_chunk, context)
+        experts = self._number("expert_used_count")
+        hidden = self._number("embedding_length")
+        inner = self._number("expert_feed_forward_length") * experts or self._number("feed_forward_length")
+        activations = 4 * chunk * (3 * inner + (4 + experts) * hidden)
+        # With flash attention only a mask spans the context; without it, every head's scores do.
+        per_position = 4 * self._number("attention.head_count") if self._settings.flash_attention is False else 2
+        return max(activations, 4 * LLAMACPP_LOGIT_ROWS * self._vocabulary) + chunk * context * per_position
+
+
+def _tensor_sizes(header: Header, repacked: bool) -> dict[str, int]:
+    sizes = {}
+    for part in (header, *header.further_parts()):
+        # A tensor of a type that only llama.cpp knows reaches up to the next one.
+        ordered = sorted(part.tensors.items(), key=lambda entry: entry[1].offset)
+        for index, (name, tensor) in enumerate(ordered):
+            if (size := tensor.size) is None:
+                size = (
+                    ordered[index + 1][1].offset if ordered[index + 1 :] else part.path.stat().st_size
+                ) - tensor.offset
+            sizes[name] = int(size * (_REPACKED.get(tensor.format, 1) if repacked else 1))
+    return sizes

@@ -1,0 +1,71 @@
+"""Compile a preset's launches for an AMD target with no card, and read what the compiler made of them."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from redkiln.engine.files.header import Header
+from redkiln.engine.files.shapes import MIX, SHAPES
+from redkiln.engine.files.synthetic import synthetic_header
+from redkiln.engine.kernel_reports import LDS_LIMIT_BYTES, CompiledKernel
+from redkiln.engine.native.specimen import Specimen
+from redkiln.kernels.launch import Arguments, Op
+from redkiln.kernels.matrix import LAYOUTS, matrices_in
+from redkiln.kernels.offline import compiling_for
+from redkiln.presets.preset import Preset
+
+_USES_DOT = ("project", "gate_up", "add_residual")
+_USES_MATRIX_UNIT = ("gemm", "prefill_attention", "split_attention")
+
+
+def compile_preset(preset: Preset, target: str, shape: str, formats: Sequence[str]) -> Iterator[CompiledKernel]:
+    """The model's matrices take `formats` in turn."""
+    header = _in_formats(synthetic_header(SHAPES[shape], MIX), formats)
+    launches: list[tuple[Op[...], tuple[Any, ...]]] = []
+
+    def record(op: Op[Arguments], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        if not op.name.startswith("vendor"):
+            launches.append((op, args))
+
+    # Both ways to prefill, since a setting can choose either.
+    for way in ("triton", "vendor"):
+        Specimen(header, replace(preset, prefill_gemm=way), torch.device("meta"), record, [0]).exercise()
+    with compiling_for(target) as compiled:
+        for op, args in launches:
+            known = len(compiled)
+            op.kernel(*args)
+            used = tuple(dict.fromkeys(matrix.format for matrix in matrices_in(args)))
+            for binary in compiled[known:]:
+                yield _inspect(binary, target, preset.name, used)
+
+
+def _in_formats(header: Header, formats: Sequence[str]) -> Header:
+    turn = cycle(formats)
+    tensors = {
+        name: dataclasses.replace(tensor, format=next(turn)) if len(tensor.shape) == 2 else tensor
+        for name, tensor in header.tensors.items()
+    }
+    return dataclasses.replace(header, tensors=tensors)
+
+
+def _inspect(binary: Any, target: str, preset: str, formats: tuple[str, ...]) -> CompiledKernel:
+    name, assembly, lds = binary.name.lstrip("_"), binary.asm["amdgcn"], binary.metadata.shared
+
+    def reported(field: str) -> int:
+        return int(re.findall(rf"\.{field}: +(\d+)", assembly)[0])
+
+    spills, scratch = reported("vgpr_spill_count"), reported("private_segment_fixed_size")
+    dots, matrix_ops = (len(re.findall(pattern, assembly)) for pattern in (r"\bv_dot4", r"\bv_(?:wmma|mfma)"))
+    problems = {
+        f"spills {spills} registers into {scratch} bytes": spills or scratch,
+        f"needs {lds} bytes of LDS": lds > LDS_LIMIT_BYTES,
+        "has no int8 dot instruction": name in _USES_DOT and not dots and LAYOUTS.keys() & formats,
+        "has no matrix instruction": name in _USES_MATRIX_UNIT and not matrix_ops,
+    }
+    found = tuple(problem for problem, present in problems.items() if present)
+    return CompiledKernel(name, target, preset, formats, reported("vgpr_count"), spills, lds, dots, matrix_ops, found)

@@ -1,0 +1,100 @@
+"""How fast the card can read at all, and how much of that each decode kernel reaches."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from redkiln.engine.events import Progress, Report
+from redkiln.engine.files.header import Header
+from redkiln.engine.kernel_reports import KernelBench, KernelTiming
+from redkiln.engine.native.device import Target
+from redkiln.engine.native.specimen import Specimen
+from redkiln.engine.native.support import read_config
+from redkiln.kernels.attention_decode import decode_attention
+from redkiln.kernels.launch import Arguments, Op, ceil_div
+from redkiln.kernels.matrix import matrices_in
+from redkiln.kernels.read import read_rows
+from redkiln.presets.preset import Preset
+
+_CONTEXT = 8192
+# Enough that a layer's smallest matrices, taken over all layers, do not fit the largest Infinity Cache.
+_WEIGHT_BYTES = 2 * 2**30
+_CEILING_BYTES = 2**30
+_TIMED_RUNS = 7
+
+
+def bench_kernels(header: Header, preset: Preset, target: Target, report: Report) -> KernelBench:
+    report(Progress("Measuring the read ceiling"))
+    file_bytes = sum(tensor.size or 0 for tensor in header.tensors.values())
+    ceiling = _read_ceiling(target.device, _CEILING_BYTES if target.device.type == "cuda" else 2**17)
+    calls: defaultdict[tuple[str, int], list[Callable[[], None]]] = defaultdict(list)
+
+    def record(op: Op[Arguments], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        if description := _describe(op, args):
+            calls[description].append(partial(op.kernel, *args))
+
+    report(Progress("Making random weights"))
+    layers = read_config(header).layers
+    kept = range(min(layers, ceil_div(layers * _WEIGHT_BYTES, file_bytes)))
+    specimen = Specimen(header, preset, target.device, record, kept, _CONTEXT + 1)
+    specimen.model.length.fill_(_CONTEXT)
+    specimen.stepper.decoder.forward()
+    timings = []
+    for done, ((name, size), launches) in enumerate(calls.items()):
+        report(Progress("Timing kernels", done, len(calls)))
+        seconds = _seconds_each(launches, target.device)
+        timings.append(KernelTiming(name, size, seconds * 1e6, size / seconds / 1e9, size / seconds / ceiling))
+    return KernelBench(target.label, preset.name, ceiling / 1e9, tuple(timings))
+
+
+def _describe(op: Op[...], arguments: tuple[Any, ...]) -> tuple[str, int] | None:
+    """A name, and the bytes that the operation has to read. None for one that reads next to nothing."""
+    if op.name == decode_attention.name:
+        return f"{op.name} at {_CONTEXT}", 2 * arguments[2].key_cache[:, :_CONTEXT].nbytes
+    if op.name == "embed" or not (matrices := list(matrices_in(arguments))):
+        return None
+    size = f"{sum(matrix.rows for matrix in matrices)} x {matrices[0].columns}"
+    formats = "+".join(dict.fromkeys(matrix.format for matrix in matrices))
+    return f"{op.name} {size} {formats}", sum(matrix.nbytes for matrix in matrices)
+
+
+def _read_ceiling(device: torch.device, size: int) -> float:
+    """Bytes a second, for the best of a few program sizes. Random data, because a card may compress zeros."""
+    words = torch.randint(2**31 - 1, (size // 4,), dtype=torch.int32, device=device)
+    rates = []
+    for width, warps in ((1024, 2), (4096, 4), (16384, 8)):
+        out = torch.empty(len(words) // width, dtype=torch.int32, device=device)
+        rates.append(size / _seconds_each([partial(read_rows.kernel, out, words.view(-1, width), warps)], device))
+    return max(rates)
+
+
+def _seconds_each(launches: Sequence[Callable[[], None]], device: torch.device) -> float:
+    """On a GPU the launches run back to back in a graph, as they do in a decode step."""
+    on_gpu = device.type == "cuda"
+    rounds, replays = (ceil_div(32, len(launches)), 4) if on_gpu else (1, 1)
+
+    def run_all() -> None:
+        for launch in list(launches) * rounds:
+            launch()
+
+    replay: Callable[[], None] = run_all
+    if on_gpu:
+        run_all()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            run_all()
+        replay = graph.replay
+    times = []
+    for _ in range(_TIMED_RUNS if on_gpu else 1):
+        started = time.perf_counter()
+        for _ in range(replays):
+            replay()
+        if on_gpu:
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times) / (replays * rounds * len(launches))

@@ -1,0 +1,51 @@
+"""The worker's side of `redkiln kernels`."""
+
+from pathlib import Path
+
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.events import Progress
+from redkiln.engine.files.header import Header, read_header
+from redkiln.engine.files.shapes import SHAPES, parse_shape
+from redkiln.engine.files.synthetic import synthetic_header
+from redkiln.engine.native.compile_gate import compile_preset
+from redkiln.engine.native.device import choose_target
+from redkiln.engine.native.kernel_bench import bench_kernels
+from redkiln.engine.native.self_check import run_self_check, self_check_cache
+from redkiln.engine.native.support import check_supported
+from redkiln.engine.placement import adjust_preset, interpreting, place
+from redkiln.engine.settings import parse_settings
+from redkiln.engine.worker.messages import CompileKernels, RunKernels
+from redkiln.engine.worker.serving import Send
+from redkiln.presets.preset import load_preset
+
+
+def compile_kernels(job: CompileKernels, send: Send) -> None:
+    if interpreting():
+        raise RedkilnError("Triton compiles nothing while TRITON_INTERPRET is set.", "Unset it.")
+    preset = adjust_preset(load_preset(job.preset), parse_settings(job.settings))
+    for kernel in compile_preset(preset, job.target, job.shape, job.formats):
+        send(kernel)
+
+
+def run_kernels(job: RunKernels, send: Send) -> None:
+    settings = parse_settings(job.settings, {"engine": "triton"})
+    header, placement = _header(job), place(settings)
+    check_supported(header, settings, placement.preset)
+    if placement.gpu is None and not interpreting():
+        fix = "See `redkiln doctor`. With TRITON_INTERPRET=1 and a tiny model, they run on the CPU."
+        raise RedkilnError("There is no GPU to run the kernels on.", fix)
+    send(Progress("Opening the GPU"))
+    target = choose_target(placement.gpu)
+    if job.task == "bench":
+        send(bench_kernels(header, placement.preset, target, send))
+        return
+    result = run_self_check(header, placement, target, send)
+    self_check_cache(header, placement).put(result)
+    send(result)
+
+
+def _header(job: RunKernels) -> Header:
+    if job.path:
+        return read_header(Path(job.path))
+    shape, format_name = parse_shape(job.shape)
+    return synthetic_header(SHAPES[shape], format_name)

@@ -1,0 +1,100 @@
+"""Prove the kernels on this card before first use: each against its twin, and a graph replay against a plain step."""
+
+import math
+
+import torch
+import triton
+
+from redkiln.engine.cache import CachedResult, kernels_fingerprint
+from redkiln.engine.events import Progress, Report
+from redkiln.engine.files.header import Header
+from redkiln.engine.kernel_reports import KernelCheck, SelfCheck
+from redkiln.engine.native.device import Target
+from redkiln.engine.native.specimen import Specimen, distinct_layers
+from redkiln.engine.native.support import read_config
+from redkiln.engine.placement import Placement
+from redkiln.kernels.checking import TOLERANCE, twin_error
+from redkiln.kernels.dequantise import embed
+from redkiln.kernels.launch import Arguments, Op, run_kernel
+
+STAGE = "Compiling and checking kernels (only the first time)"
+_OUTLIER = 1e5
+
+
+class _KernelBroke(Exception):
+    pass
+
+
+class _Checker:
+    """A runner that compares while `comparing` is on."""
+
+    def __init__(self, report: Report) -> None:
+        self.checks: dict[str, KernelCheck] = {}
+        self.comparing = True
+        self.plants_outliers = False
+        self._report = report
+
+    def __call__(self, op: Op[Arguments], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        if not self.comparing:
+            run_kernel(op, *args, **kwargs)
+            return
+        self._report(Progress(f"{STAGE}: {op.name}"))
+        try:
+            error = twin_error(op, *args, **kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # a compiler can fail in any way
+            self.checks[op.name] = KernelCheck(op.name, None, False, f"{type(failure).__name__}: {_last_line(failure)}")
+            raise _KernelBroke from failure
+        earlier = self.checks.get(op.name)
+        error = max(error, earlier.error or 0.0) if earlier else error
+        self.checks[op.name] = KernelCheck(op.name, error if math.isfinite(error) else None, error < TOLERANCE)
+        if error >= TOLERANCE:  # what follows would be fed garbage
+            raise _KernelBroke
+        if self.plants_outliers and op.name == embed.name and isinstance(residual := args[0], torch.Tensor):
+            residual[-1, 5] = _OUTLIER
+
+
+def _last_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [""])[-1][:200]
+
+
+def run_self_check(header: Header, placement: Placement, target: Target, report: Report) -> SelfCheck:
+    checker, graph_matches = _Checker(report), None
+    specimen = Specimen(header, placement.preset, target.device, checker, distinct_layers(header))
+    try:
+        # Once plain, where every element counts, and once with the activations that real models reach.
+        for checker.plants_outliers in (False, True):
+            specimen.exercise()
+    except _KernelBroke:
+        pass
+    else:
+        checker.comparing = False
+        graph_matches = _replay_matches(specimen) if target.device.type == "cuda" else None
+    return SelfCheck(target.label, placement.preset.name, TOLERANCE, tuple(checker.checks.values()), graph_matches)
+
+
+def _replay_matches(specimen: Specimen) -> bool:
+    model, stepper = specimen.model, specimen.stepper
+
+    def three_steps() -> list[torch.Tensor]:
+        model.length.fill_(200)
+        for _ in range(3):
+            stepper.step()
+        return [stepper.decoder.logits.clone(), model.history.clone(), model.length.clone()]
+
+    eager = three_steps()
+    try:
+        stepper.capture()
+    except RuntimeError:
+        return False
+    stepper.decoder.logits.zero_()
+    return all(map(torch.equal, eager, three_steps()))
+
+
+def self_check_cache(header: Header, placement: Placement) -> CachedResult[SelfCheck]:
+    gpu = placement.gpu
+    card = gpu and (gpu.name, gpu.pci, gpu.driver)
+    software = str(torch.__version__), triton.__version__, kernels_fingerprint()
+    model = read_config(header), sorted((name, tensor.format) for name, tensor in header.tensors.items())
+    return CachedResult("self-checks", SelfCheck, card, software, model, placement.preset)

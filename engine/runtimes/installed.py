@@ -1,0 +1,91 @@
+"""The runtimes that are here, found without importing any of them."""
+
+import os
+import re
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+
+from redkiln.engine.paths import runtimes_dir
+from redkiln.engine.settings import EngineName
+from redkiln.engine.storage import read_record, write_record
+from redkiln.presets.runtimes import recipes
+
+APP = "app"
+_FORMAT_VERSION = 1
+
+
+class Runtime(msgspec.Struct, frozen=True):
+    """A Python that can run one engine."""
+
+    id: str
+    title: str
+    engine: EngineName
+    python: str
+    build: str
+    """What it was built for: `cpu`, `vulkan`, `hip`, `rocm` or `cuda`."""
+    version: str
+    """Changes whenever the runtime does."""
+    gfx: str | None = None
+    """Set where it serves only that target."""
+
+
+class RuntimeRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """Names the environment that passed verification. Writing it is what switches to a new one."""
+
+    format_version: int = _FORMAT_VERSION
+    folder: str
+    packages: tuple[str, ...]
+    gfx: str | None = None
+
+
+def python_in(environment: Path) -> Path:
+    return environment / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+
+
+def read_runtime_record(runtime_id: str) -> RuntimeRecord | None:
+    path = runtimes_dir() / runtime_id / "runtime.json"
+    record = read_record(path, RuntimeRecord, _FORMAT_VERSION) if path.exists() else None
+    return record if record and python_in(path.parent / record.folder).exists() else None
+
+
+def write_runtime_record(runtime_id: str, record: RuntimeRecord) -> None:
+    write_record(runtimes_dir() / runtime_id / "runtime.json", record)
+
+
+def installed_runtimes() -> list[Runtime]:
+    """Those that `setup` made, then what the app's own environment can do."""
+    found = []
+    for recipe in recipes().runtimes:
+        if record := read_runtime_record(recipe.id):
+            python = str(python_in(runtimes_dir() / recipe.id / record.folder))
+            found.append(Runtime(recipe.id, recipe.title, recipe.engine, python, recipe.id, record.folder, record.gfx))
+    return found + [runtime for runtime in (_own_triton(), _own_llamacpp()) if runtime]
+
+
+def _package_folder(name: str) -> Path | None:
+    spec = find_spec(name)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _own_triton() -> Runtime | None:
+    torch, triton = _package_folder("torch"), _package_folder("triton")
+    if not (torch and triton):
+        return None
+    versions = dict(re.findall(r"^(\w+)\b.*= ['\"](.+)['\"]", (torch / "version.py").read_text(), re.MULTILINE))
+    build = "rocm" if "hip" in versions else "cuda" if "cuda" in versions else "cpu"
+    version = f"{versions.get('__version__')} {(triton / '__init__.py').stat().st_mtime}"
+    return Runtime(APP, "torch and Triton", "triton", sys.executable, build, version)
+
+
+def _own_llamacpp() -> Runtime | None:
+    if (package := _package_folder("llama_cpp")) is None:
+        return None
+    libraries = sorted(Path(os.environ.get("LLAMA_CPP_LIB_PATH") or package / "lib").glob("*ggml*"))
+    build = next((api for api in ("vulkan", "hip", "cuda") if any(api in path.name for path in libraries)), "cpu")
+    version = str(max((path.stat().st_mtime for path in libraries), default=0))
+    return Runtime(
+        APP, f"llama.cpp {'Vulkan' if build == 'vulkan' else build.upper()}", "llamacpp", sys.executable, build, version
+    )

@@ -1,0 +1,146 @@
+"""Load a model on the fastest runtime that works. The first time, that is found by a short race."""
+
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from redkiln.engine.cache import CachedResult, kernels_fingerprint
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.events import Event, Finished, Loaded, Progress
+from redkiln.engine.files.header import read_header
+from redkiln.engine.hardware.gpu import Gpu
+from redkiln.engine.placement import place
+from redkiln.engine.runtimes.installed import Runtime, installed_runtimes
+from redkiln.engine.runtimes.routes import find_routes, start_worker
+from redkiln.engine.settings import Overrides, Sampling, parse_settings
+from redkiln.engine.worker.client import Worker
+from redkiln.engine.worker.messages import Load, Measure
+
+WorkerStarter = Callable[[Runtime, Gpu | None, str | None], Worker]
+_PROMPT_TOKENS, _REPLY_TOKENS = 512, 48
+_TYPICAL_REPLY_TOKENS = 512
+_LAP_LIMIT_S = 6.0
+_RACE_LIMIT_S = 40.0
+
+
+class Lap(msgspec.Struct, frozen=True):
+    prefill_tps: float
+    decode_tps: float
+
+    @property
+    def turn_s(self) -> float:
+        return _PROMPT_TOKENS / self.prefill_tps + _TYPICAL_REPLY_TOKENS / self.decode_tps
+
+
+class Launch:
+    """One attempt to get a model loaded. `worker` is the process that holds it, or is trying to."""
+
+    def __init__(self, path: str, overrides: Overrides, start: WorkerStarter = start_worker) -> None:
+        self._path, self._overrides, self._start = path, overrides, start
+        self._settings = parse_settings(overrides)
+        self._placement = place(self._settings)
+        self._routes = find_routes(read_header(Path(path)), self._settings, self._placement)
+        self._runtimes = installed_runtimes()
+        self._failures: dict[Runtime, RedkilnError] = {}
+        self._running: tuple[Runtime, Loaded] | None = None
+        self.worker: Worker | None = None
+
+    def run(self, stop: threading.Event | None = None) -> Iterator[Event]:
+        """Yield progress, and at last `Loaded` with the reason for the choice."""
+        try:
+            laps = yield from self._laps(stop)
+            ranked = sorted(
+                self._routes.contenders, key=lambda one: laps[one.title].turn_s if one.title in laps else 1e9
+            )
+            for runtime in (*ranked, *filter(None, [self._routes.last_resort])):
+                if runtime not in self._failures and (loaded := (yield from self._load(runtime, stop))):
+                    settings = msgspec.structs.replace(loaded.settings, runtime=runtime.id)
+                    yield msgspec.structs.replace(loaded, reason=self._reason(laps), settings=settings)
+                    return
+            raise list(self._failures.values())[-1]
+        except BaseException:
+            self.close()
+            raise
+
+    def is_outdated(self) -> bool:
+        """Whether a runtime was installed or replaced since."""
+        return installed_runtimes() != self._runtimes
+
+    def close(self) -> None:
+        self._running = None
+        if self.worker:
+            self.worker.close()
+
+    def _load(
+        self, runtime: Runtime, stop: threading.Event | None, prefix: str = ""
+    ) -> Generator[Event, None, Loaded | None]:
+        if self._running and self._running[0] == runtime:
+            return self._running[1]
+        self.close()
+        yield Progress(f"{prefix}Starting {runtime.title}")
+        self.worker = self._start(runtime, self._placement.gpu, self._settings.gpu)
+        try:
+            for event in self.worker.run(Load(self._path, self._overrides | {"engine": runtime.engine}), stop):
+                if isinstance(event, Loaded):
+                    self._running = runtime, event
+                elif isinstance(event, Progress):
+                    yield msgspec.structs.replace(event, stage=prefix + event.stage)
+        except RedkilnError as failure:
+            self._failures[runtime] = failure
+        return self._running[1] if self._running else None
+
+    def _laps(self, stop: threading.Event | None) -> Generator[Event, None, dict[str, Lap]]:
+        contenders, file = self._routes.contenders, Path(self._path).stat()
+        if len(contenders) < 2:
+            return {}
+        gpu = self._placement.gpu
+        setup = {key: value for key, value in self._overrides.items() if key not in Sampling.__struct_fields__}
+        machine = gpu and (gpu.name, gpu.pci, gpu.driver), contenders, kernels_fingerprint()
+        cache = CachedResult("races", dict[str, Lap], machine, self._path, file.st_size, file.st_mtime, setup)
+        if laps := cache.get():
+            return laps
+        laps, started = {}, time.monotonic()
+        for runtime in contenders:
+            alone = len(self._failures) == len(contenders) - 1
+            if alone or (len(laps) >= 2 and time.monotonic() - started > _RACE_LIMIT_S):
+                break
+            if loaded := (yield from self._load(runtime, stop, "Race: ")):
+                yield Progress(f"Race: timing {runtime.title}")
+                try:
+                    laps[runtime.title] = self._time_lap(loaded)
+                except RedkilnError as failure:
+                    self._failures[runtime] = failure
+                    self.close()
+        if not self._failures:  # a failure may pass, so it does not settle the race
+            with suppress(OSError):
+                cache.put(laps)
+        return laps
+
+    def _time_lap(self, loaded: Loaded) -> Lap:
+        assert self.worker and loaded.settings.context
+        prompt_tokens = min(_PROMPT_TOKENS, loaded.settings.context // 2)
+        figures = []
+        # Twice, since a runtime builds shaders or picks algorithms for a shape when it first meets it.
+        for job in 2 * [Measure(prompt_tokens, Sampling(max_tokens=1)), Measure(4, Sampling(max_tokens=_REPLY_TOKENS))]:
+            timer = threading.Timer(_LAP_LIMIT_S / 4, (enough := threading.Event()).set)
+            timer.start()
+            try:
+                *_, finished = self.worker.run(job, enough)
+            finally:
+                timer.cancel()
+            assert isinstance(finished, Finished)
+            figures.append(finished)
+        # A runtime that managed no second token in its time gets the rate that this bounds.
+        return Lap(figures[2].prefill_tps or 1.0, figures[3].decode_tps or 4 / _LAP_LIMIT_S)
+
+    def _reason(self, laps: dict[str, Lap]) -> str:
+        parts = [self._routes.reason]
+        parts += [f"{runtime.title} failed: {failure.cause.rstrip('.')}" for runtime, failure in self._failures.items()]
+        if len(laps) > 1:
+            rates = (f"{title} {lap.decode_tps:,.0f} and {lap.prefill_tps:,.0f}" for title, lap in laps.items())
+            parts.append(f"chosen by a race (decode and prefill tok/s: {', '.join(rates)})")
+        return "; ".join(filter(None, parts)) or "it is the only installed engine that can use this GPU"

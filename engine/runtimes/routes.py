@@ -1,0 +1,91 @@
+"""Which runtimes could run a model here, and why the Triton engine is not among them if it is not."""
+
+import os
+from dataclasses import dataclass
+
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.files.header import Header
+from redkiln.engine.hardware.gpu import Gpu
+from redkiln.engine.hardware.masks import vulkan_index, worker_environment
+from redkiln.engine.native.support import Unsupported, check_supported
+from redkiln.engine.placement import Placement
+from redkiln.engine.runtimes.installed import APP, Runtime, installed_runtimes
+from redkiln.engine.settings import Settings
+from redkiln.engine.worker.client import Worker, worker_command
+
+
+@dataclass(frozen=True)
+class Routes:
+    contenders: list[Runtime]
+    """Worth racing, in the order to try them."""
+    last_resort: Runtime | None
+    """llama.cpp on the CPU, for when no contender loads."""
+    reason: str
+
+
+def drives(runtime: Runtime, gpu: Gpu | None) -> bool:
+    builds = ("vulkan", "hip", "rocm") if gpu and gpu.is_radeon else ("vulkan", "cuda")
+    return gpu is not None and runtime.build in builds and runtime.gfx in (None, gpu.gfx)
+
+
+def start_worker(runtime: Runtime, gpu: Gpu | None, wanted_gpu: str | None) -> Worker:
+    variables = worker_environment(os.environ, gpu, wanted_gpu)
+    if runtime.id != APP:  # these would mix the app's packages into the runtime's
+        variables = {
+            name: value for name, value in variables.items() if name not in ("PYTHONPATH", "LLAMA_CPP_LIB_PATH")
+        }
+    return Worker(worker_command(runtime.python), variables)
+
+
+def allowed_runtimes(settings: Settings) -> list[Runtime]:
+    installed = installed_runtimes()
+    named = [runtime for runtime in installed if settings.runtime in (None, runtime.id)]
+    if not named:
+        names = ", ".join(dict.fromkeys(runtime.id for runtime in installed))
+        raise RedkilnError(
+            f"No runtime {settings.runtime!r} is installed.", f"Use one of: {names}; or run `redkiln setup`."
+        )
+    return named
+
+
+def triton_runtime(settings: Settings, gpu: Gpu | None) -> Runtime:
+    """With no GPU, any build of torch will do."""
+    runtimes = [runtime for runtime in allowed_runtimes(settings) if runtime.engine == "triton"]
+    usable = [runtime for runtime in runtimes if drives(runtime, gpu)] or ([] if gpu else runtimes)
+    if not usable:
+        kind = "" if not gpu else "a ROCm build of " if gpu.is_radeon else "a CUDA build of "
+        fix = "Run `redkiln setup`." if gpu and gpu.is_radeon else "Install redkiln's `triton` extra."
+        raise Unsupported(f"needs {kind}torch with Triton, which is not installed", fix)
+    return usable[0]
+
+
+def find_routes(header: Header, settings: Settings, placement: Placement) -> Routes:
+    gpu, runtimes = placement.gpu, allowed_runtimes(settings)
+    llamacpp = [runtime for runtime in runtimes if runtime.engine == "llamacpp"]
+    chosen_by = ", ".join(f"{key}={value}" for key in ("engine", "runtime") if (value := getattr(settings, key)))
+    if settings.engine == "triton" or not (llamacpp or settings.engine):
+        check_supported(header, settings, placement.preset)
+        return Routes([triton_runtime(settings, gpu)], None, f"set by {chosen_by}")
+    if not llamacpp:
+        raise RedkilnError(f"The runtime {settings.runtime!r} does not run llama.cpp.", "Leave out engine or runtime.")
+    if vulkan_index(settings.gpu) is not None:
+        on_vulkan = [runtime for runtime in llamacpp if runtime.build == "vulkan"]
+        return Routes(on_vulkan[:1] or llamacpp[-1:], None, f"set by gpu={settings.gpu}")
+    contenders = [runtime for runtime in llamacpp if drives(runtime, gpu)]
+    if settings.engine or (len(llamacpp) == len(runtimes) and settings.runtime):
+        reason = f"set by {chosen_by}"
+    elif gpu is None:
+        reason = f"set by gpu={settings.gpu}" if settings.gpu else "no GPU was found for the Triton engine"
+    else:
+        try:
+            check_supported(header, settings, placement.preset)
+            contenders.insert(0, triton_runtime(settings, gpu))
+            reason = ""
+        except Unsupported as refusal:
+            reason = f"the Triton engine {refusal.lack}"
+    return Routes(contenders, None if llamacpp[-1] in contenders else llamacpp[-1], reason)
+
+
+def lacks_gpu_runtime(gpu: Gpu | None) -> bool:
+    """Whether there is a Radeon that nothing installed can use."""
+    return gpu is not None and gpu.is_radeon and not any(drives(runtime, gpu) for runtime in installed_runtimes())

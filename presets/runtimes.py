@@ -1,0 +1,47 @@
+"""The recipes in runtimes.toml."""
+
+from functools import cache
+from importlib.resources import files
+from typing import Literal
+
+import msgspec
+
+System = Literal["linux", "windows"]
+
+
+class Step(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    packages: tuple[str, ...]
+    index: str | None = None
+    """None for the user's default index."""
+    systems: tuple[System, ...] = ("linux", "windows")
+    cmake: tuple[str, ...] = ()
+    """How to build the same from source. Only llama-cpp-python has this."""
+
+
+class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    id: str
+    title: str
+    engine: Literal["llamacpp", "triton"]
+    download_mib: int
+    disk_mib: int
+    build_needs: str
+    steps: tuple[Step, ...] = msgspec.field(name="step")
+    python: str | None = None
+    """None for the app's own."""
+    targets: tuple[str, ...] = ()
+    """Empty for any card."""
+    more_targets: dict[System, tuple[str, ...]] = {}
+    needs: dict[System, str] = {}
+
+    def serves(self, gfx: str | None, system: System) -> bool:
+        return not self.targets or gfx in (*self.targets, *self.more_targets.get(system, ()))
+
+
+class Recipes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    worker_packages: tuple[str, ...]
+    runtimes: tuple[Recipe, ...] = msgspec.field(name="runtime")
+
+
+@cache
+def recipes() -> Recipes:
+    return msgspec.toml.decode(files("redkiln.presets").joinpath("runtimes.toml").read_bytes(), type=Recipes)

@@ -1,0 +1,86 @@
+import pytest
+
+from redkiln.app.monitor.telemetry import spilled_bytes
+from redkiln.app.setup.install import Installer, RuntimeOutcome
+from redkiln.app.tui.app import RedkilnApp
+from redkiln.engine.events import MemoryPlan
+from redkiln.engine.hardware.detection import detect_gpus
+from redkiln.engine.hardware.gpu import GpuReading
+from redkiln.engine.hardware.sensors import Reading
+from support import sysfs
+from support.pilot import screen_text, send, until
+from support.scripted_worker import script, start_scripted_worker
+from support.sysfs import GIB, write_files
+
+SIZE = (80, 24)
+
+
+@pytest.fixture
+def app(tiny_model):
+    return RedkilnApp(str(tiny_model), start_worker=start_scripted_worker)
+
+
+async def skip_setup(pilot):
+    await until(pilot, "Install llama.cpp Vulkan")
+    await pilot.press("escape")
+    await until(pilot, "Scripted card")
+
+
+async def test_the_monitor_is_live_while_a_reply_streams_and_warns_of_a_spill(machine, app):
+    [device] = machine(sysfs.XTX)
+    write_files(device, {"mem_info_vram_used": 6 * GIB})
+    async with app.run_test(size=SIZE) as pilot:
+        await skip_setup(pilot)
+        await send(pilot, script(pieces=["word "], repeat=99999, rate=25), wait=False)
+        await pilot.press("f2")
+        await until(pilot, "tokens per joule")
+        text = screen_text(app)
+        assert all(
+            part in text for part in ("RX 7900 XTX · gfx1100", "6.0/24 GiB", "42%", "250 W", "61 °C", "2,400 MHz")
+        )
+        assert "Memory   n/a" in text and "spilled" not in text
+        write_files(device, {"mem_info_vram_used": 3 * GIB, "mem_info_gtt_used": 2 * GIB})
+        await until(pilot, "2.0 GiB of the model has spilled")
+        write_files(device, {"power/runtime_status": "suspended"})
+        await until(pilot, "asleep")
+        assert "250 W" not in screen_text(app)
+        await pilot.press("escape")
+        await until(pilot, "word word")
+        assert app.screen.replying
+
+
+@pytest.mark.parametrize(
+    ("card", "reading"),
+    [
+        (sysfs.XTX, GpuReading(worker_vram=5 * GIB, worker_gtt=3 * GIB)),
+        (sysfs.XTX, GpuReading(worker_vram=0, worker_gtt=0)),
+        (sysfs.HALO_SMALL_CARVE_OUT, GpuReading(worker_vram=0, worker_gtt=5 * GIB)),
+    ],
+    ids=["host buffers", "uncounted VRAM", "APU"],
+)
+def test_what_is_no_spill(machine, card, reading):
+    machine(card)
+    assert spilled_bytes(Reading(detect_gpus()[0], reading, 1, 1), MemoryPlan(4 * GIB, GIB, 0, 0, 0, 0)) == 0
+
+
+async def test_the_doctor_screen_shows_fixes_and_writes_a_report(machine, app, home):
+    write_files(machine(sysfs.XTX)[0], {"mem_info_vis_vram_total": 2**28})
+    async with app.run_test(size=(80, 40)) as pilot:
+        await skip_setup(pilot)
+        await pilot.press("f3")
+        await until(pilot, "Fix: Turn on Above 4G")
+        await pilot.press("r")
+        await until(pilot, lambda: any(home.glob("reports/*/doctor.json")))
+
+
+async def test_the_first_run_offers_setup_with_sizes_and_installs_vulkan_first(machine, app, monkeypatch):
+    machine(sysfs.RX_9070)
+    monkeypatch.setattr(
+        Installer, "install", lambda _, runtimes: (RuntimeOutcome(one.id, one.title, "a GPU") for one in runtimes)
+    )
+    async with app.run_test(size=SIZE) as pilot:
+        await until(pilot, "GPU runtimes for Radeon RX 9070")
+        assert "MiB to download" in screen_text(app)
+        await pilot.press("enter")
+        await until(pilot, "Install torch and Triton")
+        assert "llama.cpp Vulkan works on a GPU" in screen_text(app) and "HIP works" not in screen_text(app)

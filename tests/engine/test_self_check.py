@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from redkiln.engine.events import ignore_progress
+from redkiln.engine.files.header import read_header
+from redkiln.engine.native import backend, decode
+from redkiln.engine.native.device import choose_target
+from redkiln.engine.native.self_check import run_self_check
+from redkiln.engine.native.specimen import distinct_layers
+from redkiln.engine.native.support import Unsupported
+from redkiln.engine.placement import place
+from redkiln.engine.settings import Settings
+from redkiln.kernels.launch import Op
+from redkiln.kernels.matvec import gate_up
+from support.models import write_tiny
+
+
+def slightly_off(out, *arguments):
+    gate_up.kernel(out, *arguments)
+    out.floats.mul_(1.02)
+
+
+def wrong_only_on_outliers(out, gate, up, x, *arguments):
+    gate_up.kernel(out, gate, up, x, *arguments)
+    if x.floats.abs().max() > 6e4:
+        out.floats.fill_(torch.inf)
+
+
+def does_not_compile(*_):
+    raise RuntimeError("LLVM ERROR: cannot select")
+
+
+@pytest.fixture
+def setting(real_kernels, tiny_model):
+    placement = place(Settings(engine="triton"))
+    return read_header(tiny_model), placement, choose_target(placement.gpu), ignore_progress
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [(slightly_off, "differs"), (wrong_only_on_outliers, "differs"), (does_not_compile, "cannot select")],
+)
+def test_a_planted_wrong_kernel_is_caught_and_named(setting, monkeypatch, kernel, words):
+    kernel.__wrapped__ = gate_up.kernel
+    monkeypatch.setattr(decode, "gate_up", Op("gate_up", kernel, gate_up.twin))
+    [failed] = run_self_check(*setting).failed
+    assert failed.kernel == "gate_up" and words in failed.describe_failure()
+
+
+def test_a_result_is_kept_and_a_failure_refuses_the_engine(setting, monkeypatch):
+    slightly_off.__wrapped__ = gate_up.kernel
+    with monkeypatch.context() as planted:
+        planted.setattr(decode, "gate_up", Op("gate_up", slightly_off, gate_up.twin))
+        with pytest.raises(Unsupported, match="self-check: the kernel gate_up"):
+            backend._passed_self_check(*setting)
+    with pytest.raises(Unsupported, match="gate_up"):
+        backend._passed_self_check(*setting)
+
+
+def test_each_mix_of_formats_is_checked_once(tmp_path):
+    assert len(distinct_layers(read_header(write_tiny(tmp_path, "llama", "Q4_K_M", layers=6)))) == 2

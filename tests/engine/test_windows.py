@@ -1,0 +1,123 @@
+"""The Windows code against stand-ins that write the structures at the offsets which Microsoft documents."""
+
+import ctypes
+import struct
+from types import SimpleNamespace
+
+import pytest
+
+from redkiln.engine.hardware import dxgi, pdh
+from redkiln.engine.hardware.gpu import GpuReading
+
+GIB = 2**30
+# Name, vendor, device, revision, dedicated, shared, LUID, PCI bus
+ADAPTERS = [
+    ("AMD Radeon(TM) Graphics", 0x1002, 0x164E, 0xC1, GIB // 2, 16 * GIB, 0xA1, 0x13),
+    ("AMD Radeon RX 7900 XTX", 0x1002, 0x744C, 0xC8, 24 * GIB - 2**26, 16 * GIB, 0xB2, 3),
+    ("AMD Radeon RX 7900 XTX", 0x1002, 0x744C, 0xC8, 24 * GIB - 2**26, 16 * GIB, 0xC3, 3),
+    ("Microsoft Basic Render Driver", 0x1414, 0x8C, 0, 0, 16 * GIB, 0xD4, 0xFFFFFFFF),
+]
+OURS, OTHER = "luid_0x00000000_0x000000B2_phys_0", "luid_0x00000000_0x000000A1_phys_0"
+COUNTERS = {
+    pdh.DEDICATED: {OURS: 5 * GIB, OTHER: GIB},
+    pdh.SHARED: {OURS: GIB},
+    pdh.PROCESS_DEDICATED: {f"pid_7_{OURS}": 4 * GIB, f"pid_77_{OURS}": GIB},
+    pdh.LOAD: {
+        f"pid_7_{OURS}_eng_2_engtype_Compute 0": 70,
+        f"pid_77_{OURS}_eng_2_engtype_Compute 0": 5,
+        f"pid_77_{OURS}_eng_0_engtype_3D": 20,
+        f"pid_9_{OTHER}_eng_0_engtype_3D": 99,
+    },
+}
+
+
+def write(address, layout, *values):
+    ctypes.memmove(address, data := struct.pack(layout, *values), len(data))
+    return 0
+
+
+class FakeWindows:
+    def __init__(self):
+        self.alive, self.released = [], 0
+
+    def com_object(self, methods):
+        def release(_):
+            self.released += 1
+            return 0
+
+        table = (ctypes.c_void_p * 13)()
+        for place, method in {2: release, **methods}.items():
+            self.alive.append(
+                ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * method.__code__.co_argcount)(method)
+            )
+            table[place] = ctypes.cast(self.alive[-1], ctypes.c_void_p)
+        self.alive.append(ctypes.pointer(table))
+        return ctypes.addressof(self.alive[-1])
+
+    def adapter(self, name, vendor, device, revision, dedicated, shared, luid, _bus):
+        fields = name.encode("utf-16-le"), vendor, device, 0, revision, dedicated, 0, shared, luid, 0, 0
+        return self.com_object(
+            {
+                9: lambda _, guid, out: write(out, "<4H", 1001, 21025, 0, 32),
+                10: lambda _, out: write(out, "<256s4I3Q3I", *fields),
+            }
+        )
+
+    def CreateDXGIFactory1(self, guid, out):
+        def enumerate_adapters(_, index, adapter):
+            return write(adapter, "<Q", self.adapter(*ADAPTERS[index or 0])) if (index or 0) < len(ADAPTERS) else -1
+
+        return write(out, "<Q", self.com_object({12: enumerate_adapters}))
+
+    def D3DKMTOpenAdapterFromLuid(self, request):
+        luid = struct.unpack("<I", ctypes.string_at(request, 4))[0]
+        return write(request, "<3I", luid, 0, luid)
+
+    def D3DKMTQueryAdapterInfo(self, request):
+        handle, kind, data, size = struct.unpack("<IIQI", ctypes.string_at(request, 20))
+        assert (kind, size) == (6, 12)
+        return write(data, "<3I", next(adapter[7] for adapter in ADAPTERS if adapter[6] == handle), 0, 0)
+
+    def PdhAddEnglishCounterW(self, query, path, _, out):
+        return write(out, "<Q", list(COUNTERS).index(path) + 1) if path in COUNTERS else 1
+
+    def PdhGetFormattedCounterArrayW(self, counter, kind, size, count, buffer):
+        values = list(COUNTERS.values())[counter.value - 1]
+        write(size, "<I", 24 * len(values)), write(count, "<I", len(values))
+        for index, (name, value) in enumerate(values.items() if buffer else ()):
+            self.alive.append(ctypes.create_unicode_buffer(name))
+            write(ctypes.addressof(buffer) + 24 * index, "<QI4xd", ctypes.addressof(self.alive[-1]), 0, value)
+        return 0 if buffer else 0x800007D2
+
+    D3DKMTCloseAdapter = PdhOpenQueryW = PdhCollectQueryData = PdhCloseQuery = staticmethod(lambda *_: 0)
+
+
+@pytest.fixture
+def windows(monkeypatch):
+    fake = FakeWindows()
+    monkeypatch.setattr(dxgi, "system_library", lambda _: fake)
+    return fake
+
+
+def test_each_radeon_is_listed_once_with_its_pci_address(windows):
+    igpu, xtx = dxgi.detect()
+    assert (igpu.gfx, igpu.integrated, igpu.pci) == ("gfx1036", True, "0000:13:00.0")
+    assert (xtx.name, xtx.gfx, xtx.pci, xtx.driver) == (
+        "Radeon RX 7900 XTX",
+        "gfx1100",
+        "0000:03:00.0",
+        "32.0.21025.1001",
+    )
+    assert windows.released == len(ADAPTERS) + 1
+
+
+def test_counters_give_memory_and_the_busiest_engine(windows):
+    sensors = pdh.Sensors(dxgi.detect()[1])
+    assert sensors.read(7) == GpuReading(vram_used=5 * GIB, gtt_used=GIB, worker_vram=4 * GIB, load_percent=75)
+    assert sensors.processes() == {7: 4 * GIB, 77: GIB}
+
+
+def test_a_pc_without_counters_reads_nothing(windows, monkeypatch):
+    gpu = dxgi.detect()[1]
+    monkeypatch.setattr(dxgi, "system_library", lambda _: SimpleNamespace(PdhOpenQueryW=lambda *_: 1))
+    assert pdh.Sensors(gpu).read(7) == GpuReading()

@@ -1,0 +1,53 @@
+"""What Triton's AMD compiler makes of the kernels. In child processes, because this one may be interpreting."""
+
+import subprocess
+import sys
+
+from redkiln.engine.native.support import FORMATS
+from support.commands import redkiln, redkiln_json
+
+TARGETS = {"gfx1100", "gfx1151", "gfx1200", "gfx1201", "gfx950"}
+KERNELS = {"project", "gate_up", "add_residual", "quantise", "dequantise", "gemm", "prepare_rows", "rope_cache"}
+KERNELS |= {"split_attention", "merge_splits", "prefill_attention", "penalise", "draw"}
+LOADS_IN_FLIGHT = """
+import re, torch
+from redkiln.engine.placement import adjust_preset
+from redkiln.engine.settings import Settings
+from redkiln.kernels.activation import empty_activation
+from redkiln.kernels.matrix import empty_matrix
+from redkiln.kernels.matvec import project
+from redkiln.kernels.offline import compiling_for
+from redkiln.presets.preset import load_preset
+
+for wide in (False, True):
+    tile = adjust_preset(load_preset("radeon8060s"), Settings(wide_loads=wide)).matvec_qkv
+    arguments = (empty_matrix("Q4_K", 2048, 16384, "meta"),), empty_activation(1, 16384, "meta"), 1e-6, tile
+    with compiling_for("gfx1151") as compiled:
+        project.kernel(torch.empty((1, 2048), device="meta"), *arguments)
+    # A wait for "at most N loads outstanding" shows that more than N were.
+    print(1 + max(map(int, re.findall(r"vmcnt\\((\\d+)\\)", compiled[0].asm["amdgcn"]))))
+"""
+
+
+def test_every_preset_compiles_cleanly_for_its_own_targets():
+    compiled = redkiln_json("kernels", "compile", "--quick")
+    for target in TARGETS:
+        assert {one["kernel"] for one in compiled if one["target"] == target} == KERNELS
+    assert {name for one in compiled for name in one["formats"]} == set(FORMATS)
+    assert all(one["spills"] == 0 and one["lds_bytes"] <= 65536 and one["vgprs"] > 0 for one in compiled)
+    for one in compiled:
+        if one["kernel"] in ("project", "gate_up", "add_residual") and any("Q" in name for name in one["formats"]):
+            assert one["dot_instructions"], one
+        if one["kernel"] in ("gemm", "split_attention", "prefill_attention"):
+            assert one["matrix_instructions"], one
+
+
+def test_the_gate_fails_tiles_that_are_too_large_for_the_target():
+    done = redkiln("kernels", "compile", "--target", "gfx1100", "--format", "Q4_0", "--set", "preset=rdna4")
+    assert done.returncode == 1 and "prefill_attention of rdna4 on gfx1100 spills" in done.stderr
+
+
+def test_wide_loads_put_more_loads_in_flight():
+    done = subprocess.run([sys.executable, "-P", "-c", LOADS_IN_FLIGHT], capture_output=True, text=True, check=True)
+    narrow, wide = map(int, done.stdout.split())
+    assert wide >= 1.5 * narrow
