@@ -16,6 +16,8 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, le=2**24)]
 ByteCount = Annotated[int, Meta(ge=2**20)]
 
+TRITON_ONLY = ("graph", "prefill_gemm", "prefill_attention", "wide_loads", "stagger")
+
 PENALTY_WINDOW = 64
 """How many of the latest tokens the penalties look at, on both engines."""
 
@@ -48,11 +50,9 @@ class Settings(Sampling, frozen=True, kw_only=True):
     vram_budget: ByteCount | None = None
     ram_budget: ByteCount | None = None
     memory_check: bool = True
-    # llama.cpp only
     threads: Annotated[int, Meta(ge=1, le=512)] | None = None
     gpu_layers: Annotated[int, Meta(ge=0, le=2**16)] | None = None
-    # Triton only
-    graph: bool = True
+    graph: bool | None = None
     prefill_gemm: Literal["triton", "vendor"] | None = None
     prefill_attention: Literal["triton", "vendor"] | None = None
     wide_loads: bool | None = None

@@ -31,7 +31,11 @@ def check(model: str, assignments: tuple[str, ...], as_json: bool) -> None:
     else:
         click.echo(f"{result.device}, preset {result.preset}; errors must stay under {result.tolerance:g}")
         rows = [
-            (one.kernel, f"{one.error or 0:.1e}", "ok" if one.passed else one.describe_failure())
+            (
+                one.kernel,
+                "-" if one.error is None else f"{one.error:.1e}",
+                "ok" if one.passed else one.describe_failure(),
+            )
             for one in result.kernels
         ]
         graph = {True: "ok", False: "differs from a plain step, so graphs will be off", None: "not tried"}

@@ -23,7 +23,7 @@ from redkiln.engine.llamacpp.sampler import sampler_chain
 from redkiln.engine.memory.needs import LLAMACPP_LOGIT_ROWS
 from redkiln.engine.memory.planner import plan_memory
 from redkiln.engine.placement import Placement
-from redkiln.engine.settings import Sampling, Settings
+from redkiln.engine.settings import TRITON_ONLY, Sampling, Settings
 
 _SEQUENCE = 0
 
@@ -47,8 +47,11 @@ class LlamaCppBackend(Backend):
         offloaded = re.search(r"offloaded (\d+)/(\d+) layers", log.text()) if device else None
         if offloaded and offloaded[1] != offloaded[2]:
             notes.append(f"{offloaded[1]} of {offloaded[2]} layers are on the GPU.")
+        if unused := [key for key in TRITON_ONLY if getattr(settings, key) is not None]:
+            notes.append(f"Only the Triton engine takes {', '.join(unused)}.")
         effective = msgspec.structs.replace(
             settings,
+            **dict.fromkeys(TRITON_ONLY),
             engine="llamacpp",
             preset=placement.preset.name,
             context=context,

@@ -29,7 +29,7 @@ class TritonBackend(Backend):
         config, target = read_config(header), choose_target(placement.gpu)
         self._on_gpu = target.device.type == "cuda"
         choice = plan_memory(header, "triton", settings, placement, self._on_gpu)
-        context, notes, graph = choice.context, choice.notes, settings.graph and self._on_gpu
+        context, notes, graph = choice.context, choice.notes, settings.graph is not False and self._on_gpu
         if self._on_gpu and not _passed_self_check(header, placement, target, report).graph_matches and graph:
             notes, graph = (*notes, "Graphs are off: in the self-check, a replay differed from a plain step."), False
         preset = msgspec.structs.replace(placement.preset, prefill_chunk=min(placement.preset.prefill_chunk, context))
@@ -49,6 +49,7 @@ class TritonBackend(Backend):
         super().__init__(loaded, config.vocabulary)
         torch.set_num_threads(settings.threads or usable_cores())
         try:
+            torch.cuda.empty_cache()  # of the self-check's tensors, or the weights would be scattered among them
             weights = FileWeights(header, target.device)
             self._model = DenseModel(config, weights, context)
             self._prefiller = Prefiller(self._model, preset, target.run)
@@ -120,11 +121,8 @@ class TritonBackend(Backend):
 
 
 def _passed_self_check(header: Header, placement: Placement, target: Target, report: Report) -> SelfCheck:
-    cache = self_check_cache(header, placement)
-    if (result := cache.get()) is None:
+    if (result := self_check_cache(header, placement).get()) is None:
         result = run_self_check(header, placement, target, report)
-        cache.put(result)
-        torch.cuda.empty_cache()
     for check in result.failed:
         fix = "Use --set engine=llamacpp. `redkiln kernels check MODEL` runs the check again."
         raise Unsupported(f"failed its self-check: the kernel {check.kernel} {check.describe_failure()}", fix)

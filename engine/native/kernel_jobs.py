@@ -10,7 +10,7 @@ from redkiln.engine.files.synthetic import synthetic_header
 from redkiln.engine.native.compile_gate import compile_preset
 from redkiln.engine.native.device import choose_target
 from redkiln.engine.native.kernel_bench import bench_kernels
-from redkiln.engine.native.self_check import run_self_check, self_check_cache
+from redkiln.engine.native.self_check import run_self_check
 from redkiln.engine.native.support import check_supported
 from redkiln.engine.placement import adjust_preset, interpreting, place
 from redkiln.engine.settings import parse_settings
@@ -40,7 +40,6 @@ def run_kernels(job: RunKernels, send: Send) -> None:
         send(bench_kernels(header, placement.preset, target, send))
         return
     result = run_self_check(header, placement, target, send)
-    self_check_cache(header, placement).put(result)
     send(result)
 
 

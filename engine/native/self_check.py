@@ -71,7 +71,10 @@ def run_self_check(header: Header, placement: Placement, target: Target, report:
     else:
         checker.comparing = False
         graph_matches = _replay_matches(specimen) if target.device.type == "cuda" else None
-    return SelfCheck(target.label, placement.preset.name, TOLERANCE, tuple(checker.checks.values()), graph_matches)
+    result = SelfCheck(target.label, placement.preset.name, TOLERANCE, tuple(checker.checks.values()), graph_matches)
+    if not any(check.failure for check in result.kernels):  # what stopped a kernel running may be put right
+        self_check_cache(header, placement).put(result)
+    return result
 
 
 def _replay_matches(specimen: Specimen) -> bool:

@@ -139,7 +139,10 @@ class Launch:
 
     def _reason(self, laps: dict[str, Lap]) -> str:
         parts = [self._routes.reason]
-        parts += [f"{runtime.title} failed: {failure.cause.rstrip('.')}" for runtime, failure in self._failures.items()]
+        parts += [
+            f"{runtime.title} was passed over ({failure.cause.rstrip('.')})"
+            for runtime, failure in self._failures.items()
+        ]
         if len(laps) > 1:
             rates = (f"{title} {lap.decode_tps:,.0f} and {lap.prefill_tps:,.0f}" for title, lap in laps.items())
             parts.append(f"chosen by a race (decode and prefill tok/s: {', '.join(rates)})")

@@ -1,6 +1,7 @@
 """The Triton engine against the exact model. `real_kernels` runs on the GPU if there is one."""
 
 import dataclasses
+import os
 
 import numpy as np
 import pytest
@@ -113,9 +114,9 @@ def test_smollm2_on_the_twins(smollm2_yardstick):
 
 
 def test_smollm2_on_the_kernels(real_kernels, smollm2, smollm2_yardstick, tmp_path):
-    """The interpreter takes only the first layers here; all 30 need a quarter of an hour."""
+    """The interpreter takes only the first layers, unless REDKILN_TEST_ALL_LAYERS is set: all 30 need ten minutes."""
     measure = smollm2_yardstick
-    if real_kernels.type == "cpu":
+    if real_kernels.type == "cpu" and not os.environ.get("REDKILN_TEST_ALL_LAYERS"):
         measure = yardstick(first_layers(smollm2, 3, tmp_path / "cut.gguf"), measure.tokens, tmp_path)
     assert measure.error() <= measure.limit
 
