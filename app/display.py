@@ -24,7 +24,9 @@ def printable(text: str) -> str:
 
 
 def used_of(used: int | None, total: int | None) -> str:
-    return MISSING if used is None or not total else f"{used / GIB:.1f}/{total / GIB:.0f} GiB"
+    if used is None or not total:
+        return MISSING
+    return f"{used / GIB:.1f}/{total / GIB:.{0 if total > 5 * GIB else 1}f} GiB"
 
 
 def rate(tokens_per_second: float | None) -> str:
@@ -39,8 +41,8 @@ def measure(value: float | None, unit: str, digits: int = 0) -> str:
 
 def describe_plan(loaded: Loaded) -> str:
     settings, plan = loaded.settings, loaded.memory_plan
-    parts = f": weights {size(plan.weights)}, cache {size(plan.cache)}, in all {size(plan.total)}" if plan else ""
-    return f"Planned for {settings.context or 0:,} tokens and {settings.gpu_layers or 'no'} GPU layers{parts}"
+    parts = f" · plan {size(plan.total)} (cache {size(plan.cache)})" if plan else ""
+    return f"Context {settings.context or 0:,} · {settings.gpu_layers or 'no'} GPU layers{parts}"
 
 
 def describe_spill(spilled_bytes: int) -> str:

@@ -127,5 +127,5 @@ class Backend(ABC):
 def too_long(prompt_tokens: int, context: int) -> RedkilnError:
     return RedkilnError(
         f"The prompt is {prompt_tokens:,} tokens long, which leaves no room in the context of {context:,}.",
-        "Shorten it, or raise the limit with --set context=N.",
+        "Shorten it, start a new chat (earlier turns count too), or raise the limit with --set context=N.",
     )

@@ -31,7 +31,7 @@ def kernels_fingerprint() -> str:
 
 class CachedResult(Generic[Result]):
     def __init__(self, folder: str, kind: type[Result], *depends_on: object) -> None:
-        key = hashlib.sha256(msgspec.json.encode(depends_on)).hexdigest()[:24]
+        key = hashlib.sha256(ascii(depends_on).encode()).hexdigest()[:24]
         self._path = data_dir() / "cache" / folder / f"{key}.json"
         self._kind = kind
 

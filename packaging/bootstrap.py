@@ -94,10 +94,11 @@ def install(extra: str | None) -> None:
     wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + os.fsencode(ROOT)).hexdigest()
     if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:
         return
-    if not venv_runs("import pip"):
+    # An environment that still runs is kept, even one without pip: it may hold a hand-installed torch.
+    if not venv_runs("import pip") and not venv_runs("import ensurepip; ensurepip.bootstrap()"):
         say(f"making {VENV}")
         try:
-            venv.create(VENV, clear=True, with_pip=True, symlinks=not WINDOWS)
+            venv.create(VENV, clear=not venv_runs(""), with_pip=True, symlinks=not WINDOWS)
         except (OSError, subprocess.CalledProcessError, SystemExit) as error:
             sys.exit(f"redkiln: cannot make {VENV}: {error}\nOn Debian or Ubuntu, install python3-venv.")
     install_llama()

@@ -49,18 +49,11 @@ def ask(
     from redkiln.app.config import parse_assignments
 
     overrides = parse_assignments([*assignments, *(f"{key}={value}" for key, value in flags.items() if value)])
-    text = "\n\n".join(part for part in (_checked(prompt), _piped_input()) if part.strip())
+    text = "\n\n".join(part for part in (prompt, _piped_input()) if part.strip())
     if not text:
         raise RedkilnError("There is no prompt.", "Give it after the model, or pipe it in.")
     with ModelRunner(model, overrides) as runner:
-        (print_reply_json if as_json else print_reply)(Conversation(runner, _checked(system or "")).send(text))
-
-
-def _checked(argument: str) -> str:
-    try:
-        return argument.encode().decode()
-    except UnicodeError as error:
-        raise RedkilnError("The prompt holds bytes that are not text in this terminal's encoding.") from error
+        (print_reply_json if as_json else print_reply)(Conversation(runner, system).send(text))
 
 
 def _piped_input() -> str:

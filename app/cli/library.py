@@ -3,6 +3,7 @@
 import click
 
 from redkiln.app.cli.options import json_option
+from redkiln.engine.errors import RedkilnError
 
 
 @click.command()
@@ -17,11 +18,13 @@ def pull(repo: str, as_json: bool) -> None:
 
     from redkiln.app.cli.output import print_json, print_table, showing_progress
     from redkiln.app.library.obtain import obtain
-    from redkiln.app.library.store import LocalModel
+    from redkiln.app.library.store import LocalModel, list_models
     from redkiln.engine.units import size
 
     *_, model = showing_progress(obtain(repo))
     assert isinstance(model, LocalModel)
+    if model not in list_models()[0]:
+        raise RedkilnError(f"{repo} is a file, not a Hub repo.", "Use it where it is: give its path as MODEL.")
     if as_json:
         print_json(msgspec.structs.asdict(model))
     else:

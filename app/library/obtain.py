@@ -1,5 +1,6 @@
 """From what the user typed as MODEL to a file on this machine."""
 
+import os
 import shutil
 import threading
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ def find_local(spec: str) -> LocalModel | None:
     """The model if it is here, None if it can be downloaded or written, an error if it is neither."""
     if spec.lower().startswith(SYNTHETIC):
         return find_model(SYNTHETIC + ":".join(parse_shape(spec[len(SYNTHETIC) :])))
-    path = Path(spec).expanduser()
+    path = Path(os.path.expanduser(spec))  # noqa: PTH111  (Path's own raises for an unknown user)
     if not path.is_file() and (model := find_model(spec)):
         return model
     if path.exists() or _looks_like_path(spec):

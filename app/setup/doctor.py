@@ -11,7 +11,7 @@ from redkiln.engine.hardware.facts import FACTS_FILE, Facts, gather_facts
 from redkiln.engine.hardware.gpu import Gpu, GpuReading
 from redkiln.engine.hardware.health import Finding, examine
 from redkiln.engine.hardware.sensors import Sensors
-from redkiln.engine.runtimes.installed import installed_runtimes
+from redkiln.engine.runtimes.installed import damaged_runtime_records, installed_runtimes
 from redkiln.engine.runtimes.routes import drives
 from redkiln.engine.settings import Settings
 from redkiln.engine.storage import write_record
@@ -53,6 +53,9 @@ def diagnose(settings: Settings, for_report: bool = False) -> Diagnosis:
     has_gpu_llamacpp = any(one.engine == "llamacpp" and drives(one, chosen) for one in runtimes)
     facts = gather_facts(chosen, torches[0].build if torches else None, has_gpu_llamacpp)
     findings = examine(chosen, facts, {} if for_report else Sensors(chosen).holders())
+    for damage in damaged_runtime_records():
+        message = "A runtime's record cannot be read." if for_report else damage.cause
+        findings.append(Finding("damaged-runtime", message, f"{damage.fix} `redkiln setup` installs it anew."))
     titles = [f"{one.title} ({one.build} build, runtime={one.id})" for one in runtimes]
     return Diagnosis([_card(gpu, gpu is chosen) for gpu in gpus], titles, findings, facts)
 

@@ -47,10 +47,10 @@ class RuntimeOutcome(Event, frozen=True):
 
 
 class Installer:
-    def __init__(
-        self, gpu: Gpu | None, overrides: Overrides, from_source: bool = False, stop: threading.Event | None = None
-    ) -> None:
-        self._gpu, self._overrides, self._from_source, self._stop = gpu, overrides, from_source, stop
+    def __init__(self, gpu: Gpu | None, overrides: Overrides, from_source: bool = False) -> None:
+        self._gpu, self._overrides, self._from_source = gpu, overrides, from_source
+        self._stop = threading.Event()
+        self._process: psutil.Popen | None = None
         self._log = worker_log().with_name("setup.log")
 
     def install(self, runtimes: Sequence[PlannedRuntime]) -> Iterator[Event]:
@@ -136,17 +136,25 @@ class Installer:
         raise RedkilnError(cause, f"{fix} The log is {self._log}.".strip())
 
     def _wait(self, process: psutil.Popen) -> int | None:
+        self._process = process
         try:
-            while not (self._stop and self._stop.is_set()):
+            while not self._stop.is_set():
                 with suppress(psutil.TimeoutExpired):
-                    return process.wait(_POLL_S)
+                    code = process.wait(_POLL_S)
+                    if not self._stop.is_set():
+                        return code
             raise Stopped
         except BaseException:
-            with suppress(psutil.NoSuchProcess):
-                for started in (*process.children(recursive=True), process):
-                    with suppress(psutil.NoSuchProcess):
-                        started.kill()
+            self.cancel()
             raise
+
+    def cancel(self) -> None:
+        """From any thread. uv and the compilers that it started end now, even if the app is about to exit."""
+        self._stop.set()
+        with suppress(psutil.NoSuchProcess):
+            for started in (*self._process.children(recursive=True), self._process) if self._process else ():
+                with suppress(psutil.NoSuchProcess):
+                    started.kill()
 
 
 def _step_arguments(step: Step, building: bool) -> list[str]:

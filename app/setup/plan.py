@@ -67,7 +67,7 @@ def card_named(name: str) -> Gpu:
 
 
 def plan_setup(gpu: Gpu | None, system: System = THIS_SYSTEM, only: tuple[str, ...] = ()) -> SetupPlan:
-    """Runtimes named in `only` are planned even with no Radeon, if they serve any card."""
+    """Runtimes named in `only` are planned even if installed, and with no Radeon if they serve any card."""
     known = [recipe.id for recipe in recipes().runtimes]
     for unknown in set(only) - set(known):
         raise RedkilnError(f"There is no runtime {unknown!r}.", f"Use one of: {', '.join(known)}.")
@@ -78,7 +78,8 @@ def plan_setup(gpu: Gpu | None, system: System = THIS_SYSTEM, only: tuple[str, .
         if objection := _objection(recipe, gpu, system, asked_for=bool(only)):
             left_out[recipe.title] = objection
         else:
-            planned.append(_plan_runtime(recipe, gpu.gfx if gpu else None, system))
+            runtime = _plan_runtime(recipe, gpu.gfx if gpu else None, system)
+            planned.append(msgspec.structs.replace(runtime, installed=False) if only else runtime)
     return SetupPlan(gpu.name if gpu else "no GPU", gpu.gfx if gpu else None, system, tuple(planned), left_out)
 
 

@@ -74,11 +74,16 @@ class RedkilnApp(App[None]):
     def _choose_model(self) -> None:
         if self._model:
             self._open_chat(self._model)
-            return
+        else:
+            self._offer_models(take_the_only_one=True)
+
+    def _offer_models(self, take_the_only_one: bool = False) -> None:
+        if self.runner:
+            self.runner.close()
         models, problems = list_models()
         for problem in problems:
             self.notify(str(problem), severity="warning", markup=False)
-        if len(models) == 1:
+        if take_the_only_one and len(models) == 1:
             self._open_chat(models[0].name)
         else:
             self.push_screen(StartScreen(models), self._open_chat)
@@ -86,7 +91,7 @@ class RedkilnApp(App[None]):
     def _open_chat(self, model: str | None) -> None:
         assert model
         self.runner = ModelRunner(model, self._overrides, self._start_worker)
-        self.push_screen(ChatScreen(self.runner, self._system))
+        self.push_screen(ChatScreen(self.runner, self._system), lambda _: self._offer_models())
 
     def on_unmount(self) -> None:
         if self.runner:

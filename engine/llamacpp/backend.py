@@ -24,6 +24,7 @@ from redkiln.engine.memory.needs import LLAMACPP_LOGIT_ROWS
 from redkiln.engine.memory.planner import plan_memory
 from redkiln.engine.placement import Placement
 from redkiln.engine.settings import TRITON_ONLY, Sampling, Settings
+from redkiln.presets.preset import load_preset
 
 _SEQUENCE = 0
 
@@ -31,6 +32,8 @@ _SEQUENCE = 0
 class LlamaCppBackend(Backend):
     def __init__(self, header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> None:
         device, notes = _choose_device(placement.gpu, settings)
+        if device is None and settings.preset is None:  # a card's defaults do not suit the CPU
+            placement = Placement(None, load_preset("cpu"))
         if settings.flash_attention is None and placement.preset.llamacpp_flash_attention != "auto":
             settings = msgspec.structs.replace(settings, flash_attention=placement.preset.llamacpp_flash_attention)
         choice = plan_memory(header, "llamacpp", settings, placement, on_gpu=device is not None)

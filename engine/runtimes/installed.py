@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from redkiln.engine.errors import RedkilnError
 from redkiln.engine.paths import runtimes_dir
 from redkiln.engine.settings import EngineName
 from redkiln.engine.storage import read_record, write_record
@@ -45,10 +46,22 @@ def python_in(environment: Path) -> Path:
     return environment / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 
 
-def read_runtime_record(runtime_id: str) -> RuntimeRecord | None:
+def _read_record(runtime_id: str) -> RuntimeRecord | RedkilnError | None:
     path = runtimes_dir() / runtime_id / "runtime.json"
-    record = read_record(path, RuntimeRecord, _FORMAT_VERSION) if path.exists() else None
+    try:
+        record = read_record(path, RuntimeRecord, _FORMAT_VERSION) if path.exists() else None
+    except RedkilnError as damage:
+        return damage
     return record if record and python_in(path.parent / record.folder).exists() else None
+
+
+def read_runtime_record(runtime_id: str) -> RuntimeRecord | None:
+    """A damaged one counts as not installed, so that it cannot stop `doctor` and `setup`, which put it right."""
+    return record if isinstance(record := _read_record(runtime_id), RuntimeRecord) else None
+
+
+def damaged_runtime_records() -> list[RedkilnError]:
+    return [record for recipe in recipes().runtimes if isinstance(record := _read_record(recipe.id), RedkilnError)]
 
 
 def write_runtime_record(runtime_id: str, record: RuntimeRecord) -> None:

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -61,7 +60,8 @@ class Launch:
                     settings = msgspec.structs.replace(loaded.settings, runtime=runtime.id)
                     yield msgspec.structs.replace(loaded, reason=self._reason(laps), settings=settings)
                     return
-            raise list(self._failures.values())[-1]
+            # The first llama.cpp to be tried runs the most models on the most cards, so its cause says most.
+            raise self._failures[min(self._failures, key=lambda runtime: runtime.engine != "llamacpp")]
         except BaseException:
             self.close()
             raise
@@ -101,10 +101,9 @@ class Launch:
         setup = {key: value for key, value in self._overrides.items() if key not in Sampling.__struct_fields__}
         machine = gpu and (gpu.name, gpu.pci, gpu.driver), contenders, kernels_fingerprint()
         cache = CachedResult("races", dict[str, Lap], machine, self._path, file.st_size, file.st_mtime, setup)
-        if laps := cache.get():
-            return laps
-        laps, started = {}, time.monotonic()
-        for runtime in contenders:
+        # Only times are kept. A contender that failed or was left out gets another try at the next load.
+        laps, started = cache.get() or {}, time.monotonic()
+        for runtime in [contender for contender in contenders if contender.title not in laps]:
             alone = len(self._failures) == len(contenders) - 1
             if alone or (len(laps) >= 2 and time.monotonic() - started > _RACE_LIMIT_S):
                 break
@@ -115,9 +114,8 @@ class Launch:
                 except RedkilnError as failure:
                     self._failures[runtime] = failure
                     self.close()
-        if not self._failures:  # a failure may pass, so it does not settle the race
-            with suppress(OSError):
-                cache.put(laps)
+                else:
+                    cache.put(laps)
         return laps
 
     def _time_lap(self, loaded: Loaded) -> Lap:
@@ -146,4 +144,6 @@ class Launch:
         if len(laps) > 1:
             rates = (f"{title} {lap.decode_tps:,.0f} and {lap.prefill_tps:,.0f}" for title, lap in laps.items())
             parts.append(f"chosen by a race (decode and prefill tok/s: {', '.join(rates)})")
+            waiting = (one for one in self._routes.contenders if one.title not in laps and one not in self._failures)
+            parts += [f"{runtime.title} will be timed at the next load" for runtime in waiting]
         return "; ".join(filter(None, parts)) or "it is the only installed engine that can use this GPU"

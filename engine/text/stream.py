@@ -3,7 +3,13 @@
 import codecs
 from collections.abc import Collection, Sequence
 
-_REASONING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<seed:think>": "</seed:think>"}
+_REASONING_TAGS = {
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",
+    "<seed:think>": "</seed:think>",
+    "<|channel>thought": "<channel|>",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+}
 
 
 def opened_reasoning(prompt: str) -> str | None:

@@ -16,7 +16,7 @@ from redkiln.engine.events import Event
 from redkiln.engine.memory.watchdog import watch_ram
 from redkiln.engine.paths import worker_log
 from redkiln.engine.worker import messages
-from redkiln.engine.worker.messages import Cancel, Chat, Done, Failed, Job, Measure, Request, Response
+from redkiln.engine.worker.messages import Cancel, Chat, Done, Failed, Job, Measure, Request, Response, Started
 from redkiln.engine.worker.serving import LIFELINE_VARIABLE
 
 _STOP_POLL_S = 0.05
@@ -49,6 +49,7 @@ class Worker:
                 start_new_session=sys.platform != "win32",
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
+        self.pid = self._process.pid
         self._inbox: SimpleQueue[Response | None] = SimpleQueue()
         self._ended = threading.Event()
         self._out_of_ram: str | None = None
@@ -60,10 +61,6 @@ class Worker:
 
     def __exit__(self, *_exception: object) -> None:
         self.close()
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
 
     @property
     def alive(self) -> bool:
@@ -92,7 +89,10 @@ class Worker:
                 if isinstance(message, Done):
                     worker_is_idle = True
                     return
-                yield message
+                if isinstance(message, Started):
+                    self.pid = message.pid
+                else:
+                    yield message
         finally:
             if not worker_is_idle:  # what it still sends would be taken for the next job's events
                 self.close()

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Event, Finished, Fragment, Loaded, Progress
 from redkiln.engine.kernel_reports import CompiledKernel, KernelBench, SelfCheck
 from redkiln.engine.settings import Overrides, Sampling
@@ -73,6 +74,12 @@ class Cancel(_Request, frozen=True):
     """Ends the reply that is being written. It has no answer of its own."""
 
 
+class Started(Event, frozen=True):
+    """A worker's first message. On Windows the process that the client starts is only a launcher."""
+
+    pid: int
+
+
 class Done(Event, frozen=True):
     """The last message for a request that ended well."""
 
@@ -87,11 +94,15 @@ class Failed(Event, frozen=True):
 
 Job = Load | Chat | Measure | Convert | Synthesise | Verify | RunKernels | CompileKernels
 Request = Job | Cancel
-Response = Progress | Loaded | Fragment | Finished | SelfCheck | CompiledKernel | KernelBench | Done | Failed
+Response = Started | Progress | Loaded | Fragment | Finished | SelfCheck | CompiledKernel | KernelBench | Done | Failed
 
 request_decoder: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request)
 response_decoder: msgspec.json.Decoder[Response] = msgspec.json.Decoder(Response)
 
 
 def encode(message: Request | Event) -> bytes:
-    return msgspec.json.encode(message) + b"\n"
+    try:
+        return msgspec.json.encode(message) + b"\n"
+    except UnicodeEncodeError as error:
+        cause = f"{error.object[:80]!a} holds bytes that are not text in this system's encoding."
+        raise RedkilnError(cause, "Rename the file, or type the text again.") from error

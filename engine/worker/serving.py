@@ -12,7 +12,7 @@ from typing import BinaryIO, NoReturn
 from redkiln.engine.errors import RedkilnError, from_os_error
 from redkiln.engine.events import Event
 from redkiln.engine.paths import worker_log
-from redkiln.engine.worker.messages import Cancel, Done, Failed, Job, encode, request_decoder
+from redkiln.engine.worker.messages import Cancel, Done, Failed, Job, Started, encode, request_decoder
 
 Send = Callable[[Event], None]
 Handler = Callable[[Job, Send, threading.Event], None]
@@ -31,6 +31,7 @@ def serve(handle: Handler) -> NoReturn:
         responses.write(encode(event))
         responses.flush()
 
+    send(Started(os.getpid()))
     while True:
         job, cancel = jobs.get()
         try:

@@ -60,6 +60,7 @@ def test_a_missing_or_foreign_file_is_named(tmp_path, command):
         (["hi", "--set", "gpu=7"], ["gpu=7", "none"]),
         (["hi", "--set", "kv_type=q8_0", "--set", "flash_attention=off"], ["requires flash_attn"]),
         (["hi", "--set", "kv_type=q8_0", "--set", "engine=triton"], ["kv_type=q8_0", "engine=llamacpp"]),
+        (["caf\udce9"], ["not text"]),
         ([], ["no prompt"]),
     ],
 )
@@ -70,6 +71,11 @@ def test_a_bad_request_gets_a_clear_error(tiny_model, arguments, words):
 def test_a_cut_file_is_refused(tiny_model, tmp_path):
     (cut := tmp_path / "cut.gguf").write_bytes(tiny_model.read_bytes()[:-1000])
     assert_clear_error(redkiln("ask", cut, "hi"), "cut short")
+
+
+def test_odd_model_arguments(tiny_model):
+    assert_clear_error(redkiln("ask", "~nobody-here/x.gguf", "hi"), "no file")
+    assert_clear_error(redkiln("pull", tiny_model), "not a Hub repo")
 
 
 def test_no_network(no_network):

@@ -47,6 +47,11 @@ def test_each_fault_gets_its_finding_and_no_other(machine, card, facts, files, f
     assert found.id == finding and words in found.message + found.fix
 
 
+def test_a_damaged_runtime_record_is_a_finding_not_a_failure(home):
+    write_files(home, {"runtimes/vulkan/runtime.json": ""})
+    assert "damaged-runtime" in [finding.id for finding in diagnose(Settings()).findings]
+
+
 def test_no_gpu(machine):
     machine()
     assert [finding.id for finding in diagnose(Settings()).findings] == ["no-gpu"]

@@ -1,5 +1,7 @@
 import os
 import site
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from redkiln.app.setup import install
 from redkiln.app.setup.install import Installer, RuntimeOutcome
 from redkiln.app.setup.plan import card_named, plan_setup
+from redkiln.engine.errors import Stopped
 from redkiln.engine.events import Loaded
 from redkiln.engine.runtimes.installed import installed_runtimes
 from redkiln.engine.settings import Settings
@@ -80,9 +83,23 @@ def test_a_runtime_counts_only_once_verified_and_a_failure_keeps_the_working_one
         gpu.setattr(Worker, "run", lambda *_: iter([Loaded("llamacpp", "a GPU", "", Settings())]))
         assert install_from().device == install_from().device == "a GPU"
     working = installed_runtimes()[0]
-    assert environments() == [working.version] and plan_setup(None, only=("vulkan",)).pending == []
+    assert environments() == [working.version] and plan_setup(card_named("8060S")).runtimes[0].installed
 
     unreachable = install_from(os.environ["HF_ENDPOINT"])
     assert "out of reach" in unreachable.cause and "--only vulkan --from-source" in unreachable.fix
     assert install_from().device is None
     assert installed_runtimes()[0] == working and environments() == [working.version]
+
+
+def test_a_cancel_ends_uv_at_once_and_leaves_no_environment(home):
+    with socket.create_server(("127.0.0.1", 0)) as silent_index:
+        [planned] = plan_setup(None, only=("vulkan",)).runtimes
+        step = Step(planned.packages, f"http://127.0.0.1:{silent_index.getsockname()[1]}")
+        installer = Installer(None, {})
+        with ThreadPoolExecutor() as pool:
+            running = pool.submit(list, installer.install([msgspec.structs.replace(planned, steps=(step,))]))
+            silent_index.settimeout(30)
+            with silent_index.accept()[0]:
+                installer.cancel()
+                assert isinstance(running.exception(timeout=10), Stopped)
+    assert not list(home.glob("runtimes/vulkan/env-*"))

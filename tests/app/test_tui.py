@@ -51,6 +51,8 @@ async def test_a_failed_download_leaves_the_app_and_the_message(no_network):
         await send(pilot, "hello")
         assert "Cannot reach" in screen_text(app)
         assert app.screen.query_one(Prompt).text == "hello"
+        await pilot.press("ctrl+o")
+        await until(pilot, "Download the starter model")
 
 
 async def test_a_killed_worker_costs_no_turn_and_the_next_message_reloads(scripted):

@@ -58,6 +58,24 @@ def test_the_fastest_wins_and_the_result_is_kept_until_a_runtime_changes(launch)
     assert launch({VULKAN: (2000, 120), newer: (3000, 150)})[0] == "rocm"
 
 
+def test_a_failure_or_the_time_limit_costs_only_that_contender_another_try(launch, monkeypatch):
+    rates = {VULKAN: (2000, 70), ROCM: "No room.", HIP: (2000, 60)}
+    assert launch(rates)[2] == ["rocm", "vulkan", "hip", "vulkan"]
+    assert launch(rates)[2] == ["rocm", "vulkan"]
+
+    rates = {VULKAN: (2000, 70), ROCM: (2000, 60), HIP: (2000, 90)}
+    with monkeypatch.context() as slow_loads:
+        slow_loads.setattr(race, "_RACE_LIMIT_S", -1)
+        winner, reason, _ = launch(rates, context="512")
+    assert winner == "vulkan" and "HIP will be timed at the next load" in reason
+    assert launch(rates, context="512")[::2] == ("hip", ["hip"])
+
+
+def test_when_nothing_loads_the_gpu_runtimes_cause_is_the_one_shown(launch):
+    with pytest.raises(RedkilnError, match="No Vulkan driver"):
+        launch({VULKAN: "No Vulkan driver.", ROCM: "No room.", CPU: "This build cannot use the card."})
+
+
 def test_a_failed_self_check_leads_to_llamacpp_and_is_named(launch):
     winner, reason, started = launch({VULKAN: (1, 1), ROCM: "The Triton engine failed its self-check."})
     assert (winner, started) == ("vulkan", ["rocm", "vulkan"]) and "failed its self-check" in reason

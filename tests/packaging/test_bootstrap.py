@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+import venv
 from pathlib import Path
 
 import pytest
@@ -55,7 +56,10 @@ def bootstrap(root, *arguments):
 
 def test_with_no_compiler_a_prebuilt_wheel_is_installed_once(project):
     write_wheel(project / "wheels", "llama_cpp_python", "0.3.39", {"llama_cpp.py": "KIND = 'too new'"})
+    venv.create(project / ".venv")  # as uv makes them: with no pip
+    (project / ".venv/my-own-torch").touch()
     failed = bootstrap(project)
+    assert (project / ".venv/my-own-torch").exists()
     assert failed.returncode == 1 and "found no llama-cpp-python==0.3.38" in failed.stderr
     write_wheel(project / "wheels", "llama_cpp_python", "0.3.38", {"llama_cpp.py": "KIND = 'prebuilt'"})
     first, second = bootstrap(project, "ask", "a b"), bootstrap(project, "--help")

@@ -30,7 +30,8 @@ class ChatScreen(Screen[None]):
     AUTO_FOCUS = "Prompt"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "stop", "Stop", priority=True, id="stop"),
-        Binding("ctrl+n", "new_chat", "New chat", id="new_chat"),
+        Binding("ctrl+n", "new_chat", "New", id="new_chat"),
+        Binding("ctrl+o", "dismiss", "Models", id="models"),
         Binding("f2", "monitor", "Monitor", id="monitor"),
         Binding("f3", "app.doctor", "Doctor", id="doctor"),
         Binding("pageup", "page(-1)", "Scroll up", priority=True, show=False, id="page_up"),
@@ -49,14 +50,16 @@ class ChatScreen(Screen[None]):
         self._status = StatusBar(self.telemetry)
 
     def compose(self) -> ComposeResult:
-        yield from (self._transcript, self._activity, self._prompt, self._status, Footer())
+        yield from (self._transcript, self._activity, self._prompt, self._status, Footer(show_command_palette=False))
 
     def on_mount(self) -> None:
         self.call_after_refresh(self._load)
         self._watch_sensors()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return {"stop": self._engine.locked(), "new_chat": not self.replying}.get(action, True)
+        return {"stop": self._engine.locked(), "new_chat": not self.replying, "dismiss": not self._engine.locked()}.get(
+            action, True
+        )
 
     def action_stop(self) -> None:
         self._stop.set()

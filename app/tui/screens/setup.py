@@ -1,6 +1,5 @@
 """The plan for this card's runtimes, and installing them."""
 
-import threading
 from typing import ClassVar
 
 from textual import work
@@ -25,7 +24,7 @@ from redkiln.engine.settings import Overrides, parse_settings
 
 class SetupScreen(Screen[None]):
     DEFAULT_CSS = """
-    SetupScreen VerticalScroll { padding: 1 2 0 2; scrollbar-size-vertical: 1; }
+    SetupScreen VerticalScroll { height: auto; max-height: 70%; padding: 1 2 0 2; scrollbar-size-vertical: 1; }
     SetupScreen .heading { color: $primary; text-style: bold; margin-bottom: 1; }
     SetupScreen .muted { color: $text-muted; }
     SetupScreen .good { color: $text-success; margin-top: 1; }
@@ -40,7 +39,7 @@ class SetupScreen(Screen[None]):
         self._overrides = overrides
         self._page, self._choices, self._activity = VerticalScroll(), OptionList(), Activity()
         self._pending: list[PlannedRuntime] = []
-        self._stop: threading.Event | None = None
+        self._installer: Installer | None = None
 
     def compose(self) -> ComposeResult:
         yield from (self._page, self._activity, self._choices, Footer())
@@ -63,12 +62,12 @@ class SetupScreen(Screen[None]):
         self._offer()
 
     def on_unmount(self) -> None:
-        if self._stop:
-            self._stop.set()
+        if self._installer:
+            self._installer.cancel()
 
     def action_leave(self) -> None:
-        if self._stop:
-            self._stop.set()
+        if self._installer:
+            self._installer.cancel()
         else:
             self.dismiss()
 
@@ -91,9 +90,9 @@ class SetupScreen(Screen[None]):
 
     @work
     async def _install(self, runtimes: list[PlannedRuntime]) -> None:
-        self._stop, self._choices.display = threading.Event(), False
+        self._installer, self._choices.display = Installer(self._gpu, self._overrides), False
         try:
-            async for batch in in_batches(Installer(self._gpu, self._overrides, stop=self._stop).install(runtimes)):
+            async for batch in in_batches(self._installer.install(runtimes)):
                 self._activity.show(batch[-1] if isinstance(batch[-1], Progress) else None)
                 for outcome in (event for event in batch if isinstance(event, RuntimeOutcome)):
                     self._write(outcome.describe(), "good" if outcome.device else "bad")
@@ -101,6 +100,6 @@ class SetupScreen(Screen[None]):
                     self._page.scroll_end(animate=False)
         except (Stopped, RedkilnError) as error:
             self._write(str(error) or "Stopped. What worked before still does.", "bad")
-        self._stop = None
+        self._installer = None
         self._activity.show(None)
         self._offer()

@@ -30,6 +30,7 @@ class _Meter(Horizontal):
 class RateMeter(_Meter):
     DEFAULT_CSS = """
     RateMeter { height: 2; }
+    RateMeter:first-child { margin-bottom: 1; }
     RateMeter Label { margin-top: 1; }
     RateMeter Sparkline { height: 2; }
     """
