@@ -82,7 +82,7 @@ def main():
     list(obtain(MODEL))
     for name, text, arguments in (
         ("--help", b"Commands:", ["--help"]),
-        ("first paint", b"Type a message", ["chat", MODEL]),
+        ("first paint", b"tok/s", ["chat", MODEL]),
     ):
         print(f"{name}: {statistics.median(seconds_until(text, *arguments) for _ in range(5)):.2f} s")
     bare, (drawn, delays) = bare_client_tokens(), asyncio.run(tui_tokens_and_key_delays())
