@@ -52,6 +52,10 @@ class Loaded(Event, frozen=True):
     memory_plan: MemoryPlan | None = None
 
 
+class PromptRead(Event, frozen=True):
+    prefill_tps: float
+
+
 class Fragment(Event, frozen=True):
     """What one step added to the reply. Both texts are empty while a character or a tag is incomplete."""
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from threading import Event
 
 from redkiln.engine.backend import Backend, too_long
-from redkiln.engine.events import Finished, Fragment, Progress, StopReason
+from redkiln.engine.events import Finished, Fragment, Progress, PromptRead, StopReason
 from redkiln.engine.settings import Sampling
 from redkiln.engine.text.prompt import Prompt
 from redkiln.engine.text.stream import ReplyStream
@@ -46,7 +46,7 @@ def stream_reply(
     sampling: Sampling,
     cancel: Event,
     ignore_end_of_turn: bool = False,
-) -> Iterator[Progress | Fragment | Finished]:
+) -> Iterator[Progress | PromptRead | Fragment | Finished]:
     token_ids = prompt.token_ids
     if len(token_ids) >= backend.context:
         raise too_long(len(token_ids), backend.context)
@@ -67,6 +67,7 @@ def stream_reply(
             return
         yield Progress(_READING, done, len(unread), "tokens")
 
+    yield PromptRead(meter.prefill_tps or 0.0)
     text = ReplyStream(sampling.stop, prompt.reasoning_end)
     reason: StopReason | None = None
     with closing(backend.generate(sampling)) as steps:

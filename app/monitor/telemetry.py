@@ -4,7 +4,7 @@ from collections import deque
 
 from redkiln.app.chat.runner import ModelRunner
 from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Event, Finished, Fragment, MemoryPlan
+from redkiln.engine.events import Event, Finished, Fragment, MemoryPlan, PromptRead
 from redkiln.engine.hardware.detection import detect_gpus, select_gpu
 from redkiln.engine.hardware.sensors import Reading, Sensors
 
@@ -26,10 +26,11 @@ class Telemetry:
     def note(self, event: Event) -> None:
         if isinstance(event, Fragment):
             self.decode_tps, self._decoding = event.decode_tps or self.decode_tps, event.decode_tps is not None
+        elif isinstance(event, PromptRead):
+            self.prefill_history.append(event.prefill_tps)
         elif isinstance(event, Finished):
             self.note_idle()
-            for history, rate in ((self.decode_history, event.decode_tps), (self.prefill_history, event.prefill_tps)):
-                history.extend([rate] if rate else [])
+            self.decode_history.extend([event.decode_tps] if event.decode_tps else [])
 
     def note_idle(self) -> None:
         self._decoding = False

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Event, Finished, Fragment, Loaded, Progress
+from redkiln.engine.events import Event, Finished, Fragment, Loaded, Progress, PromptRead
 from redkiln.engine.kernel_reports import CompiledKernel, KernelBench, SelfCheck
 from redkiln.engine.settings import Overrides, Sampling
 from redkiln.engine.text.turns import Turn
@@ -94,7 +94,19 @@ class Failed(Event, frozen=True):
 
 Job = Load | Chat | Measure | Convert | Synthesise | Verify | RunKernels | CompileKernels
 Request = Job | Cancel
-Response = Started | Progress | Loaded | Fragment | Finished | SelfCheck | CompiledKernel | KernelBench | Done | Failed
+Response = (
+    Started
+    | Progress
+    | Loaded
+    | PromptRead
+    | Fragment
+    | Finished
+    | SelfCheck
+    | CompiledKernel
+    | KernelBench
+    | Done
+    | Failed
+)
 
 request_decoder: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request)
 response_decoder: msgspec.json.Decoder[Response] = msgspec.json.Decoder(Response)

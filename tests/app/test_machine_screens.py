@@ -38,7 +38,7 @@ async def test_the_monitor_is_live_while_a_reply_streams_and_warns_of_a_spill(ma
         assert all(
             part in text for part in ("RX 7900 XTX · gfx1100", "6.0/24 GiB", "42%", "250 W", "61 °C", "2,400 MHz")
         )
-        assert "Memory   n/a" in text and "spilled" not in text
+        assert "Memory   n/a" in text and "1,234 tok/s" in text and "spilled" not in text
         write_files(device, {"mem_info_vram_used": 3 * GIB, "mem_info_gtt_used": 2 * GIB})
         await until(pilot, "2.0 GiB of the model has spilled")
         write_files(device, {"power/runtime_status": "suspended"})

@@ -5,7 +5,7 @@ import sys
 import time
 
 from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Finished, Fragment, Loaded, MemoryPlan, Progress
+from redkiln.engine.events import Finished, Fragment, Loaded, MemoryPlan, Progress, PromptRead
 from redkiln.engine.settings import Settings
 from redkiln.engine.worker.client import Worker
 from redkiln.engine.worker.messages import Load
@@ -38,6 +38,7 @@ def _handle(job, send, cancel):
         raise ValueError(steps["crash"])
     pieces = [("", text) for text in steps.get("reasoning", [])]
     pieces += [(text, "") for text in steps.get("pieces", [])] * steps.get("repeat", 1)
+    send(PromptRead(1234.0))
     started, rate, count = time.perf_counter(), steps.get("rate", 1000), 0
     for answer, reasoning in pieces:
         if cancel.is_set():
