@@ -32,11 +32,11 @@ def _bits(format_name: str) -> int:
 
 @jit
 def fetch(matrix: Record, index: Block) -> Record:
-    """The groups' entries of each plane, undecoded. A plane that the format lacks repeats another."""
+    """The groups' entries of each plane, undecoded. A plane that the format lacks repeats `scales`."""
     BITS: tl.constexpr = _bits(matrix.FORMAT)
     words = index[:, None] * 4 + tl.arange(0, 4)[None, :]
     codes, scales = tl.load(matrix.codes + words), tl.load(matrix.scales + index)
-    extra = codes if BITS == 4 else tl.load(matrix.extra + (words if BITS == 8 else index))
+    extra = scales if BITS == 4 else tl.load(matrix.extra + (words if BITS == 8 else index))
     blocks = scales if matrix.blocks is None else tl.load(matrix.blocks + (index >> 3))
     return codes, extra, scales, blocks
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import target_info
 
-from redkiln.kernels.launch import Block, compile_time, jit
+from redkiln.kernels.launch import Block, Record, compile_time, jit
 
 
 @compile_time
@@ -51,14 +51,39 @@ def dot4(a: Block, b: Block, total: Block) -> Block:
     return total
 
 
-@jit
-def keep_loads_ahead() -> None:
-    """Stop the compiler from moving the loads above this line down to where they are used.
+@compile_time
+def _one_output_from(inputs: int) -> str:
+    return "=v" + ",v" * inputs
 
-    NVIDIA's does that to save registers, and then waits for each in turn. AMD's groups loads by itself.
+
+@jit
+def keep_loads_ahead(loaded: Record) -> Block:
+    """Have all of `loaded` in flight together. Pass each through `after_loads`, with the result, before using it.
+
+    Both vendors' compilers move a load down to its use, to save registers, and then wait for each in turn.
+    NVIDIA's stops at a barrier. AMD's moves a read-only load across anything but a use of its value.
     """
+    gate = 0
     if _vendor() == "cuda":
         tl.inline_asm_elementwise("bar.warp.sync -1; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
+    elif _vendor() == "hip" and len(loaded) > 0:
+        words: Record = ()
+        for index in tl.static_range(len(loaded)):
+            if len(loaded[index].shape) == 1:
+                words += (loaded[index],)
+            else:  # four words come in one load, so the first stands for all
+                words += (tl.split(tl.split(tl.reshape(loaded[index], (loaded[index].shape[0], 2, 2)))[0])[0],)
+        # These hold no instruction, so no wait state can be lost.
+        gate = tl.inline_asm_elementwise("", _one_output_from(len(words)), words, tl.int32, True, 1)
+    return gate
+
+
+@jit
+def after_loads(loaded: Block, gate: Block) -> Block:
+    if _vendor() == "hip":
+        gate = gate if len(loaded.shape) == 1 else gate[:, None]
+        loaded = tl.inline_asm_elementwise("", "=v,0,v", [loaded, gate], loaded.dtype, True, 1)
+    return loaded
 
 
 @jit

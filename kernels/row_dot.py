@@ -12,7 +12,7 @@ import triton.language as tl
 from redkiln.kernels.decoders import decode_codes, decode_scales, fetch, has_offset, is_float, scales_halves_apart
 from redkiln.kernels.launch import GROUP, Block, Record, Scalar, ceil_div, jit, padded
 from redkiln.kernels.matrix import Matrix
-from redkiln.kernels.primitives import clamped, dot4, keep_loads_ahead, log2_up, threads
+from redkiln.kernels.primitives import after_loads, clamped, dot4, keep_loads_ahead, log2_up, threads
 from redkiln.presets.preset import MatvecTile
 
 _CHANNEL_STRIDE = 4096
@@ -85,8 +85,25 @@ def _fetch_rows(
 
 
 @jit
+def _quantised_planes(fetched: Record, FORMAT: tl.constexpr) -> Record:
+    planes: Record = ()
+    if not is_float(FORMAT):
+        for part in tl.static_range(len(fetched)):
+            for row in tl.static_range(len(fetched[part])):
+                planes += fetched[part][row]
+    return planes
+
+
+@jit
 def _accumulate(
-    totals: Record, fetched: Record, x: Record, units: Block, walk: Record, FORMAT: tl.constexpr, UNITS: tl.constexpr
+    totals: Record,
+    fetched: Record,
+    gate: Block,
+    x: Record,
+    units: Block,
+    walk: Record,
+    FORMAT: tl.constexpr,
+    UNITS: tl.constexpr,
 ) -> Record:
     live = units < UNITS if UNITS % (walk.GROUPS * walk.UNROLL) != 0 else None
     units = clamped(units, UNITS, walk.GROUPS * walk.UNROLL)
@@ -100,7 +117,10 @@ def _accumulate(
     updated: Record = ()
     for row in tl.static_range(len(fetched)):
         if not is_float(FORMAT):
-            codes, scales = decode_codes(fetched[row], FORMAT), decode_scales(fetched[row], FORMAT)
+            planes: Record = ()
+            for plane in tl.static_range(len(fetched[row])):
+                planes += (after_loads(fetched[row][plane], gate),)
+            codes, scales = decode_codes(planes, FORMAT), decode_scales(planes, FORMAT)
         for token in tl.static_range(walk.TOKENS):
             if is_float(FORMAT):
                 product = tl.sum(fetched[row].to(tl.float32) * inputs[token], 1)
@@ -131,9 +151,9 @@ def dot_rows(matrix: Record, x: Record, first_row: Scalar, walk: Record) -> Reco
         fetched: Record = ()
         for part in tl.static_range(walk.UNROLL):
             fetched += (_fetch_rows(matrix, rows, units + part * walk.GROUPS, walk, ROWS_EACH, UNITS),)
-        keep_loads_ahead()
+        gate = keep_loads_ahead(_quantised_planes(fetched, matrix.FORMAT))
         for part in tl.static_range(walk.UNROLL):
-            totals = _accumulate(totals, fetched[part], x, units + part * walk.GROUPS, walk, matrix.FORMAT, UNITS)
+            totals = _accumulate(totals, fetched[part], gate, x, units + part * walk.GROUPS, walk, matrix.FORMAT, UNITS)
     return totals
 
 

@@ -9,7 +9,7 @@ from support.commands import redkiln, redkiln_json
 TARGETS = {"gfx1100", "gfx1151", "gfx1200", "gfx1201", "gfx950"}
 KERNELS = {"project", "gate_up", "add_residual", "quantise", "dequantise", "gemm", "prepare_rows", "rope_cache"}
 KERNELS |= {"split_attention", "merge_splits", "prefill_attention", "penalise", "draw"}
-LOADS_IN_FLIGHT = """
+LOADS_IN_FLIGHT = r"""
 import re, torch
 from redkiln.engine.placement import adjust_preset
 from redkiln.engine.settings import Settings
@@ -24,8 +24,13 @@ for wide in (False, True):
     arguments = (empty_matrix("Q4_K", 2048, 16384, "meta"),), empty_activation(1, 16384, "meta"), 1e-6, tile
     with compiling_for("gfx1151") as compiled:
         project.kernel(torch.empty((1, 2048), device="meta"), *arguments)
-    # A wait for "at most N loads outstanding" shows that more than N were.
-    print(1 + max(map(int, re.findall(r"vmcnt\\((\\d+)\\)", compiled[0].asm["amdgcn"]))))
+    # Up to the last dot product, follow the count of outstanding loads: a wait lowers it to its argument.
+    outstanding = most = 0
+    loop = compiled[0].asm["amdgcn"].rpartition("v_dot4")[0]
+    for event in re.findall(r"(?:buffer|global)_load|vmcnt\((\d+)\)", loop):
+        outstanding = min(outstanding, int(event)) if event else outstanding + 1
+        most = max(most, outstanding)
+    print(most)
 """
 
 
