@@ -11,7 +11,7 @@ from redkiln.engine.events import Event, Loaded, Progress
 from redkiln.engine.runtimes.race import Launch, WorkerStarter
 from redkiln.engine.runtimes.routes import start_worker
 from redkiln.engine.settings import Overrides, Settings, parse_settings
-from redkiln.engine.worker.messages import Chat, Measure
+from redkiln.engine.worker.messages import Chat, Measure, Probe
 
 
 class ModelRunner:
@@ -61,7 +61,7 @@ class ModelRunner:
                 self.loaded = event
             yield event
 
-    def run(self, job: Chat | Measure, stop: threading.Event | None = None) -> Iterator[Event]:
+    def run(self, job: Chat | Measure | Probe, stop: threading.Event | None = None) -> Iterator[Event]:
         assert self._launch and self._launch.worker, "load() comes first"
         return self._launch.worker.run(job, stop)
 

@@ -2,7 +2,7 @@
 
 import click
 
-from redkiln.app.cli import chat, kernels, library, machine, rates
+from redkiln.app.cli import chat, kernels, library, machine, rates, tuning
 from redkiln.app.cli.options import CommandGroup, settings_option
 
 
@@ -29,6 +29,7 @@ for command in (
     machine.doctor,
     machine.setup,
     kernels.kernels,
+    tuning.grade,
     rates.versus,
 ):
     main.add_command(command)

@@ -19,6 +19,7 @@ from redkiln.engine.files.synthetic import write_synthetic
 from redkiln.engine.llamacpp.library import log
 from redkiln.engine.llamacpp.quantise import quantise_file
 from redkiln.engine.opening import open_backend
+from redkiln.engine.probe import run_probe
 from redkiln.engine.reply import stream_reply
 from redkiln.engine.runtimes.verify import verify_runtime
 from redkiln.engine.text.prompt import Prompt, PromptBuilder
@@ -31,6 +32,7 @@ from redkiln.engine.worker.messages import (
     Job,
     Load,
     Measure,
+    Probe,
     RunKernels,
     Synthesise,
     Verify,
@@ -61,6 +63,9 @@ class Jobs:
                 self._load(job, send)
             case Chat() | Measure():
                 self._reply(job, send, cancel)
+            case Probe():
+                assert self._model, "no model is loaded"
+                send(run_probe(self._model.backend, self._model.tokenizer, job.passages, Path(job.target), send))
             case Convert():
                 _convert(job, send)
             case Synthesise():

@@ -7,6 +7,7 @@ import msgspec
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Event, Finished, Fragment, Loaded, Progress, PromptRead
 from redkiln.engine.kernel_reports import CompiledKernel, KernelBench, SelfCheck
+from redkiln.engine.passages import Passage, Probed
 from redkiln.engine.settings import Overrides, Sampling
 from redkiln.engine.text.turns import Turn
 
@@ -32,6 +33,11 @@ class Measure(_Request, frozen=True):
     sampling: Sampling
     bare: bool = False
     """Feed given tokens instead of sampling them."""
+
+
+class Probe(_Request, frozen=True):
+    passages: tuple[Passage, ...]
+    target: str
 
 
 class Convert(_Request, frozen=True):
@@ -92,7 +98,7 @@ class Failed(Event, frozen=True):
     fatal: bool = False
 
 
-Job = Load | Chat | Measure | Convert | Synthesise | Verify | RunKernels | CompileKernels
+Job = Load | Chat | Measure | Probe | Convert | Synthesise | Verify | RunKernels | CompileKernels
 Request = Job | Cancel
 Response = (
     Started
@@ -101,6 +107,7 @@ Response = (
     | PromptRead
     | Fragment
     | Finished
+    | Probed
     | SelfCheck
     | CompiledKernel
     | KernelBench

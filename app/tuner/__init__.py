@@ -1,0 +1,1 @@
+"""Judging a switch before it is adopted."""

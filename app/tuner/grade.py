@@ -1,0 +1,221 @@
+"""Grade a switch's accuracy, off against on: distribution, floor, answers, and an outside reference."""
+
+import math
+import tempfile
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from importlib.resources import files
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+from msgspec.structs import replace
+
+from redkiln.app.chat.runner import ModelRunner
+from redkiln.app.config import layered_overrides
+from redkiln.app.library.obtain import obtain
+from redkiln.app.library.store import LocalModel, spellings
+from redkiln.app.tuner.arm import Arm
+from redkiln.app.tuner.battery import battery
+from redkiln.app.tuner.distribution import Distance, distance
+from redkiln.app.tuner.filler import filler_sentences
+from redkiln.app.tuner.verdict import Grade, Passes, compare_answers, floor_is_high, judge
+from redkiln.engine.cache import CachedResult, kernels_fingerprint
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.events import Event, Loaded, Progress
+from redkiln.engine.files.header import read_header
+from redkiln.engine.passages import Passage, Probed
+from redkiln.engine.paths import data_dir
+from redkiln.engine.placement import place
+from redkiln.engine.runtimes.installed import installed_runtimes
+from redkiln.engine.runtimes.race import WorkerStarter
+from redkiln.engine.runtimes.routes import start_worker
+from redkiln.engine.settings import Overrides, Sampling, parse_settings
+
+_REFERENCE = {"engine": "llamacpp", "runtime": "app", "gpu": "none", "kv_type": "f16", "flash_attention": "auto"}
+_REFERENCE_LIMIT_S = 120.0
+_PAST_THE_CHUNK = 256
+_LENGTHENING = 2
+_HAYSTACK_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class Effort:
+    steps: int = 72
+    """Decode steps in each of the three texts."""
+    long_prompt: int = 1024
+    cases_each: int = 4
+    seeds: int = 5
+    """Answers to each question; 0 leaves the questions out."""
+    patience_s: float = 300.0
+
+
+@dataclass(frozen=True)
+class _Baseline:
+    loaded: Loaded
+    passages: list[Passage]
+    probed: Probed
+    floor: Distance
+    passes: Passes
+    reference_kl: float | None
+    notes: tuple[str, ...]
+
+
+class Grader:
+    """Measures the user's current settings once, then grades any number of switches against them."""
+
+    def __init__(self, model: LocalModel, effort: Effort | None = None, start: WorkerStarter = start_worker) -> None:
+        self._model, self._effort, self._start = model, effort or Effort(), start
+        self._current = layered_overrides(spellings(model.name), {})
+        self._baselines: dict[int, _Baseline] = {}
+        # Not the system's temporary folder, which may be in RAM: logits are a megabyte a position.
+        data_dir().mkdir(parents=True, exist_ok=True)
+        self._scratch = tempfile.TemporaryDirectory(prefix="grade-", dir=data_dir(), ignore_cleanup_errors=True)
+        self._files = (Path(self._scratch.name) / f"{number}.npy" for number in count())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._scratch.cleanup()
+
+    def grade(self, switch: Overrides) -> Generator[Progress, None, Grade]:
+        """A switch that cannot be loaded is an error. One that crashes, hangs or gives NaN once loaded is degraded."""
+        if sampling := sorted(switch.keys() & set(Sampling.__struct_fields__)):
+            raise RedkilnError(
+                f"{sampling[0]} changes how a reply is drawn, not what the model computes, so it has no grade."
+            )
+        long_prompt = self._long_prompt(switch)
+        if long_prompt not in self._baselines:
+            self._baselines[long_prompt] = yield from self._measure_baseline(long_prompt)
+        off = self._baselines[long_prompt]
+        elsewhere = dict.fromkeys(("engine", "runtime"), "auto") if switch.keys() & {"engine", "runtime", "gpu"} else {}
+        with self._arm("On", _pinned(off.loaded) | elsewhere | switch) as arm:
+            loaded = yield from arm.load()
+            if (loaded.settings.context or 0) < long_prompt:
+                raise RedkilnError(f"The grade needs a context of at least {long_prompt:,} tokens.")
+            try:
+                change = distance(off.probed, (yield from arm.probe(off.passages, next(self._files))))
+                passes = (yield from self._answers(arm, long_prompt, off.probed)) if change.is_finite else None
+            except RedkilnError as failure:
+                return Grade(verdict="degraded", reason=f"With it on, the run failed. {failure.cause}")
+        grade = judge(change, off.floor, compare_answers(off.passes, passes) if passes else None, off.reference_kl)
+        no_op = (
+            ("The settings that took effect are the same off and on.",)
+            if loaded.settings == off.loaded.settings
+            else ()
+        )
+        return replace(grade, notes=(*no_op, *off.notes, *grade.notes))
+
+    def _arm(self, title: str, overrides: Overrides) -> Arm:
+        return Arm(
+            title, ModelRunner(self._model.path, self._current | overrides, self._start), self._effort.patience_s
+        )
+
+    def _answers(self, arm: Arm, long_prompt: int, probed: Probed) -> Generator[Progress, None, Passes]:
+        tokens_per_sentence = probed.padding_tokens / _padding_sentences(long_prompt)
+        cases = battery(self._effort.cases_each, int(_HAYSTACK_SHARE * long_prompt / tokens_per_sentence))
+        return arm.answer(cases if self._effort.seeds else [], self._effort.seeds)
+
+    def _long_prompt(self, switch: Overrides) -> int:
+        """Longer than a chunk in either arm, or a switch of the chunk size would never be reached."""
+        chunks = []
+        for settings in (parse_settings(self._current), parse_settings(self._current, switch)):
+            preset = place(settings).preset
+            chunks += (
+                [settings.prefill_chunk]
+                if settings.prefill_chunk
+                else [preset.prefill_chunk, preset.llamacpp_prefill_chunk]
+            )
+        return max(self._effort.long_prompt, max(chunks) + _PAST_THE_CHUNK)
+
+    def _measure_baseline(self, long_prompt: int) -> Generator[Progress, None, _Baseline]:
+        context = 2 * long_prompt
+        if (trained := read_header(Path(self._model.path)).hyperparameter("context_length", context)) < long_prompt:
+            raise RedkilnError(f"The grade needs a prompt of {long_prompt:,} tokens, and the model takes {trained:,}.")
+        for lengthening in (1, _LENGTHENING):
+            passages = _passages(self._effort.steps * lengthening, long_prompt)
+            with self._arm("Off", {"context": context}) as arm:
+                loaded = yield from arm.load()
+                probed = yield from arm.probe(passages, next(self._files))
+                if lengthening == 1:
+                    passes = yield from self._answers(arm, long_prompt, probed)
+            floors = []
+            for title, change in (("Off again", {}), ("Other rounding", _other_rounding(loaded))):
+                with self._arm(title, _pinned(loaded) | change) as arm:
+                    yield from arm.load()
+                    floors.append(distance(probed, (yield from arm.probe(passages, next(self._files)))))
+            floor = max(floors, key=lambda floor: floor.mean)
+            if not floor.is_finite:
+                raise RedkilnError("With the current settings, the model's output is not a number.", "Check the file.")
+            if not floor_is_high(floor):
+                break
+        reference_kl, notes = yield from self._check_against_cpu(loaded, passages[0], probed)
+        return _Baseline(loaded, passages, probed, floor, passes, reference_kl, notes)
+
+    def _check_against_cpu(
+        self, loaded: Loaded, passage: Passage, probed: Probed
+    ) -> Generator[Progress, None, tuple[float | None, tuple[str, ...]]]:
+        """Off and on can both be wrong."""
+        file, gpu = Path(self._model.path).stat(), place(loaded.settings).gpu
+        machine = gpu and gpu.driver, loaded.device, installed_runtimes(), kernels_fingerprint()
+        cache = CachedResult("references", float, self._model.path, file.st_mtime, machine, loaded.settings, passage)
+        if (divergence := cache.get()) is not None:
+            return divergence, ()
+        deadline = time.monotonic() + _REFERENCE_LIMIT_S
+        try:
+            with self._arm("CPU reference", _REFERENCE | {"context": loaded.settings.context}) as arm:
+                yield from arm.load()
+                reference = yield from _until(deadline, arm.probe([passage], next(self._files)))
+        except RedkilnError as failure:
+            return None, (f"The check against llama.cpp on the CPU was skipped. {failure.cause}",)
+        if math.isfinite(divergence := distance(reference, probed).mean):
+            cache.put(divergence)
+        return divergence, ()
+
+
+def grade_switch(spec: str, switch: Overrides) -> Iterator[Event]:
+    """Yield progress, and at last the `Grade`."""
+    for event in obtain(spec):
+        yield event
+    assert isinstance(event, LocalModel)
+    with Grader(event) as grader:
+        yield (yield from grader.grade(switch))
+
+
+def _until(deadline: float, probing: Generator[Progress, None, Probed]) -> Generator[Progress, None, Probed]:
+    while time.monotonic() < deadline:
+        try:
+            yield next(probing)
+        except StopIteration as end:
+            probed: Probed = end.value
+            return probed
+    raise RedkilnError(f"It took over {_REFERENCE_LIMIT_S:.0f} s.")
+
+
+def _pinned(loaded: Loaded) -> Overrides:
+    """What a load chose by itself, so that the arms differ in the switch alone."""
+    return {"engine": loaded.engine, "runtime": loaded.settings.runtime, "context": loaded.settings.context}
+
+
+def _other_rounding(loaded: Loaded) -> Overrides:
+    settings = loaded.settings
+    if loaded.engine == "triton":
+        return {"prefill_gemm": "triton" if settings.prefill_gemm == "vendor" else "vendor", "prefill_chunk": 100}
+    # A quantised cache works only with flash attention.
+    return {"prefill_chunk": 100} | (
+        {} if settings.kv_type.startswith("q") else {"flash_attention": not settings.flash_attention}
+    )
+
+
+def _padding_sentences(long_prompt: int) -> int:
+    return long_prompt // 12
+
+
+def _passages(steps: int, long_prompt: int) -> list[Passage]:
+    chat, code, prose = (
+        files(__package__).joinpath("texts", f"{name}.txt").read_text("utf-8") for name in ("chat", "code", "prose")
+    )
+    padding = " ".join(filler_sentences(_padding_sentences(long_prompt), seed=0))
+    return [Passage(chat, steps), Passage(code, steps), Passage(f"\n\n{prose}", steps, padding, long_prompt)]

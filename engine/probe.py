@@ -1,0 +1,59 @@
+"""Feed a model a given text, and keep its logits along each path that a setting could bend."""
+
+from pathlib import Path
+
+import numpy as np
+
+from redkiln.engine.backend import Backend, Logits
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.events import Progress, Report
+from redkiln.engine.passages import Passage, Phase, Probed
+from redkiln.engine.text.tokenizer import Tokenizer
+
+_SCORED_PROMPT_TOKENS = 16
+_SECOND_TURN_TOKENS = 24
+
+
+def run_probe(
+    backend: Backend, tokenizer: Tokenizer, passages: tuple[Passage, ...], path: Path, report: Report
+) -> Probed:
+    """Rows go straight to disk, so memory stays small at any vocabulary."""
+    total = sum(_SCORED_PROMPT_TOKENS + passage.steps for passage in passages)
+    rows = np.lib.format.open_memmap(path, "w+", np.float32, (total, backend.vocabulary_size))
+    phases: list[Phase] = []
+
+    def read(tokens: list[int]) -> None:
+        for _ in backend.read(tokens):
+            report(Progress("Probing", len(phases), total))
+
+    def keep(logits: Logits, phase: Phase) -> None:
+        rows[len(phases)] = logits
+        phases.append(phase)
+        report(Progress("Probing", len(phases), total))
+
+    for passage in passages:
+        tokens = _tokens(tokenizer, passage)
+        later = passage.steps // 3
+        second_turn_end = len(tokens) - later
+        decode_end = second_turn_end - _SECOND_TURN_TOKENS
+        prompt_end = decode_end - (passage.steps - later)
+        if prompt_end <= _SCORED_PROMPT_TOKENS:
+            raise RedkilnError("A probe text is too short for this model's vocabulary.")
+        backend.reset()
+        read(tokens[: prompt_end - _SCORED_PROMPT_TOKENS])
+        for logits in backend.score(tokens[prompt_end - _SCORED_PROMPT_TOKENS : prompt_end]):
+            keep(logits, "long prompt" if passage.padding else "prefill")
+        for token in tokens[prompt_end:decode_end]:
+            keep(backend.step(token), "long prompt" if passage.padding else "decode")
+        # As in a chat, where a new turn parts from the cache a little before its end.
+        read(tokens[backend.rewind(decode_end - 2) : second_turn_end])
+        for token in tokens[second_turn_end:]:
+            keep(backend.step(token), "second turn")
+    rows.flush()
+    backend.reset()
+    return Probed(str(path), tuple(phases), sum(len(tokenizer.encode(passage.padding)) for passage in passages))
+
+
+def _tokens(tokenizer: Tokenizer, passage: Passage) -> list[int]:
+    start, text = [tokenizer.bos] if tokenizer.adds_bos else [], tokenizer.encode(passage.text)
+    return start + tokenizer.encode(passage.padding)[: max(passage.padded_tokens - len(text) - len(start), 0)] + text
