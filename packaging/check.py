@@ -30,7 +30,7 @@ def main(pytest_arguments: list[str]) -> int:
             ["-c", "from importlinter.cli import lint_imports_command as run; run()"],
             {"PYTHONPATH": mirror},
         ),
-        "pytest": (["-m", "pytest", *(pytest_arguments or ["-q", "--numprocesses", "2"])], {}),
+        "pytest": (["-m", "pytest", *(pytest_arguments or ["-q", "--numprocesses", "2", "--dist", "worksteal"])], {}),
     }
     failed = []
     for name, (arguments, variables) in checks.items():
