@@ -6,8 +6,8 @@ from typing import Any
 
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.paths import config_file
-from redkiln.engine.settings import Overrides, parse_settings
-from redkiln.engine.storage import check_version
+from redkiln.engine.settings import Overrides, Settings, flattened, parse_settings
+from redkiln.engine.storage import check_version, read_text
 
 _FORMAT_VERSION = 1
 
@@ -33,14 +33,19 @@ def layered_overrides(model_names: Iterable[str], command_line: Mapping[str, Any
     return overrides | dict(command_line)
 
 
+def machine_settings(command_line: Mapping[str, Any]) -> Settings:
+    """For a job that concerns no model."""
+    return parse_settings(layered_overrides([], command_line))
+
+
 def _read_config() -> tuple[Overrides, dict[str, Overrides]]:
     path = config_file()
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(read_text(path))
     except FileNotFoundError:
         return {}, {}
     except ValueError as error:
-        raise RedkilnError(f"{path} is not valid UTF-8 TOML: {error}.") from error
+        raise RedkilnError(f"{path} is not valid TOML: {error}.") from error
     version, models = table.pop("format_version", _FORMAT_VERSION), table.pop("models", {})
     if not isinstance(version, int):
         raise RedkilnError(f"In {path}, format_version must be a whole number.")
@@ -51,4 +56,4 @@ def _read_config() -> tuple[Overrides, dict[str, Overrides]]:
         parse_settings(table, *models.values())
     except RedkilnError as error:
         raise RedkilnError(f"In {path}: {error.cause}", error.fix) from error
-    return table, {name.lower(): entry for name, entry in models.items()}
+    return flattened(table), {name.lower(): flattened(entry) for name, entry in models.items()}

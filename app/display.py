@@ -1,9 +1,12 @@
 """Figures and foreign text, as both views show them."""
 
+from collections.abc import Sequence
+
 from redkiln.engine.events import Finished, Loaded, Progress
 from redkiln.engine.units import GIB, MISSING, size
 
-ENGINE_TITLES = {"llamacpp": "llama.cpp", "triton": "Triton"}
+NOT_RECORDED = "not recorded"
+ENGINE_TITLES: dict[str, str] = {"llamacpp": "llama.cpp", "triton": "Triton"}
 _STOP_WORDS = {
     "end_of_turn": "",
     "stop_string": "stop string",
@@ -23,6 +26,13 @@ def printable(text: str) -> str:
     return text.replace("\r\n", "\n").translate(_CONTROL_SYMBOLS)
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table's lines."""
+    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]
+
+
 def used_of(used: int | None, total: int | None) -> str:
     if used is None or not total:
         return MISSING
@@ -33,6 +43,12 @@ def rate(tokens_per_second: float | None) -> str:
     if tokens_per_second is None:
         return MISSING
     return f"{tokens_per_second:,.0f}" if tokens_per_second >= 1000 else f"{tokens_per_second:.1f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds >= 600 else f"{seconds / 60:.1f} min"
 
 
 def measure(value: float | None, unit: str, digits: int = 0) -> str:

@@ -1,8 +1,9 @@
 """The contract that both engines meet, in token ids only."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Self
 
@@ -10,24 +11,47 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Loaded
-from redkiln.engine.settings import Sampling
+from redkiln.engine.events import Loaded, Report
+from redkiln.engine.settings import Sampling, Settings
 
 Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Totals over some decode steps, in seconds. None is what an engine cannot measure."""
+
+    kernel_s: float | None = None
+    transfer_s: float | None = None
+    idle_s: float | None = None
+    waits: Mapping[str, float] = field(default_factory=dict)
+    kernels: Mapping[str, float] = field(default_factory=dict)
+    calls: Mapping[str, int] = field(default_factory=dict)
+    bytes_each_step: Mapping[str, int] = field(default_factory=dict)
 
 
 class Backend(ABC):
     """One loaded model and the tokens that its cache holds."""
 
     def __init__(self, loaded: Loaded, vocabulary_size: int) -> None:
-        assert loaded.settings.context and loaded.settings.prefill_chunk
         self.loaded = loaded
-        self.settings = loaded.settings
-        self.context: int = loaded.settings.context
-        self.prefill_chunk: int = loaded.settings.prefill_chunk
         self.vocabulary_size = vocabulary_size
         self.tokens: list[int] = []
         self._has_logits = False
+
+    @property
+    def settings(self) -> Settings:
+        return self.loaded.settings
+
+    @property
+    def context(self) -> int:
+        assert self.settings.context
+        return self.settings.context
+
+    @property
+    def prefill_chunk(self) -> int:
+        assert self.settings.prefill_chunk
+        return self.settings.prefill_chunk
 
     def __enter__(self) -> Self:
         return self
@@ -99,6 +123,18 @@ class Backend(ABC):
         while chunk := pending[done : done + self._next_chunk_size(scoring)]:
             done += len(chunk)
             yield chunk
+
+    @abstractmethod
+    def adjust(self, settings: Settings, report: Report) -> None:
+        """Take on the `LIVE_KEYS` of `settings`. The cache may be lost; the weights stay."""
+
+    @abstractmethod
+    def trace(self, steps: int) -> Trace:
+        """Decode `steps` tokens, and say where the time went."""
+
+    def read_ceiling_gb_per_s(self) -> float | None:
+        """How fast the GPU can read at all, where the engine can measure that."""
+        return None
 
     @abstractmethod
     def _next_chunk_size(self, scoring: bool) -> int: ...

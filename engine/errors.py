@@ -13,6 +13,10 @@ class RedkilnError(Exception):
         return f"{self.cause}\n{self.fix}" if self.fix else self.cause
 
 
+class EngineFailure(RedkilnError):
+    """The worker crashed, hung or computed wrongly, as against refusing a job."""
+
+
 class Stopped(Exception):
     """The user stopped a job that has no partial result to show."""
 

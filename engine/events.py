@@ -50,6 +50,11 @@ class Loaded(Event, frozen=True):
     notes: tuple[str, ...] = ()
     launches_per_token: int | None = None
     memory_plan: MemoryPlan | None = None
+    longest_context: int | None = None
+    """The most that would fit with the same layers on the GPU, up to what the model was trained on."""
+    launch_digest: str | None = None
+    """Equal where two settings launch the very same kernels."""
+    versions: dict[str, str] = {}
 
 
 class PromptRead(Event, frozen=True):

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from redkiln.engine.backend import Backend
+from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Progress, Report, ignore_progress
 from redkiln.engine.files.header import Header, read_header
 from redkiln.engine.memory.planner import DoesNotFit
 from redkiln.engine.native.support import Unsupported, check_supported
 from redkiln.engine.placement import Placement, place
 from redkiln.engine.settings import Settings, parse_settings
+from redkiln.engine.variables import variables_in
+from redkiln.presets.variables import UNSET
 
 
 def open_backend(
@@ -24,6 +27,9 @@ def open_backend(
     engine where that supports the model, fits and passes its self-check, and llama.cpp otherwise.
     """
     chosen = parse_settings(settings or {})
+    for name, value in chosen.env.items():
+        if variables_in(os.environ).get(name, UNSET) != value:
+            raise RedkilnError(f"{name} is read at start-up, so it cannot change now.", "Set it before Python starts.")
     header, placement = read_header(Path(model)), place(chosen)
     if chosen.engine is not None:
         opener = _open_triton if chosen.engine == "triton" else _open_llamacpp

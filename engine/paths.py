@@ -27,6 +27,18 @@ def runtimes_dir() -> Path:
     return data_dir() / "runtimes"
 
 
+def profiles_dir() -> Path:
+    return data_dir() / "profiles"
+
+
+def rates_dir() -> Path:
+    return data_dir() / "rates"
+
+
+def knobs_dir() -> Path:
+    return config_file().with_name("knobs")
+
+
 def worker_log() -> Path:
     return data_dir() / "logs" / "worker.log"
 

@@ -10,6 +10,7 @@ from redkiln.engine.hardware.detection import detect_gpus, select_gpu
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.settings import Settings, nearest
 from redkiln.presets.preset import Preset, load_preset, match_preset, preset_files
+from redkiln.presets.tiles import with_tiles
 
 PRESET_SETTINGS = ("prefill_chunk", "prefill_gemm", "prefill_attention", "wide_loads", "stagger")
 """The Triton engine's settings that default to the preset's field of the same name."""
@@ -43,4 +44,5 @@ def place(settings: Settings) -> Placement:
 def adjust_preset(preset: Preset, settings: Settings, gpu: Gpu | None = None) -> Preset:
     """Lay the user's settings, and the card's own L2 size, over a preset."""
     changes = {key: getattr(settings, key) for key in PRESET_SETTINGS} | {"l2_mib": gpu and gpu.l2_mib}
-    return replace(preset, **{key: value for key, value in changes.items() if value is not None}).with_load_switches()
+    preset = replace(preset, **{key: value for key, value in changes.items() if value is not None})
+    return with_tiles(preset, settings.tiles).with_load_switches()

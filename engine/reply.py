@@ -51,7 +51,7 @@ def stream_reply(
     if len(token_ids) >= backend.context:
         raise too_long(len(token_ids), backend.context)
     # The last token is always read again: its logits start the reply.
-    cached = backend.rewind(_shared_prefix(backend.tokens, token_ids[:-1]))
+    cached = backend.rewind(shared_prefix(backend.tokens, token_ids[:-1]))
     unread = token_ids[cached:]
     meter = _Meter()
 
@@ -88,6 +88,6 @@ def stream_reply(
     yield finished(reason or ("max_tokens" if meter.generated == sampling.max_tokens else "context_full"))
 
 
-def _shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

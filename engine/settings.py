@@ -9,15 +9,20 @@ import msgspec
 from msgspec import Meta
 
 from redkiln.engine.errors import RedkilnError
+from redkiln.presets.tiles import TILE_SIZES, parse_tile
+from redkiln.presets.variables import UNSET, allowed_variables
 
 EngineName = Literal["llamacpp", "triton"]
 Overrides = dict[str, Any]
+"""Flat: a member of the settings `env` and `tiles` has a key of its own, such as `tiles.gemm`."""
 Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, le=2**24)]
 ByteCount = Annotated[int, Meta(ge=2**20)]
 
 TRITON_ONLY = ("graph", "prefill_gemm", "prefill_attention", "wide_loads", "stagger")
 
+LIVE_KEYS = (*TRITON_ONLY, "tiles", "threads", "prefill_chunk", "kv_type", "flash_attention")
+"""These can change while the weights stay loaded."""
 PENALTY_WINDOW = 64
 """How many of the latest tokens the penalties look at, on both engines."""
 
@@ -43,6 +48,7 @@ class Settings(Sampling, frozen=True, kw_only=True):
     runtime: str | None = None
     gpu: str | None = None
     preset: str | None = None
+    profile: bool = True
     context: Annotated[int, Meta(ge=16, le=2**24)] | None = None
     prefill_chunk: Count | None = None
     kv_type: Literal["f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"] = "f16"
@@ -52,33 +58,67 @@ class Settings(Sampling, frozen=True, kw_only=True):
     memory_check: bool = True
     threads: Annotated[int, Meta(ge=1, le=512)] | None = None
     gpu_layers: Annotated[int, Meta(ge=0, le=2**16)] | None = None
+    load_mode: Literal["none", "mmap"] | None = None
     graph: bool | None = None
     prefill_gemm: Literal["triton", "vendor"] | None = None
     prefill_attention: Literal["triton", "vendor"] | None = None
     wide_loads: bool | None = None
     stagger: bool | None = None
+    tiles: dict[str, str] = {}
+    env: dict[str, str] = {}
 
     def sampling(self) -> Sampling:
         return Sampling(**{key: getattr(self, key) for key in Sampling.__struct_fields__})
 
 
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
+_GROUPS = ("env", "tiles")
 _SWITCH_WORDS = {"on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
 
 
 def parse_settings(*layers: Mapping[str, Any]) -> Settings:
     """Merge `layers`, later over earlier. Values may be typed, or text as on a command line."""
-    merged = {key: _parse_value(key, value) for layer in layers for key, value in layer.items()}
+    merged: dict[str, Any] = {group: {} for group in _GROUPS}
+    for key, given in (entry for layer in layers for entry in flattened(layer).items()):
+        group, dot, member = key.partition(".")
+        if not (dot and group in _GROUPS):
+            merged[key] = _parse_value(key, given)
+        elif (value := _parse_member(group, member, given)) is None:
+            merged[group].pop(member, None)
+        else:
+            merged[group][member] = value
     return Settings(**merged)
 
 
+def flattened(layer: Mapping[str, Any]) -> Overrides:
+    flat: Overrides = {}
+    for key, value in layer.items():
+        is_group = key in _GROUPS and isinstance(value, Mapping)
+        flat |= {f"{key}.{member}": given for member, given in value.items()} if is_group else {key: value}
+    return flat
+
+
+def value_of(settings: Settings, key: str) -> Any:
+    """By its flat key. A variable that is absent is `unset`."""
+    group, dot, member = key.partition(".")
+    return getattr(settings, group).get(member, UNSET if group == "env" else None) if dot else getattr(settings, key)
+
+
+def spelled(value: object) -> str:
+    """As on a command line."""
+    return "auto" if value is None else ("on" if value else "off") if isinstance(value, bool) else str(value)
+
+
 def nearest(name: str, known: list[str]) -> str:
-    return difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)[0]
+    spellings = {one.lower(): one for one in known}
+    return spellings[difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0)[0]]
 
 
 def _parse_value(key: str, given: object) -> Any:
     if key not in _FIELDS:
         raise RedkilnError(f"Unknown setting {key!r}.", f"Did you mean {nearest(key, list(_FIELDS))!r}?")
+    if key in _GROUPS:
+        raise RedkilnError(f"Setting {key!r} cannot be {given!r}.", f"Set one member at a time: {key}.NAME=VALUE.")
     field = _FIELDS[key]
     kinds = (field.type, *get_args(field.type))
     value = given
@@ -99,6 +139,25 @@ def _parse_value(key: str, given: object) -> Any:
         choices += ["a size such as 12GiB"] if ByteCount in kinds else []
         fix = f"Use one of: {', '.join([*choices, 'auto'])}." if choices else f"{error}.".replace("`", "")
         raise RedkilnError(f"Setting {key!r} cannot be {given!r}.", fix) from error
+
+
+def _parse_member(group: str, member: str, given: object) -> str | None:
+    text = str(given).strip().lower()
+    if group == "tiles" and member not in TILE_SIZES:
+        raise RedkilnError(f"There is no tile {member!r}.", f"Use one of: {', '.join(TILE_SIZES)}.")
+    if group == "env" and member not in allowed_variables():
+        hint = f"Did you mean {nearest(member, list(allowed_variables()))}?"
+        raise RedkilnError(f"The variable {member!r} is not on redkiln's allow-list.", hint)
+    if text == "auto":
+        return None
+    try:
+        if group == "tiles":
+            return "x".join(map(str, parse_tile(member, text).values()))
+        if text not in (choices := (*allowed_variables()[member].values, UNSET)):
+            raise ValueError(f"Use one of: {', '.join(choices)}.")
+    except ValueError as error:
+        raise RedkilnError(f"Setting '{group}.{member}' cannot be {given!r}.", str(error)) from error
+    return text
 
 
 def _bytes(word: str) -> int | str:

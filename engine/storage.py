@@ -1,5 +1,6 @@
 """Stored files: replaced whole or not at all, and marked with a format version."""
 
+import codecs
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +10,10 @@ from typing import TypeVar
 import msgspec
 
 from redkiln.engine.errors import RedkilnError
+from redkiln.engine.units import MIB, size
 
 Record = TypeVar("Record")
+_LARGEST_TEXT = 16 * MIB
 
 
 class _Versioned(msgspec.Struct):
@@ -32,18 +35,32 @@ def replacing(path: Path) -> Iterator[Path]:
         aside.unlink(missing_ok=True)
 
 
+def read_text(path: Path) -> str:
+    """A file as people save it: UTF-8 with or without a BOM, or UTF-16, with either kind of line end."""
+    with path.open("rb") as file:
+        data = file.read(_LARGEST_TEXT + 1)
+    if len(data) > _LARGEST_TEXT:
+        raise RedkilnError(f"{path} is over {size(_LARGEST_TEXT)}, which is too large for such a file.")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise RedkilnError(f"{path} is not valid UTF-8 text, at line {line}.", "Save it as UTF-8.") from error
+
+
 def write_record(path: Path, record: msgspec.Struct) -> None:
     with replacing(path) as aside:
         aside.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
 
 
-def read_record(path: Path, kind: type[Record], newest_version: int) -> Record:
+def read_record(path: Path, kind: type[Record], newest_version: int, fix: str = "Restore it or delete it.") -> Record:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = read_text(path)
         check_version(path, msgspec.json.decode(text, type=_Versioned).format_version, newest_version)
         return msgspec.json.decode(text, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RedkilnError(f"{path} is damaged: {error}.", "Restore it or delete it.") from error
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RedkilnError(f"{path} is damaged: {error}.", fix) from error
 
 
 def check_version(path: Path, version: int, newest_version: int) -> None:

@@ -1,16 +1,34 @@
 """Prompts for timing, and the rate of an engine's bare forward pass."""
 
 import time
+from itertools import islice
 
 import numpy as np
 
 from redkiln.engine.backend import Backend
 from redkiln.engine.events import Finished
+from redkiln.engine.text.filler import endless_sentences
+from redkiln.engine.text.tokenizer import Tokenizer
+
+_PARAGRAPH_SENTENCES = 8
 
 
 def random_tokens(backend: Backend, count: int) -> list[int]:
     """Seeded, so that both engines get the same ones."""
     return list(map(int, np.random.default_rng(0).integers(backend.vocabulary_size, size=count)))
+
+
+class Prose:
+    """The start of one endless text, in a model's tokens."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._sentences = tokenizer, endless_sentences(seed=2)
+        self._tokens = [tokenizer.bos] if tokenizer.adds_bos else []
+
+    def tokens(self, count: int) -> list[int]:
+        while len(self._tokens) < count:
+            self._tokens += self._tokenizer.encode(" ".join(islice(self._sentences, _PARAGRAPH_SENTENCES)) + "\n\n")
+        return self._tokens[:count]
 
 
 def time_bare_steps(backend: Backend, prompt_tokens: int, steps: int) -> Finished:

@@ -1,10 +1,11 @@
 """How a kernel is declared, paired with its twin, and launched."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Protocol, TypeVar, cast
 
 import triton
 import triton.language as tl
@@ -73,6 +74,38 @@ def redirected_launches(launcher: Launcher) -> Iterator[None]:
         yield
     finally:
         _launcher.reset(token)
+
+
+class Launched(NamedTuple):
+    kernel: str
+    grid: Grid
+    constants: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+@contextmanager
+def logged_launches() -> Iterator[list[Launched]]:
+    """Launches go ahead, and are listed with what they were compiled for."""
+    log: list[Launched] = []
+    go_ahead = _launcher.get()
+
+    def logging(kernel: Any, grid: Grid, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        declared = inspect.signature(kernel.fn).parameters.values()
+        fixed = (
+            argument
+            for argument, parameter in zip(arguments, declared, strict=True)
+            if parameter.annotation is not tl.tensor
+        )
+        log.append(Launched(kernel.fn.__name__, grid, _constants(tuple(fixed)), options))
+        go_ahead(kernel, grid, arguments, options)
+
+    with redirected_launches(logging):
+        yield log
+
+
+def _constants(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    kept = (argument for argument in arguments if not hasattr(argument, "data_ptr"))
+    return tuple(_constants(argument) if isinstance(argument, tuple) else argument for argument in kept)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ class KnownDevice(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     integrated: bool = False
     vram_gib: int | None = None
     l2_mib: int | None = None
+    gb_per_s: int | None = None
+    """The rated bandwidth of its memory."""
 
 
 @cache

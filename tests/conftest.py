@@ -1,8 +1,10 @@
 import os
 from pathlib import Path
 
+from redkiln.engine.hardware.cpu import OPENMP_WAITING
+
 # As in a worker: with tests on every core, spinning threads would starve each other.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.update(OPENMP_WAITING)
 
 import pytest
 import torch

@@ -4,25 +4,33 @@ import threading
 from collections.abc import Iterator
 from typing import Self
 
+from redkiln.app.chat.tuned import TunedSettings
 from redkiln.app.config import layered_overrides
 from redkiln.app.library.obtain import obtain
 from redkiln.app.library.store import LocalModel, spellings
+from redkiln.app.tuner.profiles import Layered
+from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Event, Loaded, Progress
+from redkiln.engine.runtimes.installed import Runtime
 from redkiln.engine.runtimes.race import Launch, WorkerStarter
 from redkiln.engine.runtimes.routes import start_worker
 from redkiln.engine.settings import Overrides, Settings, parse_settings
-from redkiln.engine.worker.messages import Chat, Measure, Probe
+from redkiln.engine.worker.messages import ModelJob
 
 
 class ModelRunner:
     """Use it from one thread at a time; `close` and `worker_pid` may come from any."""
 
-    def __init__(self, spec: str, overrides: Overrides, start: WorkerStarter = start_worker) -> None:
-        self.spec = spec
-        self.model: LocalModel | None = None
+    def __init__(self, spec: str | LocalModel, overrides: Overrides, start: WorkerStarter = start_worker) -> None:
+        self._given = spec
+        self.spec = spec if isinstance(spec, str) else spec.name
+        self.model = None if isinstance(spec, str) else spec
         self.loaded: Loaded | None = None
-        self._overrides = overrides
-        self._start = start
+        self.runtime: Runtime | None = None
+        self.tuned: Layered | None = None
+        """The profile that the load used."""
+        self.command_line = overrides
+        self.start = start
         self._launch: Launch | None = None
 
     def __enter__(self) -> Self:
@@ -38,10 +46,13 @@ class ModelRunner:
 
     def settings(self) -> Settings:
         """What the user asked for. What took effect is in `loaded`."""
-        return parse_settings(self._layered_overrides())
+        return parse_settings(self.overrides())
 
-    def _layered_overrides(self) -> Overrides:
-        return layered_overrides(spellings(self.model.name if self.model else self.spec), self._overrides)
+    def overrides(self) -> Overrides:
+        """Once a model has loaded, with its tuned profile."""
+        if self.tuned:
+            return self.tuned.overrides
+        return layered_overrides(spellings(self.model.name if self.model else self.spec), self.command_line)
 
     def load(self, stop: threading.Event | None = None) -> Iterator[Event]:
         """Yield nothing if the model is loaded; else progress, the `LocalModel` and at last `Loaded`."""
@@ -50,18 +61,27 @@ class ModelRunner:
         if self.loaded and not self.worker_pid:
             yield Progress("The engine's process had ended; loading the model again")
         self.close()
-        for event in obtain(self.spec, stop):
+        for event in obtain(self._given, stop) if isinstance(self._given, str) else [self._given]:
             if isinstance(event, LocalModel):
                 self.model = event
             yield event
         assert self.model
-        self._launch = Launch(self.model.path, self._layered_overrides(), self._start)
-        for event in self._launch.run(stop):
-            if isinstance(event, Loaded):
-                self.loaded = event
-            yield event
+        settings = TunedSettings(self.model, self.command_line)
+        tuned = {runtime: layered.overrides for runtime, layered in settings.by_runtime.items()}
+        try:
+            self._launch = Launch(self.model.path, settings.untuned | settings.choice, self.start, tuned)
+            for event in self._launch.run(stop):
+                if isinstance(event, Loaded) and (runtime := self._launch.runtime):
+                    self.runtime, self.tuned = runtime, settings.by_runtime.get(runtime)
+                    event = self.loaded = settings.explained(event, runtime)
+                yield event
+        except RedkilnError as error:
+            if not tuned:
+                raise
+            fix = f"{error.fix} The model has a tuned profile, which --set profile=off leaves out."
+            raise RedkilnError(error.cause, fix.strip()) from error
 
-    def run(self, job: Chat | Measure | Probe, stop: threading.Event | None = None) -> Iterator[Event]:
+    def run(self, job: ModelJob, stop: threading.Event | None = None) -> Iterator[Event]:
         assert self._launch and self._launch.worker, "load() comes first"
         return self._launch.worker.run(job, stop)
 

@@ -2,7 +2,7 @@
 
 import click
 
-from redkiln.app.cli import chat, kernels, library, machine, rates, tuning
+from redkiln.app.cli import chat, kernels, library, machine, rates, tuning, versus
 from redkiln.app.cli.options import CommandGroup, settings_option
 
 
@@ -30,6 +30,10 @@ for command in (
     machine.setup,
     kernels.kernels,
     tuning.grade,
-    rates.versus,
+    tuning.tune,
+    rates.bench,
+    rates.rates,
+    rates.profile,
+    versus.versus,
 ):
     main.add_command(command)

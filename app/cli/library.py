@@ -16,13 +16,11 @@ def pull(repo: str, as_json: bool) -> None:
     """
     import msgspec
 
-    from redkiln.app.cli.output import print_json, print_table, showing_progress
-    from redkiln.app.library.obtain import obtain
-    from redkiln.app.library.store import LocalModel, list_models
+    from redkiln.app.cli.output import obtained, print_json, print_table
+    from redkiln.app.library.store import list_models
     from redkiln.engine.units import size
 
-    *_, model = showing_progress(obtain(repo))
-    assert isinstance(model, LocalModel)
+    model = obtained(repo)
     if model not in list_models()[0]:
         raise RedkilnError(f"{repo} is a file, not a Hub repo.", "Use it where it is: give its path as MODEL.")
     if as_json:

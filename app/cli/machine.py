@@ -26,12 +26,11 @@ if TYPE_CHECKING:
 def doctor(report: Path | None, assignments: tuple[str, ...], as_json: bool) -> None:
     """Show the GPUs and runtimes here, and what is wrong."""
     from redkiln.app.cli.output import print_aside, print_json
-    from redkiln.app.config import layered_overrides, parse_assignments
+    from redkiln.app.config import machine_settings, parse_assignments
     from redkiln.app.display import printable
     from redkiln.app.setup.doctor import diagnose, write_report
-    from redkiln.engine.settings import parse_settings
 
-    settings = parse_settings(layered_overrides([], parse_assignments(assignments)))
+    settings = machine_settings(parse_assignments(assignments))
     diagnosis = diagnose(settings)
     if report:
         write_report(report, settings)

@@ -2,17 +2,32 @@
 
 import errno
 import io
+import re
 import sys
 from typing import Any
 
 import click
 
-from redkiln.engine.errors import RedkilnError, from_os_error
+from redkiln.engine.errors import RedkilnError, Stopped, from_os_error
 
 settings_option = click.option(
     "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Override a setting. May be repeated."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on stdout.")
+
+
+class _Minutes(click.ParamType[float]):
+    name = "minutes"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        """To seconds."""
+        given = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h)?", str(value).strip().lower())
+        if not given or not float(given[1]):
+            self.fail(f"{value!r} is no duration. Give minutes, or a number with s, m or h.", param, ctx)
+        return float(given[1]) * {"s": 1, "h": 3600}.get(given[2], 60)
+
+
+MINUTES = _Minutes()
 
 
 class CommandGroup(click.Group):
@@ -26,6 +41,8 @@ class CommandGroup(click.Group):
             if error.errno == errno.EPIPE:
                 raise
             failure = from_os_error(error)
+        except Stopped:
+            failure = RedkilnError("Stopped.")
         except RedkilnError as error:
             failure = error
         from redkiln.app.display import printable

@@ -1,13 +1,21 @@
 """The command line's view of a job: results on stdout, everything else on stderr."""
 
+import os
 import shutil
+import signal
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 import click
 import msgspec
 
-from redkiln.app.display import describe_progress, printable
+from redkiln.app.display import aligned, describe_progress, printable
+from redkiln.app.library.obtain import obtain
+from redkiln.app.library.store import LocalModel
+from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Event, Progress
 
 _BAR_WIDTH = 20
@@ -22,9 +30,35 @@ def print_aside(text: str) -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo(printable("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()))
+    click.echo("\n".join(aligned(rows)))
+
+
+def require_writable(path: Path | None) -> None:
+    """Asked before a long job, not after it."""
+    if path and (path.is_dir() or not os.access(path.absolute().parent, os.W_OK)):
+        raise RedkilnError(f"Cannot save as {path}.", "Name a file in a folder that exists and may be written to.")
+
+
+@contextmanager
+def stopping_on_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl+C asks the job to stop and keep what it has; a second ends the program."""
+    stop = threading.Event()
+
+    def interrupt(*_: object) -> None:
+        stop.set()
+        signal.signal(signal.SIGINT, before)
+
+    before = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield stop
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def obtained(spec: str) -> LocalModel:
+    *_, model = showing_progress(obtain(spec))
+    assert isinstance(model, LocalModel)
+    return model
 
 
 def showing_progress(events: Iterable[Event]) -> Iterator[Event]:

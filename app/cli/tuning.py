@@ -1,10 +1,11 @@
-"""`grade`."""
+"""`grade` and `tune`."""
 
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from redkiln.app.cli.options import json_option, settings_option
+from redkiln.app.cli.options import MINUTES, json_option, settings_option
 from redkiln.engine.errors import RedkilnError
 
 if TYPE_CHECKING:
@@ -35,6 +36,44 @@ def grade(model: str, assignments: tuple[str, ...], as_json: bool) -> None:
         click.echo(
             printable("\n".join([f"{' '.join(assignments)}: {result.verdict}", result.reason, *_figures(result)]))
         )
+
+
+@click.command()
+@click.argument("model")
+@click.option(
+    "--goal", type=click.Choice(["balanced", "decode", "prefill", "long"]), default="balanced", help="What to favour."
+)
+@click.option("--budget", type=MINUTES, default=15, show_default=True, help="How long to go on.")
+@click.option("--thorough", is_flag=True, help="Take every knob, however long that needs.")
+@click.option("--depth", type=click.IntRange(min=0), metavar="TOKENS", help="The context that you work at.")
+@click.option("--knob", "knob_ids", multiple=True, metavar="ID", help="Only this knob. May be repeated.")
+@click.option(
+    "--knobs-file",
+    "knob_files",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="F",
+    help="Add the knobs in this file.",
+)
+@click.option(
+    "--from", "record", type=click.Path(path_type=Path), metavar="F", help="Only the knobs that a rates record adopted."
+)
+@click.option("--accept", "accepted", multiple=True, metavar="ID", help="Keep this knob even if it grades as degraded.")
+@click.option("--guided", is_flag=True, help="Explain each knob, and ask before trying it.")
+@click.option("--start-over", is_flag=True, help="Do not resume an unfinished tune.")
+@click.option("--yes", "-y", is_flag=True, help="Adopt what wins without asking.")
+@click.option("--list", "action", flag_value="list", help="List the knobs, and stop.")
+@click.option("--recheck", "action", flag_value="recheck", help="Try only the profile's own knobs again.")
+@click.option("--undo", "action", flag_value="undo", help="Go back to the profile before the latest.")
+@click.option("--export", "action", flag_value="export", help="Print the profile as a llama-server command.")
+@settings_option
+@json_option
+def tune(model: str, assignments: tuple[str, ...], **options: Any) -> None:
+    """Try the knobs for this GPU, and keep those that are faster and as accurate."""
+    from redkiln.app.cli.tune_view import TuneOptions, run_tune
+    from redkiln.app.config import parse_assignments
+
+    run_tune(model, parse_assignments(assignments), TuneOptions(**options))
 
 
 def _figures(result: "Grade") -> list[str]:

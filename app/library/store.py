@@ -27,6 +27,7 @@ class LocalModel(Event, frozen=True):
     name: str
     path: str
     bytes: int
+    revision: str | None = None
 
     @property
     def short_name(self) -> str:
@@ -74,4 +75,4 @@ def _describe(folder: Path, record: ModelRecord) -> LocalModel:
     paths = [folder / name for name in record.files]
     if not paths or not all(path.is_file() for path in paths):
         raise RedkilnError(f"{record.name} has lost a file from {folder}.", "Pull it again.")
-    return LocalModel(record.name, str(paths[0]), sum(path.stat().st_size for path in paths))
+    return LocalModel(record.name, str(paths[0]), sum(path.stat().st_size for path in paths), record.revision)

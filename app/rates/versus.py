@@ -73,7 +73,7 @@ def run_versus(spec: str, overrides: Overrides, plan: Plan) -> Iterator[Event]:
     yield from obtain(spec)  # so that no arm's load time includes a download
     context = max(prompt + reply for prompt, reply in plan.columns().values())
     for arm in ARMS:
-        with ModelRunner(spec, {"context": context} | overrides | arm.overrides) as runner:
+        with ModelRunner(spec, {"context": context, "profile": False} | overrides | arm.overrides) as runner:
             yield from _run_arm(runner, arm, plan)
 
 

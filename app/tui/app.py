@@ -7,7 +7,7 @@ from textual.binding import Binding, BindingType
 from textual.theme import Theme
 
 from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.config import layered_overrides
+from redkiln.app.config import machine_settings
 from redkiln.app.library.store import list_models
 from redkiln.app.tui.screens.chat import ChatScreen
 from redkiln.app.tui.screens.start import StartScreen
@@ -15,7 +15,7 @@ from redkiln.engine.errors import RedkilnError
 from redkiln.engine.placement import place
 from redkiln.engine.runtimes import routes
 from redkiln.engine.runtimes.race import WorkerStarter
-from redkiln.engine.settings import Overrides, parse_settings
+from redkiln.engine.settings import Overrides
 
 _THEME = Theme(
     name="redkiln",
@@ -67,7 +67,7 @@ class RedkilnApp(App[None]):
 
     def _has_unused_radeon(self) -> bool:
         try:
-            return routes.lacks_gpu_runtime(place(parse_settings(layered_overrides([], self._overrides))).gpu)
+            return routes.lacks_gpu_runtime(place(machine_settings(self._overrides)).gpu)
         except RedkilnError:  # the load reports it
             return False
 

@@ -4,7 +4,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from redkiln.app.tuner.filler import filler_sentences
+from redkiln.engine.text.filler import filler_sentences
 
 _CITIES = ("Oslo", "Lima", "Cairo", "Perth", "Dublin", "Quito", "Hanoi", "Porto")
 _WORDS = ("river", "candle", "window", "garden", "pepper", "silver", "meadow", "anchor")

@@ -1,7 +1,10 @@
 """Grade a switch's accuracy, off against on: distribution, floor, answers, and an outside reference."""
 
 import math
+import os
+import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -10,19 +13,18 @@ from itertools import count
 from pathlib import Path
 from typing import Self
 
+import psutil
 from msgspec.structs import replace
 
-from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.config import layered_overrides
+from redkiln.app.chat.tuned import TunedSettings
 from redkiln.app.library.obtain import obtain
-from redkiln.app.library.store import LocalModel, spellings
+from redkiln.app.library.store import LocalModel
 from redkiln.app.tuner.arm import Arm
 from redkiln.app.tuner.battery import battery
 from redkiln.app.tuner.distribution import Distance, distance
-from redkiln.app.tuner.filler import filler_sentences
 from redkiln.app.tuner.verdict import Grade, Passes, compare_answers, floor_is_high, judge
 from redkiln.engine.cache import CachedResult, kernels_fingerprint
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.errors import EngineFailure, RedkilnError
 from redkiln.engine.events import Event, Loaded, Progress
 from redkiln.engine.files.header import read_header
 from redkiln.engine.passages import Passage, Probed
@@ -32,10 +34,20 @@ from redkiln.engine.runtimes.installed import installed_runtimes
 from redkiln.engine.runtimes.race import WorkerStarter
 from redkiln.engine.runtimes.routes import start_worker
 from redkiln.engine.settings import Overrides, Sampling, parse_settings
+from redkiln.engine.text.filler import filler_sentences
 
-_REFERENCE = {"engine": "llamacpp", "runtime": "app", "gpu": "none", "kv_type": "f16", "flash_attention": "auto"}
+_REFERENCE = {
+    "profile": False,
+    "threads": "auto",
+    "engine": "llamacpp",
+    "runtime": "app",
+    "gpu": "none",
+    "kv_type": "f16",
+    "flash_attention": "auto",
+}
 _REFERENCE_LIMIT_S = 120.0
 _PAST_THE_CHUNK = 256
+_LONGEST_TEXT_TOKENS = 2304  # where each byte is a token
 _LENGTHENING = 2
 _HAYSTACK_SHARE = 0.75
 
@@ -52,86 +64,103 @@ class Effort:
 
 
 @dataclass(frozen=True)
-class _Baseline:
+class _Measured:
     loaded: Loaded
-    passages: list[Passage]
     probed: Probed
-    floor: Distance
     passes: Passes
+
+
+@dataclass(frozen=True)
+class _Baseline:
+    long_prompt: int
+    passages: list[Passage]
+    floor: Distance
     reference_kl: float | None
     notes: tuple[str, ...]
+    measured: dict[str, _Measured]
+    """By the settings that lay over the current ones."""
 
 
 class Grader:
     """Measures the user's current settings once, then grades any number of switches against them."""
 
-    def __init__(self, model: LocalModel, effort: Effort | None = None, start: WorkerStarter = start_worker) -> None:
-        self._model, self._effort, self._start = model, effort or Effort(), start
-        self._current = layered_overrides(spellings(model.name), {})
+    def __init__(
+        self,
+        model: LocalModel,
+        effort: Effort | None = None,
+        start: WorkerStarter = start_worker,
+        command_line: Overrides | None = None,
+        stop: threading.Event | None = None,
+    ) -> None:
+        self._model, self._effort, self._start, self._stop = model, effort or Effort(), start, stop
+        self._current = command_line or {}
         self._baselines: dict[int, _Baseline] = {}
-        # Not the system's temporary folder, which may be in RAM: logits are a megabyte a position.
-        data_dir().mkdir(parents=True, exist_ok=True)
-        self._scratch = tempfile.TemporaryDirectory(prefix="grade-", dir=data_dir(), ignore_cleanup_errors=True)
+        self._scratch = _scratch_folder()
         self._files = (Path(self._scratch.name) / f"{number}.npy" for number in count())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._scratch.cleanup()
 
-    def grade(self, switch: Overrides) -> Generator[Progress, None, Grade]:
-        """A switch that cannot be loaded is an error. One that crashes, hangs or gives NaN once loaded is degraded."""
+    def grade(self, switch: Overrides, over: Overrides | None = None) -> Generator[Progress, None, Grade]:
+        """Both arms have `over`. A switch that is refused is an error; one that crashes or hangs is degraded."""
         if sampling := sorted(switch.keys() & set(Sampling.__struct_fields__)):
             raise RedkilnError(
                 f"{sampling[0]} changes how a reply is drawn, not what the model computes, so it has no grade."
             )
-        long_prompt = self._long_prompt(switch)
+        over = over or {}
+        long_prompt = max(map(self._long_prompt, ({}, over, over | switch)))
         if long_prompt not in self._baselines:
             self._baselines[long_prompt] = yield from self._measure_baseline(long_prompt)
-        off = self._baselines[long_prompt]
-        elsewhere = dict.fromkeys(("engine", "runtime"), "auto") if switch.keys() & {"engine", "runtime", "gpu"} else {}
-        with self._arm("On", _pinned(off.loaded) | elsewhere | switch) as arm:
+        baseline = self._baselines[long_prompt]
+
+        off = baseline.measured.get(repr(over)) or (yield from self._measure("Off", over, baseline))
+        try:
+            on = yield from self._measure("On", over | switch, baseline)
+        except EngineFailure as failure:
+            return Grade(verdict="degraded", reason=f"With it on, the run failed. {failure.cause}")
+        answers = compare_answers(off.passes, on.passes) if on.passes else None
+        grade = judge(distance(off.probed, on.probed), baseline.floor, answers, baseline.reference_kl)
+        same = ["The settings that took effect are the same off and on."] * (on.loaded.settings == off.loaded.settings)
+        return replace(grade, notes=(*same, *baseline.notes, *grade.notes))
+
+    def _measure(self, title: str, change: Overrides, baseline: _Baseline) -> Generator[Progress, None, _Measured]:
+        current = baseline.measured[repr({})]
+        elsewhere = dict.fromkeys(("engine", "runtime"), "auto") if change.keys() & {"engine", "runtime", "gpu"} else {}
+        with self._arm(title, _pinned(current.loaded) | elsewhere | change) as arm:
             loaded = yield from arm.load()
-            if (loaded.settings.context or 0) < long_prompt:
-                raise RedkilnError(f"The grade needs a context of at least {long_prompt:,} tokens.")
-            try:
-                change = distance(off.probed, (yield from arm.probe(off.passages, next(self._files))))
-                passes = (yield from self._answers(arm, long_prompt, off.probed)) if change.is_finite else None
-            except RedkilnError as failure:
-                return Grade(verdict="degraded", reason=f"With it on, the run failed. {failure.cause}")
-        grade = judge(change, off.floor, compare_answers(off.passes, passes) if passes else None, off.reference_kl)
-        no_op = (
-            ("The settings that took effect are the same off and on.",)
-            if loaded.settings == off.loaded.settings
-            else ()
-        )
-        return replace(grade, notes=(*no_op, *off.notes, *grade.notes))
+            if (loaded.settings.context or 0) < baseline.long_prompt:
+                raise RedkilnError(f"The grade needs a context of at least {baseline.long_prompt:,} tokens.")
+            probed = yield from arm.probe(baseline.passages, next(self._files))
+            is_number = distance(current.probed, probed).is_finite
+            passes = (yield from self._answers(arm, baseline.long_prompt, probed)) if is_number else {}
+        baseline.measured[repr(change)] = _Measured(loaded, probed, passes)
+        return baseline.measured[repr(change)]
 
     def _arm(self, title: str, overrides: Overrides) -> Arm:
-        return Arm(
-            title, ModelRunner(self._model.path, self._current | overrides, self._start), self._effort.patience_s
-        )
+        return Arm(title, self._model, self._current | overrides, self._start, self._effort.patience_s, self._stop)
 
     def _answers(self, arm: Arm, long_prompt: int, probed: Probed) -> Generator[Progress, None, Passes]:
         tokens_per_sentence = probed.padding_tokens / _padding_sentences(long_prompt)
         cases = battery(self._effort.cases_each, int(_HAYSTACK_SHARE * long_prompt / tokens_per_sentence))
         return arm.answer(cases if self._effort.seeds else [], self._effort.seeds)
 
-    def _long_prompt(self, switch: Overrides) -> int:
-        """Longer than a chunk in either arm, or a switch of the chunk size would never be reached."""
-        chunks = []
-        for settings in (parse_settings(self._current), parse_settings(self._current, switch)):
+    def _long_prompt(self, change: Overrides) -> int:
+        """Longer than a chunk, or a switch of the chunk size would never be reached."""
+        tuned, chunks = TunedSettings(self._model, self._current | change), []
+        for overrides in [layered.overrides for layered in tuned.by_runtime.values()] + [tuned.untuned]:
+            settings = parse_settings(overrides)
             preset = place(settings).preset
-            chunks += (
-                [settings.prefill_chunk]
-                if settings.prefill_chunk
-                else [preset.prefill_chunk, preset.llamacpp_prefill_chunk]
-            )
+            chunks.append(settings.prefill_chunk or max(preset.prefill_chunk, preset.llamacpp_prefill_chunk))
         return max(self._effort.long_prompt, max(chunks) + _PAST_THE_CHUNK)
 
     def _measure_baseline(self, long_prompt: int) -> Generator[Progress, None, _Baseline]:
-        context = 2 * long_prompt
+        context = max(2 * long_prompt, _LONGEST_TEXT_TOKENS)
         if (trained := read_header(Path(self._model.path)).hyperparameter("context_length", context)) < long_prompt:
             raise RedkilnError(f"The grade needs a prompt of {long_prompt:,} tokens, and the model takes {trained:,}.")
         for lengthening in (1, _LENGTHENING):
@@ -141,18 +170,21 @@ class Grader:
                 probed = yield from arm.probe(passages, next(self._files))
                 if lengthening == 1:
                     passes = yield from self._answers(arm, long_prompt, probed)
-            floors = []
-            for title, change in (("Off again", {}), ("Other rounding", _other_rounding(loaded))):
-                with self._arm(title, _pinned(loaded) | change) as arm:
-                    yield from arm.load()
-                    floors.append(distance(probed, (yield from arm.probe(passages, next(self._files)))))
-            floor = max(floors, key=lambda floor: floor.mean)
+            with self._arm("Off again", _pinned(loaded)) as arm:
+                yield from arm.load()
+                restarted = yield from arm.probe(passages, next(self._files))
+                arm.title = "Other rounding"
+                yield from arm.adjust(arm.runner.overrides() | _other_rounding(loaded))
+                rounded = yield from arm.probe(passages, next(self._files))
+            floor = max(distance(probed, restarted), distance(probed, rounded), key=lambda floor: floor.mean)
             if not floor.is_finite:
                 raise RedkilnError("With the current settings, the model's output is not a number.", "Check the file.")
             if not floor_is_high(floor):
                 break
         reference_kl, notes = yield from self._check_against_cpu(loaded, passages[0], probed)
-        return _Baseline(loaded, passages, probed, floor, passes, reference_kl, notes)
+        return _Baseline(
+            long_prompt, passages, floor, reference_kl, notes, {repr({}): _Measured(loaded, probed, passes)}
+        )
 
     def _check_against_cpu(
         self, loaded: Loaded, passage: Passage, probed: Probed
@@ -182,6 +214,15 @@ def grade_switch(spec: str, switch: Overrides) -> Iterator[Event]:
     assert isinstance(event, LocalModel)
     with Grader(event) as grader:
         yield (yield from grader.grade(switch))
+
+
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Not the system's temporary folder, which may be in RAM: logits are a megabyte a position."""
+    data_dir().mkdir(parents=True, exist_ok=True)
+    for folder in data_dir().glob("grade-*-*"):
+        if (owner := folder.name.split("-")[1]).isdecimal() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(folder, ignore_errors=True)  # left by a grade that was killed
+    return tempfile.TemporaryDirectory(prefix=f"grade-{os.getpid()}-", dir=data_dir(), ignore_cleanup_errors=True)
 
 
 def _until(deadline: float, probing: Generator[Progress, None, Probed]) -> Generator[Progress, None, Probed]:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from redkiln.app.tuner.distribution import Distance
 from redkiln.engine.events import Event
 from redkiln.engine.passages import Phase
+
+if TYPE_CHECKING:  # it imports numpy, which the chat's first paint should not wait for
+    from redkiln.app.tuner.distribution import Distance
 
 Verdict = Literal["identical", "equivalent", "degraded", "inconclusive"]
 Passes = Mapping[str, Sequence[bool]]
@@ -60,11 +62,11 @@ def compare_answers(off: Passes, on: Passes) -> Answers:
     )
 
 
-def floor_is_high(floor: Distance) -> bool:
+def floor_is_high(floor: "Distance") -> bool:
     return 2 * floor.mean > HIGHEST_LIMIT
 
 
-def judge(change: Distance, floor: Distance, answers: Answers | None, reference_kl: float | None) -> Grade:
+def judge(change: "Distance", floor: "Distance", answers: Answers | None, reference_kl: float | None) -> Grade:
     """`change` is on against off, and `floor` the larger of what a restart and a change of rounding do."""
     if not change.is_finite:
         phase = next(phase for phase, kl in change.by_phase().items() if not math.isfinite(kl))
@@ -91,7 +93,9 @@ def judge(change: Distance, floor: Distance, answers: Answers | None, reference_
     )
 
 
-def _decide(change: Distance, limit: float, answers: Answers | None, reference_kl: float | None) -> tuple[Verdict, str]:
+def _decide(
+    change: "Distance", limit: float, answers: Answers | None, reference_kl: float | None
+) -> tuple[Verdict, str]:
     if reference_kl is not None and reference_kl > REFERENCE_LIMIT:
         return "inconclusive", f"Even with it off, the model is far from llama.cpp on the CPU (KL {reference_kl:.2g})."
     worst, worst_kl = max(change.by_phase().items(), key=lambda entry: entry[1])

@@ -1,11 +1,17 @@
 """How many cores this process may really use."""
 
 import math
+import platform
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+# Threads that spin lose nine tenths of their speed beside one busy process, and threads that sleep at once lose
+# a third to waking each other. A few microseconds of spinning costs neither.
+OPENMP_WAITING = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "150"}
 
 
 def usable_cores() -> int:
@@ -14,6 +20,11 @@ def usable_cores() -> int:
     if sys.platform != "darwin":
         limits.append(len(psutil.Process().cpu_affinity()))
     return max(1, min(*limits, *cgroup_core_limits()))
+
+
+def cpu_name() -> str | None:
+    named = re.search(r"^model name\s*: (.+)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return named[1].strip() if named else platform.processor() or None
 
 
 def cgroup_core_limits(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> Iterator[int]:

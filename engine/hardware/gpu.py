@@ -24,6 +24,8 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     gtt_bytes: int | None = None
     compute_units: int | None = None
     l2_mib: int | None = None
+    gb_per_s: int | None = None
+    """The rated bandwidth of its memory."""
     driver: str | None = None
     rocm_index: int | None = None
     """Its place among the cards that ROCm lists."""
@@ -81,4 +83,5 @@ def name_radeon(found: Gpu, device_id: int, revision: int | None) -> Gpu:
         vram_bytes=found.vram_bytes or min(device.vram_gib or 0 for device in matches) * GIB or None,
         compute_units=found.compute_units or (None if others else best.compute_units),
         l2_mib=found.l2_mib or best.l2_mib,
+        gb_per_s=max(device.gb_per_s or 0 for device in matches) or None,
     )

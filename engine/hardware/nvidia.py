@@ -26,8 +26,14 @@ def _describe(card: Any) -> Gpu:
         gfx=f"sm_{major}{minor}",
         pci=f"{place.domain:04x}:{place.bus:02x}:{place.device:02x}.0",
         vram_bytes=pynvml.nvmlDeviceGetMemoryInfo(card).total,
+        gb_per_s=_if_supported(lambda: _rated_gb_per_s(card)),
         driver=pynvml.nvmlSystemGetDriverVersion(),
     )
+
+
+def _rated_gb_per_s(card: Any) -> int:
+    transfers_per_us = 2 * pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_MEM)
+    return int(transfers_per_us * pynvml.nvmlDeviceGetMemoryBusWidth(card) // 8 // 1000)
 
 
 def _if_supported(query: Callable[[], Any]) -> Any:

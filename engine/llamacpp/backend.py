@@ -2,15 +2,16 @@
 
 import ctypes
 import re
+import time
 from collections.abc import Generator
-from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 from gguf import GGMLQuantizationType
+from msgspec.structs import replace
 
-from redkiln.engine.backend import Backend, Logits
+from redkiln.engine.backend import Backend, Logits, Trace
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Loaded, Progress, Report
 from redkiln.engine.files.header import Header
@@ -18,58 +19,132 @@ from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.engine.hardware.detection import NO_GPU
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.llamacpp.devices import Device, gpu_devices
-from redkiln.engine.llamacpp.library import llama, load_model, log
+from redkiln.engine.llamacpp.library import binding_version, llama, load_model, log
 from redkiln.engine.llamacpp.sampler import sampler_chain
 from redkiln.engine.memory.needs import LLAMACPP_LOGIT_ROWS
-from redkiln.engine.memory.planner import plan_memory
+from redkiln.engine.memory.planner import Choice, Planner
 from redkiln.engine.placement import Placement
 from redkiln.engine.settings import TRITON_ONLY, Sampling, Settings
+from redkiln.engine.variables import variables_in_effect
 from redkiln.presets.preset import load_preset
 
 _SEQUENCE = 0
+_CONTEXT_KEYS = ("prefill_chunk", "kv_type", "flash_attention")
 
 
 class LlamaCppBackend(Backend):
     def __init__(self, header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> None:
         device, notes = _choose_device(placement.gpu, settings)
-        if device is None and settings.preset is None:  # a card's defaults do not suit the CPU
-            placement = Placement(None, load_preset("cpu"))
-        if settings.flash_attention is None and placement.preset.llamacpp_flash_attention != "auto":
-            settings = msgspec.structs.replace(settings, flash_attention=placement.preset.llamacpp_flash_attention)
-        choice = plan_memory(header, "llamacpp", settings, placement, on_gpu=device is not None)
-        context = choice.context
-        chunk = min(settings.prefill_chunk or placement.preset.llamacpp_prefill_chunk, context)
-        with ExitStack() as owned:
-            model = _load_weights(header, choice.gpu_layers or 0, device, report)
-            owned.callback(llama.llama_model_free, model)
-            self._context = _new_context(model, settings, context, chunk, on_gpu=device is not None)
-            owned.callback(llama.llama_free, self._context)
-            self._batch = llama.llama_batch_init(chunk, 0, 1)
-            owned.callback(llama.llama_batch_free, self._batch)
-            self._owned = owned.pop_all()
+        # A card's defaults do not suit the CPU.
+        self._preset = load_preset("cpu") if device is None and settings.preset is None else placement.preset
+        self._planner, self._on_gpu = Planner(header, "llamacpp", placement.gpu, device is not None), device is not None
+        settings = self._with_defaults(settings)
+        self._choice = self._planner.choose(settings, self._preset)
+        self._model = _load_weights(header, settings, self._choice.gpu_layers or 0, device, report)
+        self._context: Any = None
+        self._batch: Any = None
+
         offloaded = re.search(r"offloaded (\d+)/(\d+) layers", log.text()) if device else None
+        mode = re.search(r"load_mode = (none|mmap)\)", log.text())
         if offloaded and offloaded[1] != offloaded[2]:
             notes.append(f"{offloaded[1]} of {offloaded[2]} layers are on the GPU.")
-        if unused := [key for key in TRITON_ONLY if getattr(settings, key) is not None]:
+        if unused := [key for key in (*TRITON_ONLY, "tiles") if getattr(settings, key) not in (None, {})]:
             notes.append(f"Only the Triton engine takes {', '.join(unused)}.")
-        effective = msgspec.structs.replace(
+        effective = replace(
             settings,
             **dict.fromkeys(TRITON_ONLY),
+            tiles={},
+            env=variables_in_effect(Path(llama._base_path)),
             engine="llamacpp",
-            preset=placement.preset.name,
-            context=context,
-            prefill_chunk=min(chunk, llama.llama_n_ubatch(self._context)),
-            threads=llama.llama_n_threads(self._context),
+            preset=self._preset.name,
+            context=self._choice.context,
             gpu_layers=int(offloaded[1]) if offloaded else 0,
-            flash_attention=settings.flash_attention is not False and not _flash_attention_refused(log.text()),
+            load_mode=mode and mode[1],
         )
         label = f"{device.description} ({device.api})" if device else "CPU"
-        pci = device.pci if device else None
-        loaded = Loaded("llamacpp", label, reason, effective, pci, (*choice.notes, *notes), memory_plan=choice.plan)
-        super().__init__(loaded, llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model)))
+        loaded = Loaded(
+            "llamacpp",
+            label,
+            reason,
+            effective,
+            device.pci if device else None,
+            (*self._choice.notes, *notes),
+            versions={"llama-cpp-python": binding_version()},
+        )
+        super().__init__(loaded, llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model)))
+        try:
+            self._open_context(settings, self._choice)
+        except BaseException:
+            self.close()
+            raise
+
+    def adjust(self, settings: Settings, report: Report) -> None:
+        settings, before = self._with_defaults(settings), self._asked
+        if all(getattr(settings, key) == getattr(before, key) for key in _CONTEXT_KEYS):
+            self._set_threads(settings)
+            return
+        placed = replace(settings, context=self.context, gpu_layers=self._choice.gpu_layers)
+        try:
+            self._open_context(settings, self._planner.choose(placed, self._preset))
+        except RedkilnError:
+            self._open_context(before, self._choice)
+            raise
+
+    def trace(self, steps: int) -> Trace:
+        """llama.cpp times no kernel. On the CPU a decode call is all kernels; on a GPU only the wait shows."""
+        decode_s = wait_s = 0.0
+        started = time.perf_counter()
+        with sampler_chain(Sampling(temperature=0), self.vocabulary_size, self.tokens) as chain:
+            for _ in range(steps):
+                token, sampled = llama.llama_sampler_sample(chain, self._context, -1), time.perf_counter()
+                self._decode([token])
+                queued = time.perf_counter()
+                llama.llama_synchronize(self._context)
+                decode_s, wait_s = decode_s + queued - sampled, wait_s + time.perf_counter() - queued
+                self._record([token])
+        if self.settings.gpu_layers:
+            return Trace(waits={"llama_synchronize": wait_s})
+        return Trace(decode_s, 0.0, time.perf_counter() - started - decode_s)
 
     def close(self) -> None:
-        self._owned.close()
+        self._close_context()
+        if self._model:
+            llama.llama_model_free(self._model)
+            self._model = None
+
+    def _with_defaults(self, settings: Settings) -> Settings:
+        if settings.flash_attention is None and self._preset.llamacpp_flash_attention != "auto":
+            return replace(settings, flash_attention=self._preset.llamacpp_flash_attention)
+        return settings
+
+    def _open_context(self, settings: Settings, choice: Choice) -> None:
+        self._close_context()
+        chunk = min(settings.prefill_chunk or self._preset.llamacpp_prefill_chunk, choice.context)
+        log.clear()
+        self._context = _new_context(self._model, settings, choice.context, chunk, self._on_gpu)
+        self._batch = llama.llama_batch_init(chunk, 0, 1)
+        self._asked, self._choice = settings, choice
+        effective = replace(
+            self.settings,
+            kv_type=settings.kv_type,
+            prefill_chunk=min(chunk, llama.llama_n_ubatch(self._context)),
+            flash_attention=settings.flash_attention is not False and not _flash_attention_refused(log.text()),
+        )
+        longest = self._planner.longest_context(settings, self._preset, choice)
+        self.loaded = replace(self.loaded, settings=effective, memory_plan=choice.plan, longest_context=longest)
+        self._set_threads(settings)
+
+    def _close_context(self) -> None:
+        if self._context:
+            llama.llama_batch_free(self._batch)
+            llama.llama_free(self._context)
+        self._context, self.tokens, self._has_logits = None, [], False
+
+    def _set_threads(self, settings: Settings) -> None:
+        llama.llama_set_n_threads(self._context, *2 * [settings.threads or usable_cores()])
+        self.loaded = replace(
+            self.loaded, settings=replace(self.settings, threads=llama.llama_n_threads(self._context))
+        )
 
     def _decode(self, chunk: list[int], all_logits: bool = False) -> None:
         batch, start = self._batch, len(self.tokens)
@@ -136,7 +211,7 @@ def _choose_device(gpu: Gpu | None, settings: Settings) -> tuple[Device | None, 
     return None, [f"{cause}, so the model runs on the CPU. See `redkiln doctor`."]
 
 
-def _load_weights(header: Header, gpu_layers: int, device: Device | None, report: Report) -> Any:
+def _load_weights(header: Header, settings: Settings, gpu_layers: int, device: Device | None, report: Report) -> Any:
     def on_progress(share: float, _user_data: object) -> bool:
         report(Progress("Loading the model", round(share * 100), 100))
         return True
@@ -145,6 +220,7 @@ def _load_weights(header: Header, gpu_layers: int, device: Device | None, report
     parameters = llama.llama_model_default_params()
     parameters.devices = ctypes.addressof(handles)
     parameters.n_gpu_layers = gpu_layers
+    parameters.load_mode = getattr(llama, f"LLAMA_LOAD_MODE_{(settings.load_mode or 'auto').upper()}")
     parameters.progress_callback = llama.llama_progress_callback(on_progress)
     return load_model(header.path, parameters)
 

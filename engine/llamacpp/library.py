@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from redkiln.engine.errors import RedkilnError
+from redkiln.engine.hardware.cpu import OPENMP_WAITING
 
-# Spinning threads lose nine tenths of their speed beside one busy process. OpenMP reads this as it loads.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+if "OMP_WAIT_POLICY" not in os.environ:  # OpenMP reads it as it loads
+    os.environ.update(OPENMP_WAITING)
 
 if TYPE_CHECKING:
     import llama_cpp  # noqa: F401  (shows the import contracts what the next line loads)
@@ -52,6 +53,10 @@ class NativeLog:
 
 log = NativeLog()
 llama.llama_backend_init()
+
+
+def binding_version() -> str:
+    return str(import_module("llama_cpp").__version__)
 
 
 def ggml_function(name: str, result: Any, *arguments: Any) -> Any:

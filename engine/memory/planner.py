@@ -1,6 +1,7 @@
 """Choose a context and an offload that fit, or refuse with the numbers."""
 
 import os
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from redkiln.engine.errors import RedkilnError
@@ -11,9 +12,9 @@ from redkiln.engine.hardware.health import raise_gtt_advice
 from redkiln.engine.hardware.sensors import Reading, Sensors
 from redkiln.engine.memory.needs import Footprint
 from redkiln.engine.memory.room import Room, measure_room
-from redkiln.engine.placement import Placement
 from redkiln.engine.settings import EngineName, Settings
 from redkiln.engine.units import size
+from redkiln.presets.preset import Preset
 
 # Past these, few chats would use the memory. A CPU would take minutes to fill even the smaller one.
 _ROOMY_CONTEXT_ON_GPU, _ROOMY_CONTEXT_ON_CPU = 32_768, 8192
@@ -34,9 +35,21 @@ class Choice:
     notes: tuple[str, ...] = ()
 
 
-def plan_memory(header: Header, engine: EngineName, settings: Settings, placement: Placement, on_gpu: bool) -> Choice:
-    reading = Sensors(placement.gpu if on_gpu else None).read(os.getpid())
-    return choose(Footprint(header, engine, settings, placement.preset), engine, settings, reading, on_gpu)
+class Planner:
+    """Reads the sensors once, before the load: later, not every driver could tell our memory from others'."""
+
+    def __init__(self, header: Header, engine: EngineName, gpu: Gpu | None, on_gpu: bool) -> None:
+        self._header, self._engine, self._on_gpu = header, engine, on_gpu
+        self._reading = Sensors(gpu if on_gpu else None).read(os.getpid())
+
+    def choose(self, settings: Settings, preset: Preset) -> Choice:
+        footprint = Footprint(self._header, self._engine, settings, preset)
+        return choose(footprint, self._engine, settings, self._reading, self._on_gpu)
+
+    def longest_context(self, settings: Settings, preset: Preset, choice: Choice) -> int:
+        footprint = Footprint(self._header, self._engine, settings, preset)
+        room = measure_room(self._reading, settings, self._on_gpu)
+        return _longest_fitting(footprint, room, footprint.trained_context or choice.context, choice.gpu_layers)
 
 
 def choose(footprint: Footprint, engine: EngineName, settings: Settings, reading: Reading, on_gpu: bool) -> Choice:
@@ -85,10 +98,15 @@ def _shortage(room: Room, plan: MemoryPlan) -> str:
     return f"The model needs {size(needed)} of {pool} ({listed}), and {size(available)} is available."
 
 
+def _longest_fitting(footprint: Footprint, room: Room, at_most: int, gpu_layers: int | None) -> int:
+    contexts = [*range(_CONTEXT_STEP, at_most, _CONTEXT_STEP), at_most]
+    fitting = bisect_left(contexts, True, key=lambda context: not room.holds(footprint.plan(context, gpu_layers)))
+    return contexts[fitting - 1] if fitting else 0
+
+
 def _what_would_fit(footprint: Footprint, room: Room, whole: Choice) -> str:
-    for context in range(whole.context // _CONTEXT_STEP * _CONTEXT_STEP, 0, -_CONTEXT_STEP):
-        if room.holds(footprint.plan(context, whole.gpu_layers)):
-            return f"It would fit with --set context={context}."
+    if context := _longest_fitting(footprint, room, whole.context, whole.gpu_layers):
+        return f"It would fit with --set context={context}."
     smaller = whole.plan.weights - max(room.gpu_shortfall(whole.plan), room.ram_shortfall(whole.plan))
     return f"A model of up to {size(smaller)} would fit." if smaller > 0 else "Close other programs."
 

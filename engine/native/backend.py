@@ -1,65 +1,104 @@
 """The contract, on torch and our Triton kernels."""
 
-from collections.abc import Generator
+import hashlib
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from functools import partial
 
-import msgspec
 import torch
+import triton
+from msgspec.structs import replace
 
-from redkiln.engine.backend import Backend, Logits
+from redkiln.engine.backend import Backend, Logits, Trace
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Loaded, Progress, Report
 from redkiln.engine.files.header import Header
 from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.engine.kernel_reports import SelfCheck
-from redkiln.engine.memory.planner import plan_memory
+from redkiln.engine.memory.planner import Choice, Planner
 from redkiln.engine.native.dense import DenseModel
 from redkiln.engine.native.device import Target, choose_target
+from redkiln.engine.native.kernel_bench import read_ceiling
 from redkiln.engine.native.prefill import Prefiller
 from redkiln.engine.native.self_check import run_self_check, self_check_cache
 from redkiln.engine.native.stepper import Stepper
-from redkiln.engine.native.support import Unsupported, read_config
+from redkiln.engine.native.support import FailedSelfCheck, check_supported, read_config
+from redkiln.engine.native.tracing import trace_on_cpu, trace_on_gpu
 from redkiln.engine.native.weights import FileWeights
-from redkiln.engine.placement import PRESET_SETTINGS, Placement
+from redkiln.engine.placement import PRESET_SETTINGS, Placement, adjust_preset
 from redkiln.engine.settings import Sampling, Settings
+from redkiln.engine.variables import variables_in_effect
+from redkiln.kernels.launch import logged_launches
 from redkiln.kernels.rows import Rows
+from redkiln.presets.preset import Preset, load_preset
+from redkiln.presets.tiles import tile_texts
 
 
 class TritonBackend(Backend):
     def __init__(self, header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> None:
         config, target = read_config(header), choose_target(placement.gpu)
+        self._header, self._gpu, self._target = header, placement.gpu, target
         self._on_gpu = target.device.type == "cuda"
-        choice = plan_memory(header, "triton", settings, placement, self._on_gpu)
-        context, notes, graph = choice.context, choice.notes, settings.graph is not False and self._on_gpu
-        if self._on_gpu and not _passed_self_check(header, placement, target, report).graph_matches and graph:
-            notes, graph = (*notes, "Graphs are off: in the self-check, a replay differed from a plain step."), False
-        preset = msgspec.structs.replace(placement.preset, prefill_chunk=min(placement.preset.prefill_chunk, context))
-        effective = msgspec.structs.replace(
+        self._planner = Planner(header, "triton", placement.gpu, self._on_gpu)
+        choice = self._planner.choose(settings, placement.preset)
+        graph_is_sound = self._check(placement.preset, report)
+        effective = replace(
             settings,
-            **{key: getattr(preset, key) for key in PRESET_SETTINGS},
+            env=variables_in_effect(),
             engine="triton",
-            preset=preset.name,
-            context=context,
+            context=choice.context,
             flash_attention=True,
-            threads=settings.threads or usable_cores(),
             gpu_layers=config.layers + 1 if self._on_gpu else 0,
-            graph=graph,
+            load_mode=None,
         )
+        notes = list(choice.notes)
+        if self._on_gpu and not graph_is_sound and settings.graph is not False:
+            notes.append("Graphs are off: in the self-check, a replay differed from a plain step.")
+        if settings.load_mode:
+            notes.append("Only llama.cpp takes load_mode.")
+        versions = {"torch": str(torch.__version__), "triton": triton.__version__}
         pci = placement.gpu.pci if placement.gpu else None
-        loaded = Loaded("triton", target.label, reason, effective, pci, notes, memory_plan=choice.plan)
-        super().__init__(loaded, config.vocabulary)
-        torch.set_num_threads(settings.threads or usable_cores())
-        try:
+        super().__init__(
+            Loaded("triton", target.label, reason, effective, pci, tuple(notes), versions=versions), config.vocabulary
+        )
+        with self._naming_a_shortage():
             torch.cuda.empty_cache()  # of the self-check's tensors, or the weights would be scattered among them
             weights = FileWeights(header, target.device)
-            self._model = DenseModel(config, weights, context)
-            self._prefiller = Prefiller(self._model, preset, target.run)
-            self._stepper = Stepper(self._model, preset, target.run)
+            self._model = DenseModel(config, weights, choice.context)
+            self._build_paths(settings, placement.preset, choice, graph_is_sound)
             weights.fill(report)
-            if self._on_gpu:
-                self._warm_up(report)
-        except torch.OutOfMemoryError as error:
-            cause = f"{header.path.name} with a context of {context:,} does not fit in the memory of {target.label}."
-            raise RedkilnError(cause, "Lower it with --set context=N, or use a smaller quant.") from error
+            torch.cuda.empty_cache()
+            self._warm_up(report)
+
+    def adjust(self, settings: Settings, report: Report) -> None:
+        preset = adjust_preset(load_preset(self._preset.name), settings, self._gpu)
+        check_supported(self._header, settings, preset)
+        choice = self._planner.choose(replace(settings, context=self.context), preset)
+        with self._naming_a_shortage():
+            graph_is_sound = self._check(preset, report)
+        del self._stepper, self._prefiller
+        self._build_paths(settings, preset, choice, graph_is_sound)
+        self._warm_up(report)
+
+    def trace(self, steps: int) -> Trace:
+        def decode() -> None:
+            for _ in self.generate(Sampling(temperature=0, max_tokens=steps)):
+                pass
+            self._wait()
+
+        stepper_on, depth = partial(Stepper, self._model, self._preset), len(self.tokens)
+        if self._on_gpu:
+            return trace_on_gpu(decode, stepper_on, depth)
+        self._stage([0])
+        traced = trace_on_cpu(steps, stepper_on, self._target.run, depth)
+        self._record(self._model.history[depth : depth + steps].tolist())
+        return traced
+
+    def read_ceiling_gb_per_s(self) -> float | None:
+        try:
+            return read_ceiling(self._model.device) / 1e9
+        except torch.OutOfMemoryError:
+            return None
 
     def close(self) -> None:
         if hasattr(self, "_model"):
@@ -68,17 +107,61 @@ class TritonBackend(Backend):
             if self._on_gpu:
                 torch.cuda.empty_cache()
 
+    @contextmanager
+    def _naming_a_shortage(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            what = f"{self._header.path.name} with a context of {self.context:,}"
+            fix = "Lower it with --set context=N, or use a smaller quant."
+            raise RedkilnError(f"{what} does not fit in the memory of {self._target.label}.", fix) from error
+
+    def _check(self, preset: Preset, report: Report) -> bool:
+        """Raise unless the kernels pass the self-check. Return whether a graph may be used."""
+        if not self._on_gpu:
+            return False
+        placement = Placement(self._gpu, preset)
+        return bool(_passed_self_check(self._header, placement, self._target, report).graph_matches)
+
+    def _build_paths(self, settings: Settings, preset: Preset, choice: Choice, graph_is_sound: bool) -> None:
+        self._preset = preset = replace(preset, prefill_chunk=min(preset.prefill_chunk, self.context))
+        self._prefiller = Prefiller(self._model, preset, self._target.run)
+        self._stepper = Stepper(self._model, preset, self._target.run)
+        self._has_logits = False
+        torch.set_num_threads(threads := settings.threads or usable_cores())
+        effective = replace(
+            self.settings,
+            **{key: getattr(preset, key) for key in PRESET_SETTINGS},
+            tiles=tile_texts(preset),
+            preset=preset.name,
+            threads=threads,
+            graph=graph_is_sound and settings.graph is not False,
+        )
+        longest = self._planner.longest_context(settings, preset, choice)
+        self.loaded = replace(self.loaded, settings=effective, memory_plan=choice.plan, longest_context=longest)
+
     def _warm_up(self, report: Report) -> None:
-        """Run every path once, so that no reply waits for the compiler."""
-        torch.cuda.empty_cache()
+        """Run every path once, past the cached tokens, so that no reply waits for the compiler."""
+        if not self._on_gpu:
+            return
         lengths = [1, *self._prefiller.warm_up_lengths()]
-        for done, length in enumerate(lengths):
-            report(Progress("Loading kernels", done, len(lengths)))
-            self._append([0] * length)
+        self.rewind(max(self.context - max(lengths), 0))
+        with logged_launches() as launches:
+            for done, length in enumerate(lengths):
+                report(Progress("Loading kernels", done, len(lengths)))
+                self._stage([0] * length)
+                if length == 1:
+                    self._stepper.eager_step()
+                    launches_per_token = len(launches)
+                else:
+                    self._read_chunk([0] * length)
         self._stepper.draw(appended=0)
         if self.settings.graph:
             self._stepper.capture()
-        self.loaded = msgspec.structs.replace(self.loaded, launches_per_token=self._stepper.count_launches())
+        self._wait()
+        paths = launches, self.settings.graph, self.prefill_chunk
+        digest = hashlib.sha256(repr(paths).encode()).hexdigest()[:16]
+        self.loaded = replace(self.loaded, launches_per_token=launches_per_token, launch_digest=digest)
 
     def _wait(self) -> None:
         if self._on_gpu:
@@ -125,5 +208,5 @@ def _passed_self_check(header: Header, placement: Placement, target: Target, rep
         result = run_self_check(header, placement, target, report)
     for check in result.failed:
         fix = "Use --set engine=llamacpp. `redkiln kernels check MODEL` runs the check again."
-        raise Unsupported(f"failed its self-check: the kernel {check.kernel} {check.describe_failure()}", fix)
+        raise FailedSelfCheck(f"failed its self-check: the kernel {check.kernel} {check.describe_failure()}", fix)
     return result

@@ -31,7 +31,7 @@ _TIMED_RUNS = 7
 def bench_kernels(header: Header, preset: Preset, target: Target, report: Report) -> KernelBench:
     report(Progress("Measuring the read ceiling"))
     file_bytes = sum(tensor.size or 0 for tensor in header.tensors.values())
-    ceiling = _read_ceiling(target.device, _CEILING_BYTES if target.device.type == "cuda" else 2**17)
+    ceiling = read_ceiling(target.device)
     calls: defaultdict[tuple[str, int], list[Callable[[], None]]] = defaultdict(list)
 
     def record(op: Op[Arguments], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
@@ -52,19 +52,26 @@ def bench_kernels(header: Header, preset: Preset, target: Target, report: Report
     return KernelBench(target.label, preset.name, ceiling / 1e9, tuple(timings))
 
 
-def _describe(op: Op[...], arguments: tuple[Any, ...]) -> tuple[str, int] | None:
-    """A name, and the bytes that the operation has to read. None for one that reads next to nothing."""
+def bytes_read_by(op: Op[...], arguments: tuple[Any, ...], depth: int) -> int:
+    """The weights and cache that a decode operation has to read, with `depth` tokens in the context."""
     if op.name == decode_attention.name:
-        return f"{op.name} at {_CONTEXT}", 2 * arguments[2].key_cache[:, :_CONTEXT].nbytes
-    if op.name == "embed" or not (matrices := list(matrices_in(arguments))):
+        return int(2 * arguments[2].key_cache[:, :depth].nbytes)
+    return 0 if op.name == "embed" else sum(matrix.nbytes for matrix in matrices_in(arguments))
+
+
+def _describe(op: Op[...], arguments: tuple[Any, ...]) -> tuple[str, int] | None:
+    """A name, and its bytes. None for an operation that reads next to nothing."""
+    if not (size := bytes_read_by(op, arguments, _CONTEXT)):
         return None
-    size = f"{sum(matrix.rows for matrix in matrices)} x {matrices[0].columns}"
+    if not (matrices := list(matrices_in(arguments))):
+        return f"{op.name} at {_CONTEXT}", size
     formats = "+".join(dict.fromkeys(matrix.format for matrix in matrices))
-    return f"{op.name} {size} {formats}", sum(matrix.nbytes for matrix in matrices)
+    return f"{op.name} {sum(matrix.rows for matrix in matrices)} x {matrices[0].columns} {formats}", size
 
 
-def _read_ceiling(device: torch.device, size: int) -> float:
+def read_ceiling(device: torch.device) -> float:
     """Bytes a second, for the best of a few program sizes. Random data, because a card may compress zeros."""
+    size = _CEILING_BYTES if device.type == "cuda" else 2**17
     words = torch.randint(2**31 - 1, (size // 4,), dtype=torch.int32, device=device)
     rates = []
     for width, warps in ((1024, 2), (4096, 4), (16384, 8)):

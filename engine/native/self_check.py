@@ -13,6 +13,7 @@ from redkiln.engine.native.device import Target
 from redkiln.engine.native.specimen import Specimen, distinct_layers
 from redkiln.engine.native.support import read_config
 from redkiln.engine.placement import Placement
+from redkiln.engine.variables import variables_in_effect
 from redkiln.kernels.checking import TOLERANCE, twin_error
 from redkiln.kernels.dequantise import embed
 from redkiln.kernels.launch import Arguments, Op, run_kernel
@@ -98,6 +99,6 @@ def _replay_matches(specimen: Specimen) -> bool:
 def self_check_cache(header: Header, placement: Placement) -> CachedResult[SelfCheck]:
     gpu = placement.gpu
     card = gpu and (gpu.name, gpu.pci, gpu.driver)
-    software = str(torch.__version__), triton.__version__, kernels_fingerprint()
+    software = str(torch.__version__), triton.__version__, kernels_fingerprint(), variables_in_effect()
     model = read_config(header), sorted((name, tensor.format) for name, tensor in header.tensors.items())
     return CachedResult("self-checks", SelfCheck, card, software, model, placement.preset)

@@ -5,11 +5,11 @@ from collections.abc import Generator
 import numpy as np
 import torch
 
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.errors import EngineFailure
 from redkiln.engine.native.decode import Decoder
 from redkiln.engine.native.dense import DenseModel
 from redkiln.engine.settings import PENALTY_WINDOW, Sampling
-from redkiln.kernels.launch import Runner, redirected_launches
+from redkiln.kernels.launch import Runner
 from redkiln.kernels.sampling import NO_TOKEN, Draw, empty_shortlist, sample
 from redkiln.presets.preset import Preset
 
@@ -45,12 +45,6 @@ class Stepper:
             self.eager_step()
         self._graph = graph
 
-    def count_launches(self) -> int:
-        launches: list[object] = []
-        with redirected_launches(lambda kernel, *_: launches.append(kernel)):
-            self.eager_step()
-        return len(launches)
-
     def step(self) -> None:
         if self._graph:
             self._graph.replay()
@@ -78,7 +72,7 @@ class Stepper:
             if arrived:
                 arrived.synchronize()
             if (token := int(self._mailbox)) == NO_TOKEN:
-                raise RedkilnError(
+                raise EngineFailure(
                     "The model's output is not a number.", "Check the file, or use --set engine=llamacpp."
                 )
             position += 1

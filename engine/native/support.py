@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.errors import EngineFailure, RedkilnError
 from redkiln.engine.files.header import Header
 from redkiln.engine.settings import Settings
 from redkiln.presets.preset import Preset
@@ -23,6 +23,10 @@ class Unsupported(RedkilnError):
     def __init__(self, lack: str, fix: str = "Use --set engine=llamacpp, or engine=auto.") -> None:
         super().__init__(f"The Triton engine {lack}.", fix)
         self.lack = lack
+
+
+class FailedSelfCheck(Unsupported, EngineFailure):
+    pass
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -19,7 +19,8 @@ from redkiln.engine.settings import Overrides, Sampling, parse_settings
 from redkiln.engine.worker.client import Worker
 from redkiln.engine.worker.messages import Load, Measure
 
-WorkerStarter = Callable[[Runtime, Gpu | None, str | None], Worker]
+WorkerStarter = Callable[[Runtime, Gpu | None, str | None, Mapping[str, str]], Worker]
+"""Takes the runtime, the card, and the settings `gpu` and `env`."""
 _PROMPT_TOKENS, _REPLY_TOKENS = 512, 48
 _TYPICAL_REPLY_TOKENS = 512
 _LAP_LIMIT_S = 6.0
@@ -38,8 +39,15 @@ class Lap(msgspec.Struct, frozen=True):
 class Launch:
     """One attempt to get a model loaded. `worker` is the process that holds it, or is trying to."""
 
-    def __init__(self, path: str, overrides: Overrides, start: WorkerStarter = start_worker) -> None:
-        self._path, self._overrides, self._start = path, overrides, start
+    def __init__(
+        self,
+        path: str,
+        overrides: Overrides,
+        start: WorkerStarter = start_worker,
+        tuned: Mapping[Runtime, Overrides] | None = None,
+    ) -> None:
+        """A runtime in `tuned` takes those overrides instead."""
+        self._path, self._overrides, self._start, self._tuned = path, overrides, start, tuned or {}
         self._settings = parse_settings(overrides)
         self._placement = place(self._settings)
         self._routes = find_routes(read_header(Path(path)), self._settings, self._placement)
@@ -66,6 +74,10 @@ class Launch:
             self.close()
             raise
 
+    @property
+    def runtime(self) -> Runtime | None:
+        return self._running[0] if self._running else None
+
     def is_outdated(self) -> bool:
         """Whether a runtime was installed or replaced since."""
         return installed_runtimes() != self._runtimes
@@ -82,9 +94,10 @@ class Launch:
             return self._running[1]
         self.close()
         yield Progress(f"{prefix}Starting {runtime.title}")
-        self.worker = self._start(runtime, self._placement.gpu, self._settings.gpu)
+        overrides = self._tuned.get(runtime, self._overrides) | {"engine": runtime.engine}
+        self.worker = self._start(runtime, self._placement.gpu, self._settings.gpu, parse_settings(overrides).env)
         try:
-            for event in self.worker.run(Load(self._path, self._overrides | {"engine": runtime.engine}), stop):
+            for event in self.worker.run(Load(self._path, overrides), stop):
                 if isinstance(event, Loaded):
                     self._running = runtime, event
                 elif isinstance(event, Progress):
@@ -100,7 +113,9 @@ class Launch:
         gpu = self._placement.gpu
         setup = {key: value for key, value in self._overrides.items() if key not in Sampling.__struct_fields__}
         machine = gpu and (gpu.name, gpu.pci, gpu.driver), contenders, kernels_fingerprint()
-        cache = CachedResult("races", dict[str, Lap], machine, self._path, file.st_size, file.st_mtime, setup)
+        cache = CachedResult(
+            "races", dict[str, Lap], machine, self._path, file.st_size, file.st_mtime, setup, self._tuned
+        )
         # Only times are kept. A contender that failed or was left out gets another try at the next load.
         laps, started = cache.get() or {}, time.monotonic()
         for runtime in [contender for contender in contenders if contender.title not in laps]:

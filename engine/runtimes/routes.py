@@ -1,6 +1,7 @@
 """Which runtimes could run a model here, and why the Triton engine is not among them if it is not."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from redkiln.engine.errors import RedkilnError
@@ -11,6 +12,7 @@ from redkiln.engine.native.support import Unsupported, check_supported
 from redkiln.engine.placement import Placement
 from redkiln.engine.runtimes.installed import APP, Runtime, installed_runtimes
 from redkiln.engine.settings import Settings
+from redkiln.engine.variables import with_variables
 from redkiln.engine.worker.client import Worker, worker_command
 
 
@@ -28,8 +30,10 @@ def drives(runtime: Runtime, gpu: Gpu | None) -> bool:
     return gpu is not None and runtime.build in builds and runtime.gfx in (None, gpu.gfx)
 
 
-def start_worker(runtime: Runtime, gpu: Gpu | None, wanted_gpu: str | None) -> Worker:
-    variables = worker_environment(os.environ, gpu, wanted_gpu)
+def start_worker(
+    runtime: Runtime, gpu: Gpu | None, wanted_gpu: str | None, env: Mapping[str, str] | None = None
+) -> Worker:
+    variables = worker_environment(with_variables(os.environ, env or {}), gpu, wanted_gpu)
     if runtime.id != APP:  # these would mix the app's packages into the runtime's
         variables = {
             name: value for name, value in variables.items() if name not in ("PYTHONPATH", "LLAMA_CPP_LIB_PATH")

@@ -11,8 +11,9 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO, Self
 
-from redkiln.engine.errors import RedkilnError, Stopped
+from redkiln.engine.errors import EngineFailure, RedkilnError, Stopped
 from redkiln.engine.events import Event
+from redkiln.engine.hardware.cpu import OPENMP_WAITING
 from redkiln.engine.memory.watchdog import watch_ram
 from redkiln.engine.paths import worker_log
 from redkiln.engine.worker import messages
@@ -32,7 +33,8 @@ class Worker:
     """One child process. Use it from one thread at a time; `close` may come from any."""
 
     def __init__(self, command: Sequence[str] = (), environment: Mapping[str, str] | None = None) -> None:
-        variables = {"OMP_WAIT_POLICY": "passive", **(os.environ if environment is None else environment)}
+        variables = dict(os.environ if environment is None else environment)
+        variables |= {} if "OMP_WAIT_POLICY" in variables else OPENMP_WAITING
         lifeline, own_end = os.pipe()
         self._lifeline = os.fdopen(own_end, "wb")
         if sys.platform == "linux":
@@ -50,6 +52,8 @@ class Worker:
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         self.pid = self._process.pid
+        self.patience_s: float | None = None
+        """A job that is silent for this long has hung, and the worker is ended."""
         self._inbox: SimpleQueue[Response | None] = SimpleQueue()
         self._ended = threading.Event()
         self._out_of_ram: str | None = None
@@ -69,7 +73,7 @@ class Worker:
     def run(self, job: Job, stop: threading.Event | None = None) -> Generator[Event, None, None]:
         """Yield the job's events. Setting `stop` ends a reply early; any other job ends with the worker."""
         self._send(job)
-        worker_is_idle = False
+        worker_is_idle, silent_polls = False, 0
         try:
             while True:
                 if stop and stop.is_set():
@@ -80,12 +84,17 @@ class Worker:
                 try:
                     message = self._inbox.get(timeout=_STOP_POLL_S)
                 except Empty:
+                    silent_polls += 1  # counted, not clocked, so that a PC which slept has not hung
+                    if self.patience_s and silent_polls * _STOP_POLL_S > self.patience_s:
+                        raise EngineFailure(f"The engine hung for {self.patience_s:.0f} s.") from None
                     continue
+                silent_polls = 0
                 if message is None:
                     raise self._died()
                 if isinstance(message, Failed):
                     worker_is_idle = not message.fatal
-                    raise RedkilnError(message.cause, message.fix)
+                    kind = EngineFailure if message.fatal or message.engine_failed else RedkilnError
+                    raise kind(message.cause, message.fix)
                 if isinstance(message, Done):
                     worker_is_idle = True
                     return
@@ -133,9 +142,9 @@ class Worker:
     def _died(self) -> RedkilnError:
         code = self._process.wait()
         if self._out_of_ram:
-            return RedkilnError(self._out_of_ram, "Close other programs, or use a smaller model or context.")
+            return EngineFailure(self._out_of_ram, "Close other programs, or use a smaller model or context.")
         how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-        return RedkilnError(
+        return EngineFailure(
             f"The engine's process ended ({how}).", f"Try again to reload it. Its log is {worker_log()}."
         )
 

@@ -9,23 +9,28 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from redkiln.engine import paths
-from redkiln.engine.backend import Backend
+from redkiln.engine.backend import Backend, too_long
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Progress
 from redkiln.engine.files.checkpoint import convert_checkpoint
-from redkiln.engine.files.header import read_header
+from redkiln.engine.files.header import Header, read_header
 from redkiln.engine.files.shapes import SHAPES
 from redkiln.engine.files.synthetic import write_synthetic
 from redkiln.engine.llamacpp.library import log
 from redkiln.engine.llamacpp.quantise import quantise_file
+from redkiln.engine.memory.traffic import token_traffic
 from redkiln.engine.opening import open_backend
+from redkiln.engine.placement import place
 from redkiln.engine.probe import run_probe
-from redkiln.engine.reply import stream_reply
+from redkiln.engine.profiling import LONG_RUN, profile_decode
+from redkiln.engine.reply import shared_prefix, stream_reply
 from redkiln.engine.runtimes.verify import verify_runtime
+from redkiln.engine.settings import parse_settings
 from redkiln.engine.text.prompt import Prompt, PromptBuilder
 from redkiln.engine.text.tokenizer import Tokenizer
-from redkiln.engine.timing import random_tokens, time_bare_steps
+from redkiln.engine.timing import Prose, random_tokens, time_bare_steps
 from redkiln.engine.worker.messages import (
+    Adjust,
     Chat,
     CompileKernels,
     Convert,
@@ -33,6 +38,7 @@ from redkiln.engine.worker.messages import (
     Load,
     Measure,
     Probe,
+    ProfileDecode,
     RunKernels,
     Synthesise,
     Verify,
@@ -47,6 +53,8 @@ class _Model:
     backend: Backend
     tokenizer: Tokenizer
     prompts: PromptBuilder
+    prose: Prose
+    header: Header
 
 
 class Jobs:
@@ -61,11 +69,20 @@ class Jobs:
         match job:
             case Load():
                 self._load(job, send)
-            case Chat() | Measure():
-                self._reply(job, send, cancel)
+            case Adjust():
+                self._held.backend.adjust(parse_settings(job.settings), send)
+                send(self._held.backend.loaded)
+            case Chat():
+                model = self._held
+                prompt = model.prompts.build(job.turns)
+                for event in stream_reply(model.backend, model.tokenizer, prompt, job.sampling, cancel):
+                    send(event)
+            case Measure():
+                _measure(self._held, job, send, cancel)
             case Probe():
-                assert self._model, "no model is loaded"
-                send(run_probe(self._model.backend, self._model.tokenizer, job.passages, Path(job.target), send))
+                send(run_probe(self._held.backend, self._held.tokenizer, job.passages, Path(job.target), send))
+            case ProfileDecode():
+                _profile(self._held, job, send)
             case Convert():
                 _convert(job, send)
             case Synthesise():
@@ -81,6 +98,11 @@ class Jobs:
                     self._take_lock()
                     kernel_jobs.run_kernels(job, send)
 
+    @property
+    def _held(self) -> _Model:
+        assert self._model, "no model is loaded"
+        return self._model
+
     def _load(self, job: Load, send: Send) -> None:
         assert self._model is None, "a worker loads one model"
         header = read_header(Path(job.path))
@@ -89,7 +111,7 @@ class Jobs:
         tokenizer = Tokenizer(header.path)
         prompts = PromptBuilder(tokenizer)
         backend = open_backend(job.path, job.settings, send)
-        self._model = _Model(backend, tokenizer, prompts)
+        self._model = _Model(backend, tokenizer, prompts, Prose(tokenizer), header)
         notes = list(backend.loaded.notes)
         if tokenizer.chat_template is None:
             notes.append("This model has no chat template, so ChatML is used; replies may be poor.")
@@ -106,20 +128,30 @@ class Jobs:
             raise RedkilnError(f"Another redkiln has a model loaded{who}.", "Close it, then try again.") from error
         holder.write_text(str(os.getpid()))
 
-    def _reply(self, job: Chat | Measure, send: Send, cancel: threading.Event) -> None:
-        model = self._model
-        assert model is not None, "no model is loaded"
-        if isinstance(job, Chat):
-            prompt = model.prompts.build(job.turns)
-        else:
-            model.backend.reset()
-            if job.bare:
-                send(time_bare_steps(model.backend, job.prompt_tokens, job.sampling.max_tokens or 1))
-                return
-            prompt = Prompt(random_tokens(model.backend, job.prompt_tokens))
-        endless = isinstance(job, Measure)
-        for event in stream_reply(model.backend, model.tokenizer, prompt, job.sampling, cancel, endless):
-            send(event)
+
+def _measure(model: _Model, job: Measure, send: Send, cancel: threading.Event) -> None:
+    backend, length = model.backend, job.depth + job.prompt_tokens
+    if job.bare:
+        backend.reset()
+        send(time_bare_steps(backend, job.prompt_tokens, job.sampling.max_tokens or 1))
+        return
+    tokens = model.prose.tokens(length) if job.prose else random_tokens(backend, length)
+    if unread := tokens[backend.rewind(shared_prefix(backend.tokens, tokens[: job.depth])) : job.depth]:
+        for done in backend.read(unread):
+            send(Progress("Filling the context", done, len(unread), "tokens"))
+            if cancel.is_set():
+                break
+    for event in stream_reply(backend, model.tokenizer, Prompt(tokens), job.sampling, cancel, ignore_end_of_turn=True):
+        send(event)
+
+
+def _profile(model: _Model, job: ProfileDecode, send: Send) -> None:
+    backend = model.backend
+    if job.depth + LONG_RUN >= backend.context:
+        raise too_long(job.depth + LONG_RUN, backend.context)
+    gpu = place(backend.settings).gpu if backend.settings.gpu_layers else None
+    weight_bytes = token_traffic(model.header).weight_bytes
+    send(profile_decode(backend, model.prose.tokens(job.depth), weight_bytes, gpu.gb_per_s if gpu else None, send))
 
 
 def _convert(job: Convert, send: Send) -> None:

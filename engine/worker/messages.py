@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from redkiln.engine.decode_profile import DecodeProfile
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Event, Finished, Fragment, Loaded, Progress, PromptRead
 from redkiln.engine.kernel_reports import CompiledKernel, KernelBench, SelfCheck
@@ -21,23 +22,37 @@ class Load(_Request, frozen=True):
     settings: Overrides
 
 
+class Adjust(_Request, frozen=True):
+    """Change those settings that need no reload. Answered with `Loaded`."""
+
+    settings: Overrides
+
+
 class Chat(_Request, frozen=True):
     turns: tuple[Turn, ...]
     sampling: Sampling
 
 
 class Measure(_Request, frozen=True):
-    """A reply to `prompt_tokens` seeded random tokens, on an empty cache, that no end-of-turn token cuts short."""
+    """A reply to `prompt_tokens` seeded tokens, none of them cached, that no end-of-turn token cuts short."""
 
     prompt_tokens: int
     sampling: Sampling
     bare: bool = False
     """Feed given tokens instead of sampling them."""
+    prose: bool = False
+    """The prompt is text, not random tokens."""
+    depth: int = 0
+    """Tokens before the prompt. They are not timed, and are kept from one job to the next."""
 
 
 class Probe(_Request, frozen=True):
     passages: tuple[Passage, ...]
     target: str
+
+
+class ProfileDecode(_Request, frozen=True):
+    depth: int
 
 
 class Convert(_Request, frozen=True):
@@ -96,9 +111,11 @@ class Failed(Event, frozen=True):
     cause: str
     fix: str
     fatal: bool = False
+    engine_failed: bool = False
 
 
-Job = Load | Chat | Measure | Probe | Convert | Synthesise | Verify | RunKernels | CompileKernels
+ModelJob = Adjust | Chat | Measure | Probe | ProfileDecode
+Job = Load | ModelJob | Convert | Synthesise | Verify | RunKernels | CompileKernels
 Request = Job | Cancel
 Response = (
     Started
@@ -108,6 +125,7 @@ Response = (
     | Fragment
     | Finished
     | Probed
+    | DecodeProfile
     | SelfCheck
     | CompiledKernel
     | KernelBench

@@ -9,7 +9,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import BinaryIO, NoReturn
 
-from redkiln.engine.errors import RedkilnError, from_os_error
+from redkiln.engine.errors import EngineFailure, RedkilnError, from_os_error
 from redkiln.engine.events import Event
 from redkiln.engine.paths import worker_log
 from redkiln.engine.worker.messages import Cancel, Done, Failed, Job, Started, encode, request_decoder
@@ -48,7 +48,7 @@ def _explain(error: Exception) -> Failed:
     if isinstance(error, OSError) and error.errno:
         error = from_os_error(error)
     if isinstance(error, RedkilnError):
-        return Failed(error.cause, error.fix)
+        return Failed(error.cause, error.fix, engine_failed=isinstance(error, EngineFailure))
     traceback.print_exception(error)
     first_line = next(iter(str(error).splitlines()), "")
     # After an unknown error, such as a GPU fault, nothing in this process can be trusted.

@@ -2,7 +2,22 @@ import socket
 
 import pytest
 
+from redkiln.app.library.store import LocalModel
+from redkiln.app.monitor.disturbance import Vigil
 from support.hub import Hub
+from support.models import write_tiny
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    path = write_tiny(tmp_path_factory.mktemp("tiny"), "llama", "F16", context=8192)
+    return LocalModel(path.stem, str(path), path.stat().st_size)
+
+
+@pytest.fixture
+def undisturbed(monkeypatch):
+    """For scripted timings: the other tests are load on this machine."""
+    monkeypatch.setattr(Vigil, "since", lambda *_: None)
 
 
 @pytest.fixture

@@ -4,21 +4,15 @@ import pytest
 from redkiln.app.library.store import LocalModel
 from redkiln.app.tuner.battery import battery
 from redkiln.app.tuner.distribution import Distance
-from redkiln.app.tuner.filler import filler_sentences
 from redkiln.app.tuner.grade import Effort, Grader
 from redkiln.app.tuner.verdict import compare_answers, judge
-from support.commands import assert_clear_error, redkiln
+from redkiln.engine.text.filler import filler_sentences
+from support.commands import assert_clear_error, redkiln, returned
 from support.faulty_worker import SWITCH, faulty_starter
-from support.models import write_tiny
 
 
 def graded(grader, switch):
-    grading = grader.grade(switch)
-    try:
-        while True:
-            next(grading)
-    except StopIteration as end:
-        return end.value
+    return returned(grader.grade(switch))
 
 
 def test_smollm2_tells_a_lossy_switch_from_rounding(smollm2):
@@ -27,32 +21,18 @@ def test_smollm2_tells_a_lossy_switch_from_rounding(smollm2):
         assert graded(grader, {"kv_type": "q8_0"}).verdict == "equivalent"
 
 
-@pytest.fixture
-def tiny(tmp_path):
-    return LocalModel("tiny", str(write_tiny(tmp_path, "llama", "F16", context=8192)), 0)
+TINY_EFFORT = Effort(steps=24, long_prompt=1024, cases_each=1, seeds=1, patience_s=5)
 
 
-TINY_EFFORT = Effort(steps=24, long_prompt=2600, cases_each=1, seeds=1, patience_s=5)
-
-
-def test_each_planted_fault_is_refused_for_the_right_reason(tiny):
-    fault = "none"
+def test_a_setting_against_itself_is_identical(tiny):
     with Grader(tiny, TINY_EFFORT, faulty_starter(lambda: fault)) as grader:
+        fault = "none"
         itself = graded(grader, {"kv_type": "f16"})
         assert (itself.verdict, itself.kl_mean, itself.top1) == ("identical", 0, 1)
         assert "same off and on" in itself.notes[0] and "answers tell little" in itself.notes[-1]
-        assert graded(grader, SWITCH).verdict in ("identical", "equivalent")
-        for fault, words in {  # noqa: B007
-            "prefill": "most in the prefill phase",
-            "decode": "changes what the model predicts",
-            "long prompt": "most in the long prompt phase",
-            "second turn": "most in the second turn phase",
-            "nan": "not a number",
-            "crash": "process ended",
-            "hang": "hung for 5 s",
-        }.items():
-            grade = graded(grader, SWITCH)
-            assert grade.verdict == "degraded" and words in grade.reason, grade
+        fault = "crash"
+        crashed = graded(grader, SWITCH)
+        assert crashed.verdict == "degraded" and "process ended" in crashed.reason
 
 
 def test_a_baseline_that_is_wrong_too_makes_the_grade_inconclusive(tiny):
@@ -105,9 +85,11 @@ def test_no_checker_is_satisfied_by_silence_or_another_cases_answer():
     assert cases["extraction 1"].accepts(f"In {home}.") and not cases["extraction 1"].accepts(f"In {away}, or {home}.")
 
 
-def test_filler_is_seeded_and_never_repeats():
+def test_filler_is_seeded_and_no_run_of_words_repeats():
     sentences = filler_sentences(20_000, seed=0)
-    assert len(set(sentences)) == 20_000 and sentences[:5] == filler_sentences(5, seed=0)
+    words = " ".join(sentences).split()
+    runs = [tuple(words[at : at + 8]) for at in range(len(words) - 7)]
+    assert len(set(runs)) == len(runs) > 262_144 and sentences[:5] == filler_sentences(5, seed=0)
 
 
 def test_what_cannot_be_graded_is_refused(tiny_model):

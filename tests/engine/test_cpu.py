@@ -27,9 +27,7 @@ def test_the_affinity_mask_counts():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads GNU OpenMP's report")
-def test_llamacpps_threads_sleep_while_they_wait():
-    variables = {key: value for key, value in os.environ.items() if key != "OMP_WAIT_POLICY"} | {
-        "OMP_DISPLAY_ENV": "verbose"
-    }
+def test_llamacpps_threads_soon_sleep_while_they_wait():
+    variables = {key: value for key, value in os.environ.items() if "OMP_" not in key} | {"OMP_DISPLAY_ENV": "verbose"}
     command = [sys.executable, "-P", "-c", "import redkiln.engine.llamacpp.library"]
-    assert "GOMP_SPINCOUNT = '0'" in subprocess.run(command, env=variables, capture_output=True, text=True).stderr
+    assert "GOMP_SPINCOUNT = '150'" in subprocess.run(command, env=variables, capture_output=True, text=True).stderr

@@ -26,6 +26,15 @@ def assert_clear_error(done, *words):
     assert all(word in done.stderr for word in words), done.stderr
 
 
+def returned(job):
+    """What a generator returns."""
+    try:
+        while True:
+            next(job)
+    except StopIteration as end:
+        return end.value
+
+
 def wait_until(condition, timeout=30):
     deadline = time.monotonic() + timeout
     while not condition():

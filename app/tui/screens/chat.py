@@ -34,6 +34,8 @@ class ChatScreen(Screen[None]):
         Binding("ctrl+o", "dismiss", "Models", id="models"),
         Binding("f2", "monitor", "Monitor", id="monitor"),
         Binding("f3", "app.doctor", "Doctor", id="doctor"),
+        Binding("f4", "tune", "Tune", id="tune"),
+        Binding("f5", "rates", "Rates", id="rates"),
         Binding("pageup", "page(-1)", "Scroll up", priority=True, show=False, id="page_up"),
         Binding("pagedown", "page(1)", "Scroll down", priority=True, show=False, id="page_down"),
     ]
@@ -50,16 +52,23 @@ class ChatScreen(Screen[None]):
         self._status = StatusBar(self.telemetry)
 
     def compose(self) -> ComposeResult:
-        yield from (self._transcript, self._activity, self._prompt, self._status, Footer(show_command_palette=False))
+        yield from (
+            self._transcript,
+            self._activity,
+            self._prompt,
+            self._status,
+            Footer(show_command_palette=False, compact=True),
+        )
 
     def on_mount(self) -> None:
         self.call_after_refresh(self._load)
         self._watch_sensors()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return {"stop": self._engine.locked(), "new_chat": not self.replying, "dismiss": not self._engine.locked()}.get(
-            action, True
-        )
+        is_busy = self._engine.locked()
+        may_measure = not is_busy and self.conversation.runner.model is not None
+        allowed = {"stop": is_busy, "new_chat": not self.replying, "dismiss": not is_busy}
+        return (allowed | {"tune": may_measure, "rates": may_measure}).get(action, True)
 
     def action_stop(self) -> None:
         self._stop.set()
@@ -71,6 +80,28 @@ class ChatScreen(Screen[None]):
 
     def action_monitor(self) -> None:
         self.app.push_screen(MonitorScreen(self.telemetry))
+
+    def action_tune(self) -> None:
+        from redkiln.app.tui.screens.tune import TuneScreen  # kept out of the first paint's imports
+        from redkiln.app.tuner.tune import Tuning
+
+        runner = self.conversation.runner
+        assert runner.model
+        try:
+            tuning = Tuning(runner.model, runner.command_line, runner.start)
+        except (RedkilnError, OSError) as error:
+            self.notify(str(error), severity="error", markup=False)
+        else:
+            self.app.push_screen(TuneScreen(runner, tuning), self._take_the_model_back)
+
+    def action_rates(self) -> None:
+        from redkiln.app.tui.screens.rates import RatesScreen
+
+        self.app.push_screen(RatesScreen(self.conversation.runner), self._take_the_model_back)
+
+    def _take_the_model_back(self, _: None) -> None:
+        self._stop = threading.Event()
+        self._load()
 
     def action_page(self, direction: int) -> None:
         self._transcript.turn_page(direction)

@@ -11,13 +11,13 @@ from textual.containers import VerticalScroll
 from textual.screen import Screen
 from textual.widgets import Footer, Static
 
-from redkiln.app.config import layered_overrides
+from redkiln.app.config import machine_settings
 from redkiln.app.display import printable
 from redkiln.app.setup.doctor import Diagnosis, diagnose, write_report
 from redkiln.app.tui.screens.setup import SetupScreen
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.paths import data_dir
-from redkiln.engine.settings import Overrides, Settings, parse_settings
+from redkiln.engine.settings import Overrides
 
 
 class DoctorScreen(Screen[None]):
@@ -51,18 +51,15 @@ class DoctorScreen(Screen[None]):
     async def action_report(self) -> None:
         folder = data_dir() / "reports" / time.strftime("%Y-%m-%d-%H%M%S")
         try:
-            await asyncio.to_thread(write_report, folder, self._settings())
+            await asyncio.to_thread(write_report, folder, machine_settings(self._overrides))
             self.notify(f"Wrote {folder}", markup=False, timeout=20)
         except (RedkilnError, OSError) as error:
             self.notify(str(error), severity="error", markup=False)
 
-    def _settings(self) -> Settings:
-        return parse_settings(layered_overrides([], self._overrides))
-
     @work(exclusive=True)
     async def _examine(self) -> None:
         try:
-            lines = _lines(await asyncio.to_thread(diagnose, self._settings()))
+            lines = _lines(await asyncio.to_thread(diagnose, machine_settings(self._overrides)))
         except (RedkilnError, OSError) as error:
             lines = [(str(error), "finding")]
         await self._page.remove_children()

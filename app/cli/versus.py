@@ -1,0 +1,50 @@
+"""`versus`."""
+
+import click
+
+from redkiln.app.cli.options import json_option, settings_option
+
+_POSITIVE = click.IntRange(min=1)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model")
+@click.option(
+    "--prefill", "prefills", type=_POSITIVE, multiple=True, default=(512, 4096), help="A prompt length to time."
+)
+@click.option("--depth", type=_POSITIVE, default=16384, help="The prompt length for the long-context decode.")
+@click.option("--steps", type=click.IntRange(min=2), default=256, help="Tokens to generate in each decode run.")
+@click.option("--runs", type=_POSITIVE, default=3, help="Timed runs for each figure, after one warm-up.")
+@settings_option
+@json_option
+def versus(
+    model: str,
+    prefills: tuple[int, ...],
+    depth: int,
+    steps: int,
+    runs: int,
+    assignments: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Time the Triton engine beside llama.cpp, in tok/s."""
+    from redkiln.app.cli.output import print_json, print_table, showing_progress
+    from redkiln.app.config import parse_assignments
+    from redkiln.app.display import rate
+    from redkiln.app.rates.versus import ArmResult, Plan, run_versus, speedups
+    from redkiln.engine.units import size
+
+    events = run_versus(model, parse_assignments(assignments), Plan(prefills, depth, steps, runs))
+    results = [event for event in showing_progress(events) if isinstance(event, ArmResult)]
+    ratios = speedups(results)
+    if as_json:
+        print_json({"arms": results, "speedups": ratios})
+        return
+    rows = [["", "device", *ratios, "load", "VRAM", "launches a token"]]
+    for arm in results:
+        figures = [arm.rates.get(column) for column in ratios]
+        cells = [f"{rate(one.median)} ({rate(one.lowest)}-{rate(one.highest)})" if one else "-" for one in figures]
+        launches = str(arm.loaded.launches_per_token or "-")
+        rows.append([arm.title, arm.loaded.device, *cells, f"{arm.load_s:.1f} s", size(arm.vram_bytes), launches])
+    print_table(
+        [*rows, ["Triton over llama.cpp's best", "", *(f"{ratio:.2f}x" for ratio in ratios.values()), "", "", ""]]
+    )

@@ -1,0 +1,131 @@
+"""What every export says about a record, as plain text. Each format escapes it in its own way."""
+
+import shlex
+
+from redkiln.app.display import ENGINE_TITLES, NOT_RECORDED, printable
+from redkiln.app.rates.borrowing import chosen_settings, source_of
+from redkiln.app.rates.record import AdoptedKnob, Record
+from redkiln.app.rates.tiers import CLEAN_CELLS, GENERATED_TOKENS, tier_tokens
+from redkiln.app.tuner.allow_list import check_shared
+from redkiln.app.tuner.profiles import describe_change
+from redkiln.app.tuner.speed import Rate
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.settings import parse_settings, spelled, value_of
+from redkiln.engine.units import size
+
+_BUILD_TITLES = {"cpu": "CPU", "vulkan": "Vulkan", "hip": "HIP", "rocm": "ROCm", "cuda": "CUDA"}
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+def model_title(record: Record) -> str:
+    return one_line(" ".join(filter(None, (record.model.name, record.model.quant)))) or NOT_RECORDED
+
+
+def engine_title(record: Record) -> str:
+    engine, build = record.software.engine or NOT_RECORDED, record.software.runtime or ""
+    return f"{ENGINE_TITLES.get(engine, engine)} {_BUILD_TITLES.get(build, build)}".strip()
+
+
+def device_title(record: Record) -> str:
+    """It says what a reader must not miss: random weights, or no GPU."""
+    hardware = record.hardware
+    card = (hardware.gpu or NOT_RECORDED).replace("Radeon RX", "RX")
+    card = f"AMD {card}" if card.startswith(("RX", "Radeon")) else card
+    parts = ["CPU only", hardware.cpu] if hardware.cpu_only else [card, hardware.gfx]
+    return ", ".join(filter(None, ["synthetic weights" if record.model.synthetic else "", *parts]))
+
+
+def formatted(tokens_per_second: float, rate: Rate) -> str:
+    return f"{tokens_per_second:,.{1 if rate == 'decode' else 0}f}"
+
+
+def figure_text(record: Record, tier: str, rate: Rate) -> str:
+    figure, clean = record.figure(tier, rate), len(record.clean_cells(tier))
+    if figure is None:
+        return "-"
+    return formatted(figure.median, rate) + (f" ({clean} of {CLEAN_CELLS} clean cells)" if clean < CLEAN_CELLS else "")
+
+
+def accuracy_text(record: Record) -> str:
+    parts = [f"{describe_change(knob.change)}: {_grade_text(knob)}" for knob in record.adopted]
+    parts += [f"together: {_grade_text(record.grade)}"] if record.grade else []
+    graded = {key for knob in record.adopted for key in knob.change}
+    if ungraded := {key: value for key, value in chosen_settings(record).items() if key not in {"engine", *graded}}:
+        parts.append(f"{describe_change(ungraded)}: set by hand, not graded")
+    return "; ".join(parts) or "none, so the engine's defaults"
+
+
+def caption(record: Record) -> dict[str, str]:
+    hardware, software, model = record.hardware, record.software, record.model
+    versions = [f"redkiln {_told(software.redkiln)}", engine_title(record)]
+    versions += [f"{name} {version}" for name, version in software.versions.items()]
+    versions += [_told(software.system)] + ([] if hardware.cpu_only else [f"driver {_told(hardware.driver)}"])
+    memory = {"RAM": hardware.ram_bytes} | ({} if hardware.cpu_only else {"GPU memory": hardware.vram_bytes})
+    machine = [f"CPU {_told(hardware.cpu)}" + (f" ({hardware.cores} cores)" if hardware.cores else "")]
+    machine += [f"{name} {size(amount) if amount else NOT_RECORDED}" for name, amount in memory.items()]
+    shown = ("kv_type", "flash_attention", "prefill_chunk", "threads" if hardware.cpu_only else "gpu_layers")
+    lines = {
+        "Software": ", ".join(versions),
+        "Machine": ", ".join(machine),
+        "Model": f"{model.source or model_title(record)}, "
+        f"revision {_told(model.revision)}, SHA-256 {_told(model.sha256)}",
+        "Method": f"median of {CLEAN_CELLS} cells on an empty cache; {GENERATED_TOKENS} greedy tokens after prose that "
+        f"does not repeat; measured {_told(record.created)}",
+        "Settings": describe_change({key: record.settings.get(key, NOT_RECORDED) for key in shown}),
+        "Ranges (prompt, output)": "; ".join(_ranges(record, tier) for tier in record.measured_tiers),
+        "Stalls": _stalls(record),
+        "Disturbed": "; ".join(
+            dict.fromkeys(f"{cell.tier}: {cell.disturbance.rstrip('.')}" for cell in record.cells if cell.disturbance)
+        ),
+        "Left out": "; ".join(f"{tier} {record.left_out[tier]}" for tier in sorted(record.left_out, key=tier_tokens)),
+        "Knobs and accuracy": accuracy_text(record),
+    }
+    return {title: text for title, text in lines.items() if text}
+
+
+def reproduce_command(record: Record) -> str | None:
+    """None where the settings fail the allow-list: people paste this into a shell."""
+    chosen = chosen_settings(record)
+    try:
+        check_shared(chosen)
+    except RedkilnError:
+        return None
+    if record.hardware.cpu_only:
+        chosen["gpu"] = "none"
+    elif record.software.runtime in ("vulkan", "hip", "rocm"):
+        chosen["runtime"] = record.software.runtime
+    settings = parse_settings(chosen)
+    words = ["redkiln", "bench", source_of(record) or "MODEL.gguf", "--tiers", ",".join(record.measured_tiers) or "1K"]
+    return shlex.join(
+        words + [word for key in chosen for word in ("--set", f"{key}={spelled(value_of(settings, key))}")]
+    )
+
+
+def _told(text: str | None) -> str:
+    return text or NOT_RECORDED
+
+
+def _grade_text(knob: AdoptedKnob) -> str:
+    has_figures = knob.kl_mean is not None and knob.top1 is not None and knob.verdict != "identical"
+    return _told(knob.verdict) + (f" (KL {knob.kl_mean:.2g}, same top token {knob.top1:.1%})" if has_figures else "")
+
+
+def _ranges(record: Record, tier: str) -> str:
+    rates: tuple[Rate, Rate] = ("prefill", "decode")
+    figures = {rate: figure for rate in rates if (figure := record.figure(tier, rate))}
+    ranges = (f"{formatted(one.lowest, rate)} to {formatted(one.highest, rate)}" for rate, one in figures.items())
+    cell = record.clean_cells(tier)[0]
+    remarks = [f"trimmed to {cell.prompt_tokens:,}"] if cell.prompt_tokens not in (None, tier_tokens(tier)) else []
+    if cell.gpu_layers not in (None, record.settings.get("gpu_layers")):
+        remarks.append(f"{cell.gpu_layers} GPU layers")
+    return f"{tier} {', '.join([*ranges, *remarks])}"
+
+
+def _stalls(record: Record) -> str:
+    counts = {
+        tier: sum(cell.stall for cell in record.cells_of(tier)) for tier in {cell.tier: 0 for cell in record.cells}
+    }
+    return "; ".join(f"{count} at {tier}, left out" for tier, count in counts.items() if count) or "none"

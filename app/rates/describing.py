@@ -1,0 +1,157 @@
+"""The setup behind a sweep, with nothing private in it."""
+
+import getpass
+import hashlib
+import os
+import platform
+import re
+import threading
+from collections import Counter
+from collections.abc import Generator
+from contextlib import suppress
+from datetime import date
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import psutil
+from msgspec.structs import asdict
+
+from redkiln.app.chat.runner import ModelRunner
+from redkiln.app.library.store import LocalModel, list_models
+from redkiln.app.rates.record import AdoptedKnob, Hardware, Model, Record, Software
+from redkiln.app.tuner.allow_list import is_shared
+from redkiln.app.tuner.verdict import Grade
+from redkiln.engine.cache import CachedResult
+from redkiln.engine.errors import Stopped
+from redkiln.engine.events import Progress
+from redkiln.engine.files.header import Header, read_header
+from redkiln.engine.hardware.cpu import cpu_name, usable_cores
+from redkiln.engine.placement import place
+from redkiln.engine.settings import Overrides, flattened
+
+_HASH_STEP = 64 * 2**20
+_COMMON_NAMES = {"root", "user", "admin", "localhost", "linux", "ubuntu", "debian", "fedora"}
+
+
+def without_private(text: str) -> str:
+    """A file's name, or a kernel's, can hold its owner's."""
+    private = {str(Path.home()), Path.home().name, platform.node(), platform.node().partition(".")[0]}
+    private |= {os.environ.get(name, "") for name in ("USER", "LOGNAME", "USERNAME", "HOSTNAME", "HF_TOKEN")}
+    with suppress(OSError, KeyError):
+        private.add(getpass.getuser())
+    for word in sorted(private - _COMMON_NAMES, key=len, reverse=True):
+        if len(word) > 1:  # a very short name would match inside any other word
+            text = re.sub(
+                re.escape(word) if len(word) > 3 else rf"(?<![a-z]){re.escape(word)}(?![a-z])",
+                "private",
+                text,
+                flags=re.IGNORECASE,
+            )
+    return text
+
+
+def describe_model(model: LocalModel, stop: threading.Event | None = None) -> Generator[Progress, None, Model]:
+    header = read_header(Path(model.path))
+    name, quant, source = model.name, _quant_of(header), None
+    if model in list_models()[0]:
+        name, _, quant = model.short_name.removeprefix("synthetic:").rpartition(":")
+        source = model.name if without_private(model.name) == model.name else None
+    elif quant and name.upper().endswith(quant) and len(name) > len(quant) + 1:
+        name = name[: -len(quant)].rstrip("-_. ")
+    return Model(
+        name=without_private(name),
+        quant=quant,
+        source=source,
+        revision=model.revision,
+        sha256=(yield from _sha256([part.path for part in (header, *header.further_parts())], stop)),
+        bytes=model.bytes,
+        synthetic=str(header.metadata.get("general.name", "")).startswith("synthetic "),
+    )
+
+
+def describe_setup(runner: ModelRunner, model: Model) -> Record:
+    """A record with no cells yet."""
+    loaded, runtime = runner.loaded, runner.runtime
+    assert loaded and runtime
+    on_gpu = bool(loaded.settings.gpu_layers)
+    gpu = place(runner.settings()).gpu if on_gpu else None
+    effective = {key: value for key, value in flattened(asdict(loaded.settings)).items() if is_shared(key)}
+    settings = {key: value for key, value in effective.items() if value is not None} | {"runtime": runtime.build}
+    asked = {key for key, value in runner.overrides().items() if value != "auto"}
+    asked |= {key for key in settings if key.startswith("env.")}  # those that the shell passed on, too
+    tuned = runner.tuned
+    in_force = [
+        trial
+        for trial in (tuned.profile.knobs if tuned else ())
+        if tuned and trial.change.keys().isdisjoint(tuned.overridden)
+    ]
+    together = tuned.profile.result if tuned and not tuned.overridden else None
+    return Record(
+        created=date.today().isoformat(),
+        hardware=Hardware(
+            cpu_only=not on_gpu,
+            gpu=gpu.name if gpu else loaded.device if on_gpu else None,
+            gfx=gpu.gfx if gpu else None,
+            driver=without_private(gpu.driver) if gpu and gpu.driver else None,
+            vram_bytes=gpu.memory_budget_bytes if gpu else None,
+            cpu=cpu_name(),
+            cores=usable_cores(),
+            ram_bytes=psutil.virtual_memory().total,
+        ),
+        software=Software(
+            redkiln=_own_version(),
+            engine=loaded.engine,
+            runtime=runtime.build if on_gpu else "cpu",
+            versions=loaded.versions,
+            system=f"{platform.system()} {platform.release().partition('-')[0].partition('+')[0]}",
+        ),
+        model=model,
+        settings=settings | ({} if on_gpu else {"runtime": "cpu"}),
+        chosen=tuple(key for key in settings if key in asked and key not in ("engine", "runtime")),
+        adopted=tuple(_graded(trial.knob, trial.change, trial.grade) for trial in in_force),
+        grade=_graded("together", together.change, together.grade) if together and len(together.winners) > 1 else None,
+        cells=(),
+    )
+
+
+def _graded(knob: str, change: Overrides, grade: Grade | None) -> AdoptedKnob:
+    assert grade, "nothing is adopted without a grade"
+    name = without_private(knob)
+    return AdoptedKnob(knob=name, change=change, verdict=grade.verdict, kl_mean=grade.kl_mean, top1=grade.top1)
+
+
+def _own_version() -> str | None:
+    try:
+        return version("redkiln")
+    except PackageNotFoundError:
+        return None
+
+
+def _quant_of(header: Header) -> str | None:
+    """By the file's own word, or else the format that holds most bytes."""
+    from gguf import LlamaFileType
+
+    with suppress(KeyError, ValueError):
+        return LlamaFileType(header.metadata["general.file_type"]).name.partition("_")[2]
+    sizes: Counter[str] = Counter()
+    for tensor in header.tensors.values():
+        sizes[tensor.format] += tensor.size or 0
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _sha256(paths: list[Path], stop: threading.Event | None) -> Generator[Progress, None, str]:
+    """Of a split model's parts, one after the other."""
+    files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    cache = CachedResult("hashes", str, files)
+    if known := cache.get():
+        return known
+    digest, done, total = hashlib.sha256(), 0, sum(size for _, size, _ in files)
+    for path in paths:
+        with path.open("rb") as file:
+            while data := file.read(_HASH_STEP):
+                if stop and stop.is_set():
+                    raise Stopped
+                digest.update(data)
+                yield Progress("Hashing the model", done := done + len(data), total, "bytes")
+    cache.put(digest.hexdigest())
+    return digest.hexdigest()

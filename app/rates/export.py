@@ -1,0 +1,83 @@
+"""Records in each format, to a file or to the clipboard."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from redkiln.app.display import NOT_RECORDED, printable
+from redkiln.app.rates.caption import accuracy_text, device_title, engine_title
+from redkiln.app.rates.card import to_svg
+from redkiln.app.rates.markdown import to_markdown
+from redkiln.app.rates.record import Cell, Record
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.paths import rates_dir
+from redkiln.engine.storage import replacing
+
+SUFFIXES = {"markdown": ".md", "csv": ".csv", "json": ".json", "svg": ".svg"}
+
+
+def exported(records: Sequence[Record], format_name: str) -> str:
+    if format_name in ("markdown", "csv"):
+        return to_markdown(records) if format_name == "markdown" else to_csv(records)
+    if len(records) > 1:
+        raise RedkilnError(f"{format_name.upper()} holds one record.", "Export them one at a time.")
+    return (
+        to_svg(records[0])
+        if format_name == "svg"
+        else msgspec.json.format(msgspec.json.encode(records[0]).decode()) + "\n"
+    )
+
+
+def format_of(path: Path) -> str:
+    return next((name for name, suffix in SUFFIXES.items() if path.suffix.lower() == suffix), "markdown")
+
+
+def to_csv(records: Sequence[Record]) -> str:
+    """A line for each cell, stalls too."""
+    table = io.StringIO()
+    writer = csv.writer(table, lineterminator="\n")
+    writer.writerow(["model", "quant", "device", "engine", *Cell.__struct_fields__, "knobs_and_accuracy"])
+    for record in records:
+        setup = (
+            record.model.name or NOT_RECORDED,
+            record.model.quant or NOT_RECORDED,
+            device_title(record),
+            engine_title(record),
+        )
+        for cell in record.cells:
+            writer.writerow(map(_as_csv_text, [*setup, *msgspec.structs.astuple(cell), accuracy_text(record)]))
+    return table.getvalue()
+
+
+def _as_csv_text(value: object) -> object:
+    """A spreadsheet would run a formula."""
+    if not isinstance(value, str):
+        return str(value).lower() if isinstance(value, bool) else value
+    return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(value)
+
+
+def save(text: str, path: Path) -> None:
+    with replacing(path) as aside:
+        aside.write_bytes(text.encode())
+
+
+def save_all(path: Path, record: Record) -> Path:
+    """Every format of the record at `path`. Return their name, less its suffix."""
+    stem = rates_dir() / "exports" / path.stem
+    for format_name, suffix in SUFFIXES.items():
+        save(exported([record], format_name), stem.with_name(stem.name + suffix))
+    return stem
+
+
+def copy_to_clipboard(text: str) -> None:
+    import pyperclip
+
+    try:
+        pyperclip.copy(text)
+    except pyperclip.PyperclipException as error:
+        raise RedkilnError(
+            "There is no clipboard to copy to.", "Install wl-clipboard or xclip, or save to a file."
+        ) from error

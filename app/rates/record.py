@@ -1,0 +1,132 @@
+"""A sweep's record. Every export is a function of it alone. None is what was not recorded."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from redkiln.app.monitor.disturbance import STALL_SHARE
+from redkiln.app.rates.tiers import STANDARD_TIERS, TIER_PATTERN, tier_tokens
+from redkiln.app.tuner.speed import Rate, Spread, spread
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.paths import rates_dir
+from redkiln.engine.storage import read_record
+from redkiln.presets.knob import Value
+
+FORMAT_VERSION = 1
+Tier = Annotated[str, Meta(pattern=TIER_PATTERN)]
+PerSecond = Annotated[float, Meta(ge=1e-6, le=1e9)]
+Amount = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+class Hardware(msgspec.Struct, frozen=True, kw_only=True):
+    cpu_only: bool = False
+    gpu: str | None = None
+    gfx: str | None = None
+    driver: str | None = None
+    vram_bytes: Amount | None = None
+    cpu: str | None = None
+    cores: Amount | None = None
+    ram_bytes: Amount | None = None
+
+
+class Software(msgspec.Struct, frozen=True, kw_only=True):
+    redkiln: str | None = None
+    engine: str | None = None
+    runtime: str | None = None
+    """The build: `cpu`, `vulkan`, `hip`, `rocm` or `cuda`."""
+    versions: dict[str, str] = {}
+    system: str | None = None
+
+
+class Model(msgspec.Struct, frozen=True, kw_only=True):
+    name: str | None = None
+    quant: str | None = None
+    source: str | None = None
+    """What `pull` takes. None for a local file."""
+    revision: str | None = None
+    sha256: str | None = None
+    bytes: Amount | None = None
+    synthetic: bool = False
+
+
+class AdoptedKnob(msgspec.Struct, frozen=True, kw_only=True):
+    knob: str
+    change: dict[str, Value]
+    verdict: str | None = None
+    kl_mean: float | None = None
+    top1: float | None = None
+
+
+class Cell(msgspec.Struct, frozen=True, kw_only=True):
+    tier: Tier
+    prefill_tps: PerSecond
+    decode_tps: PerSecond
+    stall: bool = False
+    prompt_tokens: Amount | None = None
+    gpu_layers: Amount | None = None
+    disturbance: str | None = None
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    created: str | None = None
+    hardware: Hardware
+    software: Software
+    model: Model
+    settings: dict[str, Value]
+    """Those that took effect, under their flat keys."""
+    chosen: tuple[str, ...] = ()
+    """The keys of `settings` that were not left to their defaults."""
+    adopted: tuple[AdoptedKnob, ...] = ()
+    grade: AdoptedKnob | None = None
+    """Of the latest tune's knobs together."""
+    cells: Annotated[tuple[Cell, ...], Meta(max_length=1000)]
+    left_out: dict[Tier, str] = {}
+    """Why a tier has no cells."""
+
+    def cells_of(self, tier: str) -> list[Cell]:
+        return [cell for cell in self.cells if cell.tier == tier]
+
+    def clean_cells(self, tier: str) -> list[Cell]:
+        return [cell for cell in self.cells_of(tier) if not cell.stall]
+
+    def figure(self, tier: str, rate: Rate) -> Spread | None:
+        cells = self.clean_cells(tier)
+        return spread([cell.decode_tps if rate == "decode" else cell.prefill_tps for cell in cells]) if cells else None
+
+    @property
+    def measured_tiers(self) -> list[str]:
+        return sorted({cell.tier for cell in self.cells if not cell.stall}, key=tier_tokens)
+
+    def with_cell(self, new: Cell) -> "Record":
+        """A faster cell can show that an earlier one had stalled."""
+        best = max(cell.decode_tps for cell in (*self.cells_of(new.tier), new))
+        cells = tuple(
+            msgspec.structs.replace(cell, stall=cell.decode_tps < STALL_SHARE * best) if cell.tier == new.tier else cell
+            for cell in (*self.cells, new)
+        )
+        left_out = {tier: why for tier, why in self.left_out.items() if tier != new.tier}
+        return msgspec.structs.replace(self, cells=cells, left_out=left_out)
+
+
+def columns_of(records: Iterable[Record]) -> list[str]:
+    """The standard tiers, so that a row pastes into any such table, and any others that were run."""
+    return sorted({*STANDARD_TIERS, *(cell.tier for record in records for cell in record.cells)}, key=tier_tokens)
+
+
+def read_rates(path: Path) -> Record:
+    return read_record(path, Record, FORMAT_VERSION, fix="It may be cut short, or no rates record at all.")
+
+
+def saved_records() -> tuple[list[tuple[Path, Record]], list[RedkilnError]]:
+    """The newest first, and what is wrong with each that cannot be read."""
+    records, problems = [], []
+    for path in sorted(rates_dir().glob("*.json"), reverse=True):
+        try:
+            records.append((path, read_rates(path)))
+        except RedkilnError as problem:
+            problems.append(problem)
+    return records, problems

@@ -1,0 +1,35 @@
+"""A yes-or-no question."""
+
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.screen import ModalScreen
+from textual.widgets import Static
+
+from redkiln.app.display import printable
+
+
+class Question(ModalScreen[bool]):
+    DEFAULT_CSS = """
+    Question { align: center middle; }
+    Question VerticalScroll {
+        width: 74; max-width: 100%; height: auto; max-height: 100%; padding: 1 2;
+        border: round $primary; background: $surface;
+    }
+    Question #keys { margin-top: 1; color: $text-accent; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("y", "dismiss(True)", "Yes", id="yes"),
+        Binding("n,escape", "dismiss(False)", "No", id="no"),
+    ]
+
+    def __init__(self, text: str, question: str) -> None:
+        super().__init__()
+        self._text, self._question = text, question
+
+    def compose(self) -> ComposeResult:
+        with VerticalScroll():
+            yield Static(printable(self._text), markup=False)
+            yield Static(f"{self._question}  y: yes   n: no", id="keys", markup=False)

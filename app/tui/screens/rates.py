@@ -1,0 +1,189 @@
+"""The rates rows: measure one, look back, copy, save and compare."""
+
+import asyncio
+import threading
+from pathlib import Path
+from typing import ClassVar
+
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.content import Content
+from textual.screen import Screen
+from textual.widgets import Footer, OptionList, Static
+
+from redkiln.app.chat.runner import ModelRunner
+from redkiln.app.display import aligned, duration, printable
+from redkiln.app.rates.borrowing import chosen_settings
+from redkiln.app.rates.caption import device_title, engine_title, model_title, one_line
+from redkiln.app.rates.compare import compare, describe_comparison
+from redkiln.app.rates.export import copy_to_clipboard, exported, save_all
+from redkiln.app.rates.record import Record, saved_records
+from redkiln.app.rates.sweep import Sweep, SweepPlan, SweepRequest, Swept
+from redkiln.app.tui.background import in_batches
+from redkiln.app.tui.widgets.activity import Activity
+from redkiln.app.tui.widgets.rate_chart import RateChart
+from redkiln.engine.errors import RedkilnError, Stopped
+from redkiln.engine.events import Progress
+
+_EMPTY = "There is no rates row yet. Press b to measure one: it says first how long it will take."
+
+
+class RatesScreen(Screen[None]):
+    DEFAULT_CSS = """
+    RatesScreen OptionList {
+        height: auto; max-height: 30%; border: round $panel-lighten-2; border-title-color: $primary;
+        background: $background; text-wrap: nowrap; text-overflow: ellipsis; scrollbar-size-vertical: 1;
+    }
+    RatesScreen RateChart { padding: 0 2; }
+    RatesScreen VerticalScroll {
+        height: 1fr; padding: 0 1; border: round $panel-lighten-2; border-title-color: $primary;
+        scrollbar-size-vertical: 1;
+    }
+    RatesScreen OptionList:focus, RatesScreen VerticalScroll:focus { border: round $primary; }
+    RatesScreen #news { padding: 0 1; }
+    RatesScreen #news.bad { color: $text-error; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("b", "bench", "Measure", id="rates_bench"),
+        Binding("a", "extend", "Add tiers", id="rates_extend"),
+        Binding("c", "copy", "Copy", id="rates_copy"),
+        Binding("s", "save", "Save", id="rates_save"),
+        Binding("m", "mark", "Mark to compare", id="rates_mark"),
+        Binding("escape", "cancel", "Cancel", id="rates_cancel"),
+        Binding("escape", "dismiss", "Back", id="back"),
+    ]
+
+    def __init__(self, runner: ModelRunner, measure_now: bool = False) -> None:
+        """`runner` is the chat's, which must let go of the model while another worker holds it."""
+        super().__init__()
+        self._runner, self._measure_now = runner, measure_now
+        self._records: list[tuple[Path, Record]] = []
+        self._marked: tuple[Path, Record] | None = None
+        self._stop: threading.Event | None = None
+        self._history, self._chart, self._activity = OptionList(), RateChart(), Activity()
+        self._text, self._news = Static(markup=False), Static(id="news", markup=False)
+        self._pane = VerticalScroll(self._text)
+
+    def compose(self) -> ComposeResult:
+        yield from (self._history, self._chart, self._pane, self._news, self._activity)
+        yield Footer(show_command_palette=False)
+
+    def on_mount(self) -> None:
+        self._history.border_title = "Rates rows"
+        self._tell("")
+        self._list_records()
+        if self._measure_now:
+            self.action_bench()
+
+    def on_unmount(self) -> None:
+        self.action_cancel()
+
+    @property
+    def _selected(self) -> tuple[Path, Record] | None:
+        return None if self._history.highlighted is None else self._records[self._history.highlighted]
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        is_busy, has_record = bool(self._stop), bool(self._records)
+        allowed = {
+            "cancel": is_busy,
+            "dismiss": not is_busy,
+            "bench": not is_busy,
+            "extend": has_record and not is_busy,
+        }
+        return (allowed | {"copy": has_record, "save": has_record, "mark": len(self._records) > 1}).get(action, True)
+
+    def on_option_list_option_highlighted(self) -> None:
+        self._show_selected()
+
+    def action_bench(self) -> None:
+        self._sweep(SweepRequest())
+
+    def action_extend(self) -> None:
+        self._sweep(SweepRequest(extends=self._selected))
+
+    def action_cancel(self) -> None:
+        if self._stop:
+            self._stop.set()
+
+    def action_mark(self) -> None:
+        self._marked = None if self._marked == self._selected else self._selected
+        self._tell("Marked as A. Move to another row to compare; m here clears the mark." if self._marked else "")
+        self._list_records(self._selected and self._selected[0])
+
+    async def action_copy(self) -> None:
+        assert self._selected
+        text = exported([self._selected[1]], "markdown")
+        self.app.copy_to_clipboard(text)
+        try:
+            await asyncio.to_thread(copy_to_clipboard, text)
+            self._tell("Copied the Markdown.")
+        except RedkilnError:  # a terminal does not say whether it took the text
+            self._tell("Sent the Markdown to the terminal's clipboard. If it does not paste, press s to save it.")
+
+    def action_save(self) -> None:
+        assert self._selected
+        try:
+            self._tell(f"Saved {save_all(*self._selected)}.md, .csv, .json and .svg")
+        except OSError as error:
+            self._tell(str(error), is_bad=True)
+
+    @work
+    async def _sweep(self, request: SweepRequest) -> None:
+        runner, self._stop = self._runner, threading.Event()
+        assert runner.model
+        runner.close()
+        self.refresh_bindings()
+        try:
+            overrides = (chosen_settings(request.extends[1]) if request.extends else {}) | runner.command_line
+            async for batch in in_batches(Sweep(runner.model, overrides, request, runner.start).run(self._stop)):
+                for event in batch:
+                    if isinstance(event, Progress):
+                        self._activity.show(event)
+                    elif isinstance(event, SweepPlan):
+                        plan = f"Measuring {', '.join(event.tiers)}: about {duration(event.estimate_s)}."
+                        self._tell(f"{plan} Esc keeps the cells that are done." if event.tiers else "No tier is left.")
+                    elif isinstance(event, Swept):
+                        self._list_records(Path(event.path) if event.path else None)
+            if isinstance(event, Swept) and self._news.content != "No tier is left.":
+                self._tell(
+                    "Done. c copies the row, and s saves it with its card." if event.path else "No cell was finished."
+                )
+        except (Stopped, RedkilnError) as error:
+            self._tell(str(error) or "Cancelled.", is_bad=isinstance(error, RedkilnError))
+        self._stop = None
+        self._activity.show(None)
+        self.refresh_bindings()
+
+    def _list_records(self, chosen: Path | None = None) -> None:
+        self._records, problems = saved_records()
+        if problems:
+            self._tell(str(problems[0]), is_bad=True)
+        marked = self._marked and self._marked[0]
+        rows = [
+            ("A" if path == marked else " ", one.created or "", model_title(one), engine_title(one), device_title(one))
+            for path, one in self._records
+        ]
+        self._history.set_options(Content(line) for line in aligned([list(map(one_line, row)) for row in rows]))
+        self._history.display = bool(rows)
+        if rows:
+            paths = [path for path, _ in self._records]
+            self._history.highlighted = paths.index(chosen) if chosen in paths else 0
+            self._history.focus()
+        self._show_selected()
+        self.refresh_bindings()
+
+    def _show_selected(self) -> None:
+        selected, marked = self._selected, self._marked
+        self._chart.show(selected and selected[1])
+        if selected and marked and selected[0] != marked[0]:
+            title, text = "A, against this row as B", describe_comparison(compare(marked[1], selected[1]), ("A", "B"))
+        else:
+            title, text = ("What c copies", exported([selected[1]], "markdown")) if selected else ("Rates rows", _EMPTY)
+        self._pane.border_title = title
+        self._text.update(text)
+
+    def _tell(self, text: str, is_bad: bool = False) -> None:
+        self._news.update(printable(text))
+        self._news.set_class(is_bad, "bad").display = bool(text)

@@ -1,0 +1,233 @@
+"""One key tunes the model: a view of a tune's events."""
+
+import threading
+from collections.abc import Callable, Iterable
+from itertools import cycle
+from queue import SimpleQueue
+from typing import ClassVar, get_args
+
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+from textual.widgets import Footer, Static
+
+from redkiln.app.chat.runner import ModelRunner
+from redkiln.app.display import duration, printable
+from redkiln.app.tui.background import in_batches
+from redkiln.app.tui.screens.question import Question
+from redkiln.app.tui.screens.rates import RatesScreen
+from redkiln.app.tui.widgets.activity import Activity
+from redkiln.app.tui.widgets.trials import Columns, Trials
+from redkiln.app.tuner import wording
+from redkiln.app.tuner.catalogue import load_catalogue
+from redkiln.app.tuner.profiles import Profile, describe_change
+from redkiln.app.tuner.schedule import DEFAULT_BUDGET_S, Request
+from redkiln.app.tuner.trial import Goal, Outcome, Planned, Trial
+from redkiln.app.tuner.tune import Tuning
+from redkiln.engine.errors import RedkilnError, Stopped
+from redkiln.engine.events import Event, Progress
+from redkiln.presets.knob import Knob
+
+_INTRODUCTION = (
+    "Press Enter to try the switches that others recommend for this machine. One is kept only if it is really "
+    "faster and as accurate. Nothing changes until you adopt. Close busy programs first."
+)
+
+
+class TuneScreen(Screen[None]):
+    DEFAULT_CSS = """
+    TuneScreen > Static, TuneScreen > Columns, TuneScreen > Trials { padding: 0 1; }
+    TuneScreen #title { color: $primary; text-style: bold; }
+    TuneScreen #options { color: $text-muted; }
+    TuneScreen > Columns { margin-top: 1; padding-right: 2; color: $text-muted; text-style: bold; }
+    TuneScreen #summary { border-top: solid $panel-lighten-2; }
+    TuneScreen #summary.bad { color: $text-error; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "start", "Start", priority=True, id="tune_start"),
+        Binding("a", "adopt", "Adopt", id="tune_adopt"),
+        Binding("u", "undo", "Undo", id="tune_undo"),
+        Binding("r", "recheck", "Recheck", id="tune_recheck"),
+        Binding("x", "rates", "Export rates row", id="tune_rates"),
+        Binding("g", "next_goal", "Goal", show=False, id="tune_goal"),
+        Binding("e", "toggle_guided", "Guided", show=False, id="tune_guided"),
+        Binding("t", "toggle_thorough", "Thorough", show=False, id="tune_thorough"),
+        Binding("escape", "cancel", "Cancel", id="tune_cancel"),
+        Binding("escape", "dismiss", "Back", id="back"),
+    ]
+
+    def __init__(self, runner: ModelRunner, tuning: Tuning) -> None:
+        """`runner` is the chat's, which must let go of the model while another worker holds it."""
+        super().__init__()
+        self.HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (100, "-wide")]
+        self._runner, self._tuning = runner, tuning
+        self._goals = cycle(get_args(Goal))
+        self._goal: Goal = next(self._goals)
+        self._guided = self._thorough = self._is_recheck = False
+        self._stop: threading.Event | None = None
+        self._offer: Outcome | None = None
+        self._profile: Profile | None = None
+        self._texts = {name: Static(id=name, markup=False) for name in ("title", "options", "plan", "summary")}
+        self._header, self._trials, self._activity = Columns(), Trials(), Activity()
+
+    def compose(self) -> ComposeResult:
+        title, options, plan, summary = self._texts.values()
+        yield from (title, options, plan, self._header, self._trials, summary, self._activity)
+        yield Footer(show_command_palette=False)
+
+    async def on_mount(self) -> None:
+        self._write("title", f"Tune {self._tuning.model.short_name}")
+        self._write("plan", _INTRODUCTION)
+        self._show_options()
+        self._show_profile()
+        await self._show_trials((*self._profile.knobs, *self._profile.refused) if self._profile else ())
+
+    def on_unmount(self) -> None:
+        self.action_cancel()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if self._stop or action == "cancel":
+            return bool(self._stop) and action == "cancel"
+        is_stale = bool(self._profile and self._tuning.is_stale(self._profile)) if action == "recheck" else False
+        return {"adopt": bool(self._offer), "undo": bool(self._profile), "recheck": is_stale}.get(action, True)
+
+    def action_next_goal(self) -> None:
+        self._goal = next(self._goals)
+        self._show_options()
+
+    def action_toggle_guided(self) -> None:
+        self._guided = not self._guided
+        self._show_options()
+
+    def action_toggle_thorough(self) -> None:
+        self._thorough = not self._thorough
+        self._show_options()
+
+    def action_start(self) -> None:
+        self._begin(self._tuning.run, is_recheck=False)
+
+    def action_recheck(self) -> None:
+        self._begin(self._tuning.recheck, is_recheck=True)
+
+    def action_cancel(self) -> None:
+        if self._stop:
+            self._stop.set()
+
+    def action_adopt(self) -> None:
+        assert self._offer
+        try:
+            trials = self._tuning.adopt()
+        except (RedkilnError, OSError) as error:
+            self._write("summary", str(error), is_bad=True)
+            return
+        for trial in trials:
+            self._trials.show(trial)
+        summary, self._offer = wording.describe_outcome(self._offer), None
+        self._show_profile()
+        self._write("summary", f"{summary} Adopted: the chat now uses it.")
+
+    async def action_undo(self) -> None:
+        try:
+            self._tuning.undo()
+        except (RedkilnError, OSError) as error:
+            self._write("summary", str(error), is_bad=True)
+            return
+        self._offer = None
+        self._runner.close()
+        self._show_profile("Undone. ")
+        await self._show_trials((*self._profile.knobs, *self._profile.refused) if self._profile else ())
+
+    def action_rates(self) -> None:
+        if self._offer:
+            self.notify("A row is measured with the adopted settings. Press a first to include these.")
+        self.app.push_screen(RatesScreen(self._runner, measure_now=not self._offer))
+
+    def _begin(self, job: Callable[[Request, threading.Event], Iterable[Event]], is_recheck: bool) -> None:
+        try:
+            budget_s = None if self._thorough else DEFAULT_BUDGET_S
+            request = Request(
+                load_catalogue(), goal=self._goal, budget_s=budget_s, consult=self._consult, accept=self._accept
+            )
+            events = job(request, stop := threading.Event())
+        except (RedkilnError, OSError) as error:
+            self._write("summary", str(error), is_bad=True)
+            return
+        self._runner.close()
+        self._stop, self._offer, self._is_recheck = stop, None, is_recheck
+        self._write("summary", "")
+        self.refresh_bindings()
+        self._follow(events)
+
+    @work
+    async def _follow(self, events: Iterable[Event]) -> None:
+        try:
+            async for batch in in_batches(events):
+                for event in batch:
+                    await self._show(event)
+        except Stopped:
+            self._write("summary", "Cancelled before the first trial.")
+        except RedkilnError as error:
+            self._write("summary", str(error), is_bad=True)
+        self._stop = None
+        self._activity.show(None)
+        self.refresh_bindings()
+
+    async def _show(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._activity.show(event)
+        elif isinstance(event, Planned):
+            self._write("plan", wording.describe_plan(event))
+            await self._show_trials(event.trials)
+        elif isinstance(event, Trial):
+            self._trials.show(event)
+        elif isinstance(event, Outcome):
+            self._offer = event if event.result or (self._is_recheck and not event.left_over) else None
+            replaced = self._tuning.config_to_replace(event.result.change if event.result else {})
+            warning = f" Adopting replaces your config file's {describe_change(replaced)}." if replaced else ""
+            self._write("summary", wording.describe_outcome(event) + warning)
+            await self._show_trials(event.trials)
+
+    def _consult(self, knob: Knob, trials: list[Trial]) -> bool:
+        return not self._guided or self._ask(wording.describe_knob(knob, trials), "Try it?")
+
+    def _accept(self, trial: Trial) -> bool:
+        return self._guided and self._ask(
+            f"{trial.label} is faster, but harms accuracy. {trial.reason}", "Keep it anyway?"
+        )
+
+    def _ask(self, text: str, question: str) -> bool:
+        """On the tune's thread."""
+        answers: SimpleQueue[bool | None] = SimpleQueue()
+        self.app.call_from_thread(self._pose, Question(text, question), answers.put)
+        return bool(answers.get())
+
+    def _pose(self, question: Question, on_answer: Callable[[bool | None], None]) -> None:
+        self.app.push_screen(question, on_answer)
+
+    async def _show_trials(self, trials: tuple[Trial, ...]) -> None:
+        self._header.display = bool(trials)
+        await self._trials.reset(trials)
+
+    def _show_options(self) -> None:
+        budget = "every knob" if self._thorough else f"at most {duration(DEFAULT_BUDGET_S)}"
+        self._write(
+            "options",
+            f"[g] goal: {self._goal}   [t] time: {budget}   [e] explain and ask: {'on' if self._guided else 'off'}",
+        )
+
+    def _show_profile(self, news: str = "") -> None:
+        try:
+            self._profile = next(reversed(self._tuning.profiles.history()), None)
+        except RedkilnError as error:
+            self._write("summary", str(error), is_bad=True)
+            return
+        if profile := self._profile:
+            stale = " It is stale after an update: r rechecks it." * self._tuning.is_stale(profile)
+            news += f"Tuned on {profile.created}: {describe_change(profile.settings) or 'the defaults'}.{stale}"
+        self._write("summary", news)
+        self.refresh_bindings()
+
+    def _write(self, name: str, text: str, is_bad: bool = False) -> None:
+        self._texts[name].update(printable(text))
+        self._texts[name].set_class(is_bad, "bad").display = bool(text)

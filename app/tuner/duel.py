@@ -1,0 +1,106 @@
+"""Timing two sets of settings in pairs, in the order off, on, on, off, so that a drift favours neither."""
+
+import statistics
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+
+from redkiln.app.monitor.disturbance import STALL_SHARE
+from redkiln.app.tuner.lab import Cell, Lab, Workload
+from redkiln.app.tuner.speed import RATES, Decision, Pair, effect
+from redkiln.app.tuner.trial import Speeds
+from redkiln.engine.events import Loaded, Progress
+from redkiln.engine.settings import TRITON_ONLY, Overrides, spelled, value_of
+
+_MOST_VOID_IN_A_ROW = 3
+_MOST_VOID = 12
+_SHORT_WARM_UP = Workload(8, 4)
+# These change what fits, so they may move layers between the GPU and RAM.
+_PLACING_KEYS = {"engine", "runtime", "preset", "gpu_layers", "kv_type", "flash_attention", "prefill_chunk"}
+
+
+class Void(Exception):
+    """Too many cells could not be believed. It holds the latest reason."""
+
+
+class NoOp(Exception):
+    """The switch did not engage. It holds how that is known."""
+
+
+@dataclass(frozen=True)
+class Bout:
+    work: Workload
+    cells_each: int = 1
+    """Cells that make one sample. More than one pays where a load is slow."""
+
+
+class Duel:
+    def __init__(self, lab: Lab, off: Overrides, change: Overrides, bout: Bout) -> None:
+        self._lab, self._change, self._bout = lab, change, bout
+        self._arms = off, off | change
+        self._pairs: list[Pair] = []
+        self._void_cells = 0
+        self._best_decode = [0.0, 0.0]
+        self._latest_arm: int | None = None
+        self.loaded: dict[int, Loaded] = {}
+        """Off is 0, and on is 1."""
+
+    def speeds(self) -> Speeds:
+        effects = effect(self._pairs, "decode"), effect(self._pairs, "prefill")
+        return Speeds(*effects, len(self._pairs), self._bout.work.depth, self._void_cells)
+
+    def run(self, decide: Callable[[Sequence[Pair]], Decision | None]) -> Generator[Progress | Speeds, None, Decision]:
+        void_in_a_row = 0
+        while True:
+            cells = {}
+            for arm in (1, 0) if len(self._pairs) % 2 else (0, 1):
+                cells[arm] = yield from self._sample(arm)
+            if reasons := [cell.void for cell in cells.values() if cell.void]:
+                self._void_cells, void_in_a_row = self._void_cells + len(reasons), void_in_a_row + 1
+                if void_in_a_row >= _MOST_VOID_IN_A_ROW or self._void_cells >= _MOST_VOID + len(self._pairs):
+                    raise Void(reasons[-1])
+                continue
+            void_in_a_row = 0
+            self._pairs.append((cells[0].rates, cells[1].rates))
+            decision = decide(self._pairs)
+            if (decision or len(self._pairs) == 1) and (reason := self._lab.card_in_use()):
+                raise Void(reason)
+            if len(self._pairs) > 1:
+                yield self.speeds()
+            if decision:
+                return decision
+
+    def _sample(self, arm: int) -> Generator[Progress, None, Cell]:
+        lab, work = self._lab, self._bout.work
+        is_new = (yield from lab.switch(self._arms[arm])) or arm not in self.loaded
+        self._note_loaded(arm, lab.situation().loaded)
+        if is_new or arm != self._latest_arm:
+            yield from lab.cell(work if is_new else replace(_SHORT_WARM_UP, depth=work.depth))
+        self._latest_arm = arm
+        cells = []
+        for _ in range(self._bout.cells_each):
+            cells.append((yield from lab.cell(work)))
+        rates = {rate: statistics.geometric_mean(cell.rates[rate] for cell in cells) for rate in RATES}
+        void = next((cell.void for cell in cells if cell.void), None)
+        if not void:
+            self._best_decode[arm] = max(self._best_decode[arm], rates["decode"])
+        return Cell(
+            rates, void or ("A run stalled." if rates["decode"] < STALL_SHARE * self._best_decode[arm] else None)
+        )
+
+    def _note_loaded(self, arm: int, loaded: Loaded) -> None:
+        first = self.loaded.setdefault(arm, loaded)
+        others = [first] + ([self.loaded[0]] if _PLACING_KEYS.isdisjoint(self._change) else [])
+        if any((one.device, one.settings.gpu_layers) != (loaded.device, loaded.settings.gpu_layers) for one in others):
+            raise Void("The model was placed differently from one load to the next: free memory is changing.")
+        if arm == 1 and first is loaded:
+            _check_engaged(self._change, self.loaded[0], loaded)
+
+
+def _check_engaged(change: Overrides, off: Loaded, on: Loaded) -> None:
+    if all(value_of(on.settings, key) == value_of(off.settings, key) for key in change):
+        kept = ", ".join(f"{key}={spelled(value_of(on.settings, key))}" for key in change)
+        is_variable = all(key.startswith("env.") for key in change)
+        raise NoOp("This runtime does not read that variable." if is_variable else f"The engine still reports {kept}.")
+    only_kernels = all(key.partition(".")[0] in (*TRITON_ONLY, "tiles") for key in change)
+    if only_kernels and on.launch_digest and on.launch_digest == off.launch_digest:
+        raise NoOp("For this model, the very same kernels are launched.")

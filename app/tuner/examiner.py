@@ -1,0 +1,126 @@
+"""The three steps of one trial: screen, confirm, grade. Each is taken on top of the winners so far."""
+
+from collections.abc import Callable, Generator, Sequence
+
+from msgspec.structs import replace
+
+from redkiln.app.tuner import speed
+from redkiln.app.tuner.costs import Costs, rule_for
+from redkiln.app.tuner.duel import Duel, NoOp, Void
+from redkiln.app.tuner.lab import Lab
+from redkiln.app.tuner.reasons import speed_reason
+from redkiln.app.tuner.speed import RATES, Decision, Pair, Rate
+from redkiln.app.tuner.trial import Goal, Speeds, Trial, TrialVerdict
+from redkiln.engine.errors import EngineFailure, RedkilnError
+from redkiln.engine.events import Event, Progress
+from redkiln.engine.settings import Overrides, Settings
+from redkiln.presets.knob import Knob
+
+Step = Generator[Event, None, Trial]
+"""It yields progress and the trial as it fills in. The trial that it returns is `waiting` if it has a next step."""
+
+_MORE_CONTEXT = 1.1
+
+
+def screens_at_depth(knob: Knob, goal: Goal) -> bool:
+    return "long" in (goal, knob.moves)
+
+
+class Examiner:
+    def __init__(self, lab: Lab, costs: Costs, goal: Goal, base: Overrides) -> None:
+        self._lab, self._costs, self._goal, self._base = lab, costs, goal, base
+        self.effective: Settings | None = None
+        """What took effect in the latest arm that was on."""
+
+    def take_step(self, trial: Trial, knob: Knob) -> Step:
+        steps = {"screen": self._screen, "confirm": self._confirm, "grade": self._grade}
+        return self.guarded(steps[trial.stage](trial, knob), trial)
+
+    def guarded(self, step: Step, trial: Trial) -> Step:
+        """Turn whatever stops a step into its verdict."""
+        verdict: TrialVerdict
+        try:
+            return (yield from step)
+        except Void as void:
+            verdict, reason = "void", f"{void} Its cells are void; it will be tried again next time."
+        except NoOp as no_op:
+            verdict, reason = "no-op", f"It did not engage. {no_op}"
+        except EngineFailure as failure:
+            verdict, reason = "failed", failure.cause
+        except RedkilnError as refusal:
+            verdict, reason = "skipped", refusal.cause
+        return replace(trial, verdict=verdict, reason=reason)
+
+    def _rates_for(self, knob: Knob) -> Sequence[Rate]:
+        for wish in (self._goal, knob.moves):
+            if wish in ("decode", "long"):
+                return ("decode",)
+            if wish == "prefill":
+                return ("prefill",)
+        return RATES
+
+    @property
+    def _guards_other_rate(self) -> bool:
+        return self._goal not in RATES
+
+    def _screen(self, trial: Trial, knob: Knob) -> Step:
+        rule, rates = rule_for(trial.change), self._rates_for(knob)
+        bout = self._costs.bout(trial.change, screens_at_depth(knob, self._goal))
+        duel = Duel(self._lab, self._base, trial.change, bout)
+        trial = yield from self._timed(
+            replace(trial, rate=rates[0]), duel, lambda pairs: speed.screen(pairs, rule, rates, self._guards_other_rate)
+        )
+        trial = replace(
+            trial, engaged="unconfirmed" if any(key.startswith("env.") for key in trial.change) else "confirmed"
+        )
+        off, on = (duel.loaded[arm].longest_context or 0 for arm in (0, 1))
+        if self._goal == "long" and on > _MORE_CONTEXT * off:
+            reason = f"A context of {on:,} fits, not {off:,}. {trial.reason}"
+            return replace(trial, verdict="waiting", stage="grade", reason=reason, fits_more_context=True)
+        if trial.verdict == "waiting":
+            return replace(trial, stage="confirm", reason="It looks faster; fresh runs must confirm that.")
+        return trial
+
+    def _confirm(self, trial: Trial, _knob: Knob | None = None) -> Step:
+        rule, rate = rule_for(trial.change), trial.rate
+        duel = Duel(self._lab, self._base, trial.change, self._costs.bout(trial.change, True))
+        trial = yield from self._timed(
+            trial, duel, lambda pairs: speed.confirm(pairs, rule, rate, self._guards_other_rate)
+        )
+        return replace(trial, stage="grade") if trial.verdict == "waiting" else trial
+
+    def _grade(self, trial: Trial, _knob: Knob | None = None) -> Step:
+        grade = yield from self._lab.grade(trial.change, self._base)
+        if grade.verdict in ("identical", "equivalent"):
+            unseen = " Nothing confirms that it engaged." if trial.engaged == "unconfirmed" else ""
+            return replace(trial, verdict="won", grade=grade, reason=f"{trial.reason} {grade.reason}{unseen}")
+        verdict: TrialVerdict = "inconclusive" if grade.verdict == "inconclusive" else "degraded"
+        return replace(trial, verdict="failed" if grade.kl_mean is None else verdict, grade=grade, reason=grade.reason)
+
+    def combine(self, together: Trial) -> Step:
+        """Measure and grade several winners as one trial."""
+        timed = yield from self._confirm(together)
+        if timed.verdict != "waiting" and not together.fits_more_context:
+            return timed
+        return (yield from self._grade(timed))
+
+    def _timed(self, trial: Trial, duel: Duel, decide: Callable[[Sequence[Pair]], Decision | None]) -> Step:
+        running = duel.run(decide)
+        while True:
+            try:
+                event = next(running)
+            except StopIteration as end:
+                decision: Decision = end.value
+                break
+            if isinstance(event, Speeds):
+                yield replace(trial, speeds=event)
+            elif isinstance(event, Progress) and "Reading the prompt" not in event.stage:
+                yield event
+        self.effective = duel.loaded[1].settings
+        return replace(
+            trial,
+            verdict="waiting" if decision.finding == "faster" else decision.finding,
+            reason=speed_reason(decision, duel.speeds(), rule_for(trial.change)),
+            rate=decision.rate,
+            speeds=duel.speeds(),
+        )

@@ -1,0 +1,142 @@
+"""Where the tuner's measurements come from. The search knows only `Lab`, so it can also run on simulated timings."""
+
+import threading
+import time
+from collections.abc import Generator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, Self
+
+from redkiln.app.library.store import LocalModel
+from redkiln.app.monitor.disturbance import Vigil
+from redkiln.app.tuner.arm import Arm
+from redkiln.app.tuner.grade import Effort, Grader
+from redkiln.app.tuner.offers import Situation
+from redkiln.app.tuner.profiles import Layered
+from redkiln.app.tuner.speed import Sample
+from redkiln.app.tuner.verdict import Grade
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.events import Loaded, Progress
+from redkiln.engine.files.header import read_header
+from redkiln.engine.placement import place
+from redkiln.engine.runtimes.installed import installed_runtimes
+from redkiln.engine.runtimes.race import WorkerStarter
+from redkiln.engine.settings import LIVE_KEYS, Overrides
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int
+    steps: int
+    depth: int = 0
+
+
+@dataclass(frozen=True)
+class Cell:
+    rates: Sample
+    void: str | None = None
+    """Why it cannot be believed."""
+
+
+def needs_reload(one: Overrides, other: Overrides) -> bool:
+    differing = (key for key in one.keys() | other.keys() if one.get(key) != other.get(key))
+    return any(key.partition(".")[0] not in LIVE_KEYS for key in differing)
+
+
+class Lab(Protocol):
+    """A `change` lies on top of the settings that the tune started from."""
+
+    load_s: float
+
+    def clock(self) -> float: ...
+
+    def switch(self, change: Overrides) -> Generator[Progress, None, bool]:
+        """Return whether that took a new worker."""
+
+    def situation(self) -> Situation: ...
+
+    def cell(self, work: Workload) -> Generator[Progress, None, Cell]: ...
+
+    def card_in_use(self) -> str | None: ...
+
+    def grade(self, change: Overrides, over: Overrides) -> Generator[Progress, None, Grade]: ...
+
+
+class WorkerLab:
+    def __init__(self, model: LocalModel, start: WorkerStarter, effort: Effort, stop: threading.Event | None) -> None:
+        self._model, self._start, self._effort, self._stop = model, start, effort, stop
+        self._header = read_header(Path(model.path))
+        self._arm: Arm | None = None
+        self._grader: Grader | None = None
+        self._change: Overrides = {}
+        self.load_s = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._close_worker()
+        if self._grader:
+            self._grader.close()
+
+    def open(self, command_line: Overrides) -> Generator[Progress, None, Layered | None]:
+        """Load the user's current settings, and pin what that load chose. Return the profile that it used."""
+        self._arm, started = self._new_arm(command_line), self.clock()
+        loaded = yield from self._arm.load()
+        self.load_s = self.clock() - started
+        runner = self._arm.runner
+        chosen = {"engine": loaded.engine, "runtime": loaded.settings.runtime, "profile": False}
+        self._grader = Grader(self._model, self._effort, self._start, runner.overrides() | chosen, self._stop)
+        self._origin = runner.overrides() | chosen | {"context": loaded.settings.context}
+        self._gpu = place(runner.settings()).gpu
+        self._vigil = Vigil(self._header, self._gpu)
+        return runner.tuned
+
+    def clock(self) -> float:
+        return time.monotonic()
+
+    def switch(self, change: Overrides) -> Generator[Progress, None, bool]:
+        if self._arm and self._arm.runner.worker_pid and not needs_reload(change, self._change):
+            if change != self._change:
+                yield from self._arm.adjust(self._origin | change)
+                self._change = change
+            return False
+        self._close_worker()
+        self._arm, self._change, started = self._new_arm(self._origin | change), change, self.clock()
+        yield from self._arm.load()
+        self.load_s = min(self.load_s, self.clock() - started)  # the first may have held a race or a compile
+        return True
+
+    def situation(self) -> Situation:
+        assert self._arm and self._arm.runner.runtime
+        return Situation(self._loaded, self._arm.runner.runtime, installed_runtimes(), self._gpu, self._header)
+
+    def cell(self, work: Workload) -> Generator[Progress, None, Cell]:
+        assert self._arm
+        pid = self._arm.runner.worker_pid
+        before = self._vigil.now(pid)
+        finished = yield from self._arm.measure(work.prompt_tokens, work.steps, work.depth)
+        if not (finished.decode_tps and finished.prefill_tps):
+            raise RedkilnError("The context is too short to time anything.", "Raise it with --set context=N.")
+        void = self._vigil.since(before, pid, self._loaded, finished.decode_tps)
+        return Cell({"decode": finished.decode_tps, "prefill": finished.prefill_tps}, void)
+
+    def card_in_use(self) -> str | None:
+        return self._vigil.card_in_use(self._loaded)
+
+    def grade(self, change: Overrides, over: Overrides) -> Generator[Progress, None, Grade]:
+        assert self._grader
+        self._close_worker()
+        return self._grader.grade(change, over)
+
+    @property
+    def _loaded(self) -> Loaded:
+        assert self._arm and self._arm.runner.loaded
+        return self._arm.runner.loaded
+
+    def _new_arm(self, overrides: Overrides) -> Arm:
+        return Arm("Timing", self._model, overrides, self._start, self._effort.patience_s, self._stop)
+
+    def _close_worker(self) -> None:
+        if self._arm:
+            self._arm.runner.close()

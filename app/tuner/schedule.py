@@ -1,0 +1,93 @@
+"""Which trials a tune takes, in what order, and how many of them fit its budget."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+
+from redkiln.app.tuner.catalogue import changes_of
+from redkiln.app.tuner.costs import Costs
+from redkiln.app.tuner.offers import ENGINE_KEYS, Situation, offered_changes, out_of_scope
+from redkiln.app.tuner.trial import Goal, Trial
+from redkiln.engine.settings import Overrides, spelled
+from redkiln.presets.knob import Knob
+
+DEFAULT_BUDGET_S = 15 * 60.0
+_RESERVE_SHARE = 0.6
+_FALSE_LEADS = 0.15
+"""The share of trials that pass the screen and then fail to confirm."""
+_EXPECTED_WINNERS = 1
+
+
+@dataclass(frozen=True)
+class Request:
+    knobs: list[Knob]
+    named: bool = False
+    """The user chose these knobs, so one that does not apply is listed with the reason."""
+    goal: Goal = "balanced"
+    budget_s: float | None = DEFAULT_BUDGET_S
+    depth: int | None = None
+    own_keys: Collection[str] = ()
+    """The settings that the user has changed."""
+    consult: Callable[[Knob, list[Trial]], bool] = field(default=lambda *_: True)
+    """Asked before each knob."""
+    accept: Callable[[Trial], bool] = field(default=lambda _: False)
+    """Asked about a trial that is faster and degraded."""
+
+
+def plan_trials(request: Request, situation: Situation) -> list[Trial]:
+    """The most promising first."""
+    trials = []
+    for knob in sorted(request.knobs, key=lambda knob: -_promise(knob, request)):
+        refusal = out_of_scope(knob, situation)
+        changes = [] if refusal else offered_changes(knob, situation)
+        if request.named or _serves(knob, request):
+            trials += [Trial(knob=knob.id, value=_value_text(knob, change), change=change) for change in changes]
+        if request.named and not changes:
+            reason = refusal or "It is in effect already."
+            trials.append(Trial(knob=knob.id, value="-", change={}, verdict="skipped", reason=reason))
+    return trials
+
+
+def _keys(knob: Knob) -> set[str]:
+    return set(changes_of(knob)[0])
+
+
+def _serves(knob: Knob, request: Request) -> bool:
+    if _keys(knob) & ENGINE_KEYS and not ENGINE_KEYS.isdisjoint(request.own_keys):
+        return False
+    return (request.goal, knob.moves) not in (("decode", "prefill"), ("prefill", "decode"), ("prefill", "long"))
+
+
+def _promise(knob: Knob, request: Request) -> float:
+    # A setting that was moved off its default is the likeliest to be wrong.
+    was_moved = not _keys(knob).isdisjoint(request.own_keys)
+    return knob.promise + (0.5 if was_moved else 0) + (0.25 if knob.moves == request.goal else 0)
+
+
+def _value_text(knob: Knob, change: Overrides) -> str:
+    varied = [key for key in change if len({str(one.get(key)) for one in changes_of(knob)}) > 1]
+    if len(change) == 1 or (varied and varied[0] not in ENGINE_KEYS):
+        return spelled(change[(varied or list(change))[0]])
+    return "off" if set(change.values()) == {"unset"} else "on"
+
+
+def reserve_s(costs: Costs, change: Overrides, winners: int, has_graded: bool, budget_s: float) -> float:
+    """What is kept back so that a lead can still be confirmed, graded and combined.
+
+    Where loads are very slow that would leave nothing for screening; the lead then waits for the next tune.
+    """
+    combining = costs.confirm_s(change) if winners else 0
+    return min(costs.confirm_s(change) + costs.grade_s(not has_graded) + combining, _RESERVE_SHARE * budget_s)
+
+
+def estimate(
+    costs: Costs, trials: Iterable[Trial], at_depth: Callable[[Trial], bool], budget_s: float | None
+) -> tuple[float, int]:
+    """Seconds, and how many of `trials` they cover."""
+    total, covered, finishing = 0.0, 0, 0.0
+    for trial in trials:
+        cost = costs.screen_s(trial.change, at_depth(trial)) + _FALSE_LEADS * costs.confirm_s(trial.change)
+        if covered and budget_s and total + cost + reserve_s(costs, trial.change, 0, False, budget_s) > budget_s:
+            break
+        finishing = finishing or _EXPECTED_WINNERS * costs.confirm_s(trial.change) + costs.grade_s(with_baseline=True)
+        total, covered = total + cost, covered + 1
+    return min(total + finishing, max(budget_s or total + finishing, total)), covered

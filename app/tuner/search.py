@@ -1,0 +1,227 @@
+"""The tune itself: each knob in turn, on top of the winners so far, and at last all winners against the start.
+
+Stacking matters: while a decode is bound by its launches, no tile can show a gain.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from redkiln.app.tuner.costs import calibrate
+from redkiln.app.tuner.examiner import Examiner, Step, screens_at_depth
+from redkiln.app.tuner.journal import Journal, as_fatal
+from redkiln.app.tuner.lab import Lab
+from redkiln.app.tuner.offers import ENGINE_KEYS
+from redkiln.app.tuner.schedule import Request, estimate, plan_trials, reserve_s
+from redkiln.app.tuner.trial import UNDECIDED, Outcome, Planned, Result, Trial, TrialVerdict
+from redkiln.engine.errors import Stopped
+from redkiln.engine.events import Event, Progress
+from redkiln.engine.settings import Overrides
+
+Answer = TypeVar("Answer")
+_STAGE_WORDS = {"screen": "Screening", "confirm": "Confirming", "grade": "Grading"}
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class Search:
+    def __init__(self, lab: Lab, request: Request, journal: Journal, path: Path | None = None) -> None:
+        """`path` is where the journal is kept."""
+        self._lab, self._request, self._journal, self._path = lab, request, journal, path
+        self._knobs = {knob.id: knob for knob in request.knobs}
+        self._started = lab.clock() - lab.load_s
+        self._steps_taken, self._has_graded, self._estimate_s = 0, False, 0.0
+        self._engines_run: list[Overrides] = []
+
+    def run(self) -> Iterator[Event]:
+        """Yield `Planned`, then progress and each `Trial` as it changes, and at last the `Outcome`."""
+        cancelled = False
+        try:
+            try:
+                yield from self._try_knobs()
+            except _OutOfTime:
+                yield from self._defer("The budget ran out; the next tune goes on from here.")
+            yield from self._combine()
+        except Stopped:
+            cancelled = True
+            yield from self._defer("Cancelled; the next tune goes on from here.")
+        journal = self._journal
+        journal.running = None
+        journal.save(self._path)
+        # Until they are combined, only the first winner is known to hold against the start.
+        result = journal.combined or next(iter(journal.results), None)
+        yield Outcome(tuple(journal.trials.values()), result, self._elapsed_s, self._estimate_s, cancelled)
+
+    @property
+    def _elapsed_s(self) -> float:
+        return self._lab.clock() - self._started
+
+    @property
+    def _base(self) -> Overrides:
+        return {key: value for result in self._journal.results for key, value in result.change.items()}
+
+    def _open_trials(self) -> list[Trial]:
+        return [trial for trial in self._journal.trials.values() if trial.verdict in UNDECIDED]
+
+    def _screens_at_depth(self, trial: Trial) -> bool:
+        return screens_at_depth(self._knobs[trial.knob], self._request.goal)
+
+    def _plan(self) -> Generator[Event, None, None]:
+        journal, request = self._journal, self._request
+        resumed = bool(journal.trials) and not self._steps_taken
+        yield Progress("Sizing the trials")
+        self._costs = yield from calibrate(self._lab, self._base, request.goal, request.depth)
+        situation, earlier = self._lab.situation(), journal.trials
+        settled = {trial.knob for trial in earlier.values() if trial.verdict in ("won", "adopted")}
+        journal.trials = {label: trial for label, trial in earlier.items() if trial.verdict not in UNDECIDED}
+        self._engines_run.append({"engine": situation.runtime.engine, "runtime": situation.runtime.id})
+        for trial in plan_trials(request, situation):
+            if trial.change in self._engines_run:
+                continue
+            if trial.label in earlier and trial.label not in journal.trials:
+                journal.trials[trial.label] = replace(earlier[trial.label], verdict="waiting")
+            elif trial.knob not in settled and trial.label not in journal.trials:
+                is_barred = trial.label in journal.fatal and not request.named
+                journal.trials[trial.label] = as_fatal(trial) if is_barred else trial
+
+        left_s = request.budget_s and max(request.budget_s - self._elapsed_s, 1.0)
+        seconds, covered = estimate(self._costs, self._open_trials(), self._screens_at_depth, left_s)
+        self._estimate_s = self._estimate_s or self._elapsed_s + seconds
+        engine = f"{situation.runtime.title} on {situation.loaded.device}"
+        trials = tuple(journal.trials.values())
+        yield Planned(engine, trials, self._costs.work.depth, self._elapsed_s + seconds, covered, resumed)
+
+    def _try_knobs(self) -> Generator[Event, None, None]:
+        yield from self._plan()
+        visited: set[str] = set()
+        while knob_id := next((trial.knob for trial in self._open_trials() if trial.knob not in visited), None):
+            visited.add(knob_id)
+            if (winner := (yield from self._try_knob(knob_id))) and ENGINE_KEYS & winner.change.keys():
+                yield from self._plan()
+
+    def _try_knob(self, knob_id: str) -> Generator[Event, None, Trial | None]:
+        def waiting() -> list[Trial]:
+            return [trial for trial in self._open_trials() if trial.knob == knob_id and trial.verdict == "waiting"]
+
+        self._check_budget(waiting()[0] if waiting() else None)
+        if not self._off_the_clock(lambda: self._request.consult(self._knobs[knob_id], waiting())):
+            yield from self._close(waiting(), "skipped", "You chose to leave it out.")
+        # All values are screened; then the best is taken to its end, and the next best if that fails.
+        while trials := sorted(waiting(), key=lambda trial: (trial.stage != "screen", -_gain(trial))):
+            self._check_budget(trials[0])
+            trial = yield from self._take_step(trials[0])
+            if trial.verdict == "won":
+                yield from self._close(waiting(), "skipped", f"{trial.value} was the faster value.")
+                return trial
+        return None
+
+    def _take_step(self, trial: Trial) -> Step:
+        journal, examiner = self._journal, Examiner(self._lab, self._costs, self._request.goal, self._base)
+        running = replace(trial, verdict="running", reason=f"{_STAGE_WORDS[trial.stage]}…")
+        journal.running = trial.label
+        journal.save(self._path)
+        yield from (running, Progress(f"{_STAGE_WORDS[trial.stage]} {trial.label}"))
+        after = yield from examiner.take_step(trial if trial.stage == "grade" else running, self._knobs[trial.knob])
+        self._steps_taken, self._has_graded = self._steps_taken + 1, self._has_graded or trial.stage == "grade"
+        journal.running = None
+        if examiner.effective:
+            journal.effective[trial.label] = examiner.effective
+        if after.verdict == "degraded" and self._off_the_clock(lambda: self._request.accept(after)):
+            after = replace(after, verdict="won", reason=f"{trial.reason} You accepted the harm. {after.reason}")
+        if after.verdict == "won":
+            assert after.speeds and after.grade
+            effective = journal.effective[trial.label]
+            journal.results.append(Result((after.label,), after.change, after.speeds, after.grade, effective))
+            journal.combined = None
+        yield from self._record(after)
+        return after
+
+    def _combine(self) -> Generator[Event, None, None]:
+        """Gains do not add, and losses do. The latest winner is dropped until the rest hold together."""
+        journal = self._journal
+        while len(journal.results) > 1 and not journal.combined:
+            winners = [journal.trials[result.winners[0]] for result in journal.results]
+            together = Trial(
+                knob="together",
+                value=f"{len(winners)} winners",
+                change=self._base,
+                verdict="running",
+                reason="Measuring all winners against the start…",
+                rate=winners[0].rate,
+                fits_more_context=any(winner.fits_more_context for winner in winners),
+            )
+            journal.running = winners[-1].label
+            journal.save(self._path)
+            yield Progress(together.reason.rstrip("…"))
+            examiner = Examiner(self._lab, self._costs, self._request.goal, {})
+            steps = examiner.guarded(examiner.combine(together), together)
+            together = yield from _progress_only(steps)
+            journal.running = None
+            if together.verdict == "won" or _within_accepted_harm(together, winners):
+                assert together.speeds and together.grade and examiner.effective
+                labels = tuple(winner.label for winner in winners)
+                journal.combined = Result(labels, together.change, together.speeds, together.grade, examiner.effective)
+            else:
+                journal.results.pop()
+                reason = f"Together with the other winners, against the start: {together.reason}"
+                yield from self._record(replace(winners[-1], verdict=together.verdict, reason=reason))
+
+    def _check_budget(self, trial: Trial | None) -> None:
+        """Every tune takes at least one step, or a slow machine would never get anywhere."""
+        if not (trial and (budget_s := self._request.budget_s) and self._steps_taken):
+            return
+        costs, change, winners = self._costs, trial.change, len(self._journal.results)
+        if trial.stage == "screen":
+            needed = costs.screen_s(change, self._screens_at_depth(trial))
+            needed += reserve_s(costs, change, winners, self._has_graded, budget_s)
+        else:
+            needed = costs.confirm_s(change) if trial.stage == "confirm" else costs.grade_s(not self._has_graded)
+        combining = costs.confirm_s(self._base | change) if winners + (trial.stage == "grade") > 1 else 0
+        if self._elapsed_s + needed + combining > budget_s:
+            raise _OutOfTime
+
+    def _off_the_clock(self, ask: Callable[[], Answer]) -> Answer:
+        self._journal.save(self._path)
+        asked_at, answer = self._lab.clock(), ask()
+        self._started += self._lab.clock() - asked_at
+        return answer
+
+    def _defer(self, reason: str) -> Iterator[Trial]:
+        for trial in self._open_trials():
+            if trial.verdict == "waiting":  # a confirmed trial keeps the sentence that its grade will add to
+                yield from self._record(
+                    replace(trial, verdict="deferred", reason=trial.reason if trial.stage == "grade" else reason)
+                )
+
+    def _close(self, trials: list[Trial], verdict: TrialVerdict, reason: str) -> Iterator[Trial]:
+        for trial in trials:
+            yield from self._record(replace(trial, verdict=verdict, reason=reason))
+
+    def _record(self, trial: Trial) -> Iterator[Trial]:
+        self._journal.trials[trial.label] = trial
+        self._journal.save(self._path)
+        yield trial
+
+
+def _gain(trial: Trial) -> float:
+    return trial.speeds.of(trial.rate).gain if trial.speeds else 0.0
+
+
+def _within_accepted_harm(together: Trial, winners: list[Trial]) -> bool:
+    accepted = [one.grade.kl_mean or 0 for one in winners if one.grade and one.grade.verdict == "degraded"]
+    grade = together.grade if together.verdict == "degraded" else None
+    return bool(accepted and grade and (grade.kl_mean or 0) <= sum(accepted) + (grade.limit or 0))
+
+
+def _progress_only(step: Step) -> Step:
+    while True:
+        try:
+            if isinstance(event := next(step), Progress):
+                yield event
+        except StopIteration as end:
+            trial: Trial = end.value
+            return trial

@@ -1,0 +1,70 @@
+"""A tune's events as text, for both views."""
+
+from redkiln.app.display import duration, rate
+from redkiln.app.tuner.profiles import describe_change
+from redkiln.app.tuner.speed import RATES, Spread
+from redkiln.app.tuner.trial import Outcome, Planned, Trial
+from redkiln.app.tuner.verdict import Grade
+from redkiln.presets.knob import Knob
+
+COLUMNS = ("Knob", "Rate", "Off", "On", "Gain", "Accuracy", "Verdict")
+_ACCURACY_WORDS = {
+    "exact": "It should not change the output.",
+    "rounding": "It should change only rounding.",
+    "lossy": "It gives up some precision.",
+    "unknown": "Its effect on the output is unknown.",
+}
+
+
+def with_spread(spread: Spread) -> str:
+    """The median, and half the range."""
+    return f"{rate(spread.median)} ±{(spread.highest - spread.lowest) / 2 / spread.median:.0%}"
+
+
+def trial_cells(trial: Trial) -> tuple[str, ...]:
+    figures = ("", "", "", "")
+    if trial.speeds:
+        effect = trial.speeds.of(trial.rate)
+        figures = (trial.rate, with_spread(effect.off), with_spread(effect.on), f"{effect.gain:+.1%}")
+    return trial.label, *figures, trial.grade.verdict if trial.grade else "", trial.verdict
+
+
+def describe_grade(grade: Grade) -> str:
+    if grade.kl_mean is None or grade.verdict == "identical":
+        return grade.verdict
+    return f"{grade.verdict} (KL {grade.kl_mean:.2g}, limit {grade.limit:.2g}, same top token {grade.top1:.1%})"
+
+
+def describe_knob(knob: Knob, trials: list[Trial]) -> str:
+    lines = [
+        f"{knob.id}: {knob.description or 'One of your own knobs.'} {_ACCURACY_WORDS[knob.accuracy]}",
+        f"Tries: {'; '.join(describe_change(trial.change) for trial in trials)}",
+        f"Danger: {knob.danger}" if knob.danger else "",
+        f"Source: {knob.source}" if knob.source else "",
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def describe_plan(plan: Planned) -> str:
+    waiting = sum(trial.verdict == "waiting" for trial in plan.trials)
+    count = f"{plan.within_budget} of {waiting}" if plan.within_budget < waiting else str(waiting)
+    return (
+        f"{'Resuming' if plan.resumed else 'Tuning'} {plan.engine}: {count} trial{'s' * (waiting != 1)}, "
+        f"about {duration(plan.estimate_s)}. Winners are confirmed {plan.depth:,} tokens into the context."
+    )
+
+
+def describe_outcome(outcome: Outcome) -> str:
+    lines = []
+    if result := outcome.result:
+        lines.append(f"Best: {describe_change(result.change)}")
+        for name in RATES:
+            effect = result.speeds.of(name)
+            change = f"{with_spread(effect.off)} before, {with_spread(effect.on)} after"
+            lines.append(f"{name.title()}: {change} ({effect.gain:+.1%})")
+        lines.append(f"Accuracy: {describe_grade(result.grade)}")
+    else:
+        lines.append("Nothing was shown to be both faster and as accurate.")
+    left = f" {outcome.left_over} left for the next tune." if outcome.left_over else ""
+    took = f"{'Cancelled after' if outcome.cancelled else 'It took'} {duration(outcome.elapsed_s)}."
+    return "\n".join([*lines, took + left])

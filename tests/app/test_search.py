@@ -1,0 +1,142 @@
+"""The tuner's real decision code, on simulated timings with 3% noise and a slow drift."""
+
+import math
+
+import pytest
+
+from redkiln.app.tuner.journal import Journal
+from redkiln.app.tuner.lab import Cell
+from redkiln.engine.errors import Stopped
+from redkiln.presets.knob import Knob
+from support.simulated_lab import SimulatedLab, live_knob, simulate, start_up_knob, verdicts
+
+QUEUE, MMVQ = "env.GGML_VK_ALLOW_GRAPHICS_QUEUE", "env.GGML_VK_FORCE_MMVQ"
+
+
+def gaining(decode, prefill=0.0):
+    return lambda change: (1 + decode, 1 + prefill) if change else (1, 1)
+
+
+def adoption_rate(knob, factors, runs):
+    rate = sum(simulate(SimulatedLab(factors, seed), knob).result is not None for seed in range(runs)) / runs
+    print(f"adopted in {rate:.1%} of {runs}")
+    return rate
+
+
+@pytest.mark.parametrize("knob", [start_up_knob(), live_knob()], ids=["start-up", "live"])
+def test_a_knob_that_does_nothing_is_almost_never_adopted(knob):
+    assert adoption_rate(knob, gaining(0), runs=600) <= 0.01
+
+
+@pytest.mark.parametrize(("knob", "gain"), [(start_up_knob(), 0.06), (live_knob(), 0.06), (live_knob(), 0.03)])
+def test_a_real_gain_is_mostly_adopted(knob, gain):
+    assert adoption_rate(knob, gaining(gain), runs=200) >= 0.8
+
+
+@pytest.mark.parametrize(("duds_ahead", "at_least"), [(0, 95), (2, 80)])
+def test_with_slow_loads_a_winner_is_adopted_within_half_an_hour(duds_ahead, at_least):
+    knobs = *(start_up_knob(2 + number, promise=0.3) for number in range(duds_ahead)), start_up_knob(0)
+    minutes = []
+    for seed in range(100):
+        lab = SimulatedLab(lambda change: (1.15 if QUEUE in change else 1, 1), seed, load_s=60)
+        outcome = simulate(lab, *knobs, budget_s=1800)
+        minutes.append(outcome.elapsed_s / 60 if verdicts(outcome)["start-up-0"] == "won" else math.inf)
+    print(f"median {sorted(minutes)[50]:.0f} minutes; within 30: {sum(taken <= 30 for taken in minutes)} of 100")
+    assert sum(taken <= 30 for taken in minutes) >= at_least
+
+
+def test_a_win_may_not_cost_the_other_rate_unless_that_is_the_goal():
+    assert verdicts(simulate(SimulatedLab(gaining(0.2, -0.08)), live_knob())) == {"live": "trade-off"}
+    assert verdicts(simulate(SimulatedLab(gaining(0.2, -0.08)), live_knob(), goal="decode")) == {"live": "won"}
+    assert verdicts(simulate(SimulatedLab(gaining(0.2, -0.08)), live_knob(), goal="prefill"))["live"] != "won"
+
+
+def test_two_winners_that_lose_together_are_not_both_adopted():
+    lab = SimulatedLab(lambda change: ([1, 1.2, 0.9][len(change)], 1))
+    outcome = simulate(lab, start_up_knob(0), start_up_knob(1))
+    assert sorted(verdicts(outcome).values()) == ["slower", "won"] and len(outcome.result.change) == 1
+
+
+def test_harm_that_only_adds_up_is_caught_against_the_start():
+    lab = SimulatedLab(lambda change: (1.2 ** len(change), 1), harm=lambda change: 0.007 * len(change))
+    outcome = simulate(lab, start_up_knob(0), start_up_knob(1))
+    assert outcome.result.change == {QUEUE: "1"}
+    assert outcome.trials[1].verdict == "degraded" and "Together" in outcome.trials[1].reason
+
+
+def test_winners_stack_and_are_measured_together():
+    def factors(change):  # the second gains only once the first is on
+        return (1 + 0.5 * (QUEUE in change)) * (1 + 0.2 * ({QUEUE, MMVQ} <= change.keys())), 1
+
+    result = simulate(SimulatedLab(factors), start_up_knob(0), start_up_knob(1)).result
+    assert result.change == {QUEUE: "1", MMVQ: "1"} and result.speeds.decode.gain == pytest.approx(0.8, abs=0.1)
+
+
+def test_a_degraded_value_gives_way_to_the_next_fastest_unless_it_is_accepted():
+    knob = Knob(id="kv", settings={"kv_type": ["q8_0", "q4_0"]})
+
+    def best(**request):
+        speed, harm = {None: 1, "q8_0": 1.1, "q4_0": 1.4}, {None: 0, "q8_0": 0.003, "q4_0": 0.05}
+        lab = SimulatedLab(lambda c: (speed[c.get("kv_type")], 1), harm=lambda c: harm[c.get("kv_type")])
+        return simulate(lab, knob, **request).result.change
+
+    assert best() == {"kv_type": "q8_0"}
+    assert best(accept=lambda trial: True) == {"kv_type": "q4_0"}
+
+
+def test_for_long_context_fitting_more_is_a_win():
+    knob = Knob(id="kv", settings={"kv_type": "q8_0"})
+    assert simulate(SimulatedLab(gaining(-0.01)), knob).result is None
+    outcome = simulate(SimulatedLab(gaining(-0.01)), knob, goal="long")
+    assert outcome.result and "65,536 fits" in outcome.trials[0].reason
+
+
+def test_a_winning_engine_brings_its_own_knobs():
+    engines = [Knob(id=name, settings={"runtime": name}, promise=1) for name in ("hip", "vulkan")]
+    queues = Knob(id="queues", env={"GPU_MAX_HW_QUEUES": "1"})
+    lab = SimulatedLab(lambda change: (1.3 if "runtime" in change else 1, 1))
+    assert verdicts(simulate(lab, *engines, start_up_knob(), queues)) == {"hip": "won", "queues": "no gain"}
+
+
+def test_the_budget_is_kept_and_the_next_tune_goes_on_from_there():
+    knobs, journal = [start_up_knob(number, promise=number / 10) for number in range(6)], Journal()
+    first = simulate(SimulatedLab(gaining(0), load_s=60), *knobs, journal=journal)
+    assert first.elapsed_s <= 900 and first.trials[0].knob == "start-up-5"
+    assert (first.trials[0].verdict, first.trials[-1].verdict) == ("no gain", "deferred")
+    second = simulate(SimulatedLab(gaining(0), load_s=60), *knobs, journal=journal, budget_s=None)
+    assert second.trials[0] == first.trials[0] and not second.left_over
+
+
+def test_cancelling_keeps_what_was_measured():
+    def consult(knob, _trials):
+        if knob.id == "start-up-1":
+            raise Stopped
+        return knob.id != "live"
+
+    outcome = simulate(SimulatedLab(gaining(0.3)), live_knob(), start_up_knob(0), start_up_knob(1), consult=consult)
+    assert list(verdicts(outcome).values()) == ["skipped", "won", "deferred"]
+    assert outcome.cancelled and outcome.result.change == {QUEUE: "1"}
+
+
+def test_a_void_cell_is_replaced_and_many_void_the_trial():
+    class Disturbed(SimulatedLab):
+        every, cells = 9, 0
+
+        def cell(self, work):
+            cell, self.cells = (yield from super().cell(work)), self.cells + 1
+            return cell if self.cells % self.every else Cell({"decode": 1, "prefill": 1}, "Something else ran.")
+
+    (trial,) = simulate(Disturbed(gaining(0.2)), live_knob()).trials
+    assert trial.verdict == "won" and trial.speeds.void_cells and trial.speeds.decode.off.lowest > 50
+    Disturbed.every = 1
+    (trial,) = simulate(Disturbed(gaining(0.2)), live_knob(), budget_s=None).trials
+    assert trial.verdict == "void" and "Something else ran" in trial.reason
+
+
+def test_layers_that_move_between_arms_void_the_trial():
+    class Crowded(SimulatedLab):
+        def situation(self):
+            self.change = self.change | ({"gpu_layers": 20} if self.change else {})
+            return super().situation()
+
+    assert "placed differently" in simulate(Crowded(gaining(0.2)), start_up_knob()).trials[0].reason

@@ -1,0 +1,104 @@
+"""A machine that exists only as numbers: the tuner's real search runs on it, on its clock."""
+
+import math
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from redkiln.app.tuner.journal import Journal
+from redkiln.app.tuner.lab import Cell, needs_reload
+from redkiln.app.tuner.offers import Situation
+from redkiln.app.tuner.schedule import Request
+from redkiln.app.tuner.search import Search
+from redkiln.app.tuner.verdict import Grade
+from redkiln.engine.events import Loaded, Progress
+from redkiln.engine.files.header import Header
+from redkiln.engine.hardware.gpu import Gpu
+from redkiln.engine.runtimes.installed import Runtime
+from redkiln.engine.settings import parse_settings
+from redkiln.presets.knob import Knob
+
+VULKAN = Runtime("vulkan", "llama.cpp Vulkan", "llamacpp", "", "vulkan", "1")
+HIP = Runtime("hip", "llama.cpp HIP", "llamacpp", "", "hip", "1", "gfx1100")
+XTX = Gpu(name="Radeon RX 7900 XTX", source="sysfs", handle="", gfx="gfx1100")
+HEADER = Header(Path(), {"general.architecture": "llama", "llama.block_count": 32}, {})
+START = {"engine": "llamacpp", "runtime": "vulkan", "context": 8192, "prefill_chunk": 512, "gpu_layers": 33}
+VARIABLES = ["ALLOW_GRAPHICS_QUEUE", "FORCE_MMVQ", "DISABLE_COOPMAT", "DISABLE_FUSION", "DISABLE_ASYNC", "DISABLE_F16"]
+
+
+def start_up_knob(number=0, **fields):
+    return Knob(id=f"start-up-{number}", env={f"GGML_VK_{VARIABLES[number]}": "1"}, **fields)
+
+
+def live_knob(**fields):
+    return Knob(**{"id": "live", "settings": {"flash_attention": True}} | fields)
+
+
+@dataclass
+class SimulatedLab:
+    factors: object
+    """From the keys that are changed to (decode, prefill) as multiples of the start's rates."""
+    seed: int = 0
+    load_s: float = 5.0
+    noise: float = 0.03
+    start_noise: float = 0.015
+    """What differs from one worker to the next, on top of that."""
+    harm: object = lambda change: 0.0
+    now: float = 0.0
+    change: dict = field(default_factory=dict)
+    loads: int = 0
+
+    def __post_init__(self):
+        self._rng, self._is_loaded = random.Random(self.seed), True
+        self._phase = self._rng.uniform(0, math.tau)
+        self._start_noise = 0.0
+        self.now += self.load_s
+
+    def clock(self):
+        return self.now
+
+    def switch(self, change):
+        reloads = not self._is_loaded or needs_reload(change, self.change)
+        self.now += self.load_s if reloads else 0.1 * (change != self.change)
+        if reloads:
+            self.loads, self._start_noise = self.loads + 1, self._rng.gauss(0, self.start_noise)
+        self.change, self._is_loaded = change, True
+        yield Progress("Switching")
+        return reloads
+
+    def situation(self):
+        settings = parse_settings(START, self.change)
+        longest = 65536 if settings.kv_type == "q8_0" else 32768
+        loaded = Loaded("llamacpp", "Simulated card", "", settings, longest_context=longest)
+        return Situation(loaded, HIP if settings.runtime == "hip" else VULKAN, [VULKAN, HIP], XTX, HEADER)
+
+    def cell(self, work):
+        # As a card warms and cools: 4% either way, over ten minutes.
+        drift = 0.04 * math.sin(self._phase + self.now * math.tau / 600)
+        decode, prefill = (
+            rate * factor * math.exp(drift + self._start_noise + self._rng.gauss(0, self.noise))
+            for rate, factor in zip((100, 2000), self.factors(self.change), strict=True)
+        )
+        self.now += work.prompt_tokens / prefill + work.steps / decode
+        yield Progress("Timing")
+        return Cell({"decode": decode, "prefill": prefill})
+
+    def card_in_use(self):
+        return None
+
+    def grade(self, change, over):
+        is_first = not getattr(self, "graded", False)
+        self.now, self.graded, self._is_loaded = self.now + (4 if is_first else 1) * (self.load_s + 15), True, False
+        kl = self.harm(over | change) - self.harm(over)
+        yield Progress("Grading")
+        verdict = "degraded" if kl > 0.01 else "equivalent"
+        return Grade(verdict=verdict, reason=f"KL {kl:.3f}.", kl_mean=kl, top1=0.9, limit=0.01)
+
+
+def simulate(lab, *knobs, journal=None, **request):
+    *_, outcome = Search(lab, Request(list(knobs), **request), journal or Journal()).run()
+    return outcome
+
+
+def verdicts(outcome):
+    return {trial.knob: trial.verdict for trial in outcome.trials}
