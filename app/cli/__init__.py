@@ -25,6 +25,7 @@ for command in (
     chat.chat,
     chat.ask,
     library.pull,
+    library.import_,
     library.models,
     machine.doctor,
     machine.setup,

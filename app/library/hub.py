@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,9 +11,9 @@ import httpx2
 from huggingface_hub import HfApi, RepoFile, errors, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
+from redkiln.app.library.store import require_room
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Progress
-from redkiln.engine.units import size
 
 _TIMEOUT_S = 60
 _PIECE_BYTES = 2**20
@@ -87,9 +86,7 @@ def download(repo: Repo, files: list[RemoteFile], folder: Path, spare_bytes: int
     folder.mkdir(parents=True, exist_ok=True)
     total = sum(file.size for file in files)
     present = sum(max(_size_of(folder / file.name), _size_of(_part(repo, file, folder))) for file in files)
-    if (needed := total - present + spare_bytes) > (free := shutil.disk_usage(folder).free):
-        fix = "Free some space, or move the library with REDKILN_HOME."
-        raise RedkilnError(f"{repo.id} needs {size(needed)} more in {folder}, which has {size(free)} free.", fix)
+    require_room(repo.id, total - present + spare_bytes, folder)
     done = 0
     for file in files:
         if not _is_complete(folder / file.name, file):

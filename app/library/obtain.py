@@ -26,6 +26,8 @@ def find_local(spec: str) -> LocalModel | None:
     path = Path(os.path.expanduser(spec))  # noqa: PTH111  (Path's own raises for an unknown user)
     if not path.is_file() and (model := find_model(spec)):
         return model
+    if (path / "config.json").is_file():
+        raise RedkilnError(f"{path} is a checkpoint's folder, not a GGUF file.", "Convert it with `redkiln import`.")
     if path.exists() or _looks_like_path(spec):
         require_gguf(path)
         return LocalModel(path.stem, str(path.absolute()), path.stat().st_size)

@@ -1,5 +1,6 @@
 """The models on this machine. Each lives in a folder of its own, beside a record of where it came from."""
 
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -8,6 +9,7 @@ from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Event
 from redkiln.engine.paths import models_dir
 from redkiln.engine.storage import read_record, write_record
+from redkiln.engine.units import size
 
 _RECORD = "model.json"
 _FORMAT_VERSION = 1
@@ -35,14 +37,20 @@ class LocalModel(Event, frozen=True):
 
 
 def model_folder(source: str, variant: str) -> Path:
-    """`source` is a Hub repo or `synthetic/SHAPE`; `variant` a quant."""
+    """`source` is a Hub repo, `synthetic/SHAPE` or `_imported/NAME`; `variant` a quant."""
     return models_dir() / source / variant
+
+
+def require_room(name: str, needed: int, folder: Path) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        fix = "Free some space, or move the library with REDKILN_HOME."
+        raise RedkilnError(f"{name} needs {size(needed)} more in {folder}, which has {size(free)} free.", fix)
 
 
 def register(folder: Path, record: ModelRecord) -> LocalModel:
     """Written last, the record is what makes a folder a model."""
     write_record(folder / _RECORD, record)
-    return _describe(folder, record)
+    return describe(folder, record)
 
 
 def list_models() -> tuple[list[LocalModel], list[RedkilnError]]:
@@ -50,7 +58,7 @@ def list_models() -> tuple[list[LocalModel], list[RedkilnError]]:
     models, problems = [], []
     for path in sorted(models_dir().glob(f"*/*/*/{_RECORD}")):
         try:
-            models.append(_describe(path.parent, read_record(path, ModelRecord, _FORMAT_VERSION)))
+            models.append(describe(path.parent, read_record(path, ModelRecord, _FORMAT_VERSION)))
         except RedkilnError as problem:
             problems.append(problem)
     return models, problems
@@ -71,8 +79,10 @@ def find_model(wanted: str) -> LocalModel | None:
     return matches[0] if matches else None
 
 
-def _describe(folder: Path, record: ModelRecord) -> LocalModel:
+def describe(folder: Path, record: ModelRecord) -> LocalModel:
     paths = [folder / name for name in record.files]
     if not paths or not all(path.is_file() for path in paths):
-        raise RedkilnError(f"{record.name} has lost a file from {folder}.", "Pull it again.")
+        raise RedkilnError(
+            f"{record.name} has lost a file from {folder}.", "Delete that folder, and pull or import it again."
+        )
     return LocalModel(record.name, str(paths[0]), sum(path.stat().st_size for path in paths), record.revision)

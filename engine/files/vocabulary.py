@@ -1,6 +1,5 @@
 """A Hugging Face tokenizer, as GGUF metadata."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from gguf import TokenType
 
 from redkiln.engine.errors import RedkilnError
-from redkiln.engine.files.convertible import USE_A_GGUF
+from redkiln.engine.files.convertible import USE_A_GGUF, read_json
 
 # llama.cpp builds text splitters in and knows them by name; a checkpoint spells its own out.
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -21,24 +20,13 @@ _SPLITTERS = {
 }
 
 
-def read_json(path: Path, required: bool = True) -> dict[str, Any]:
-    if not required and not path.exists():
-        return {}
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except FileNotFoundError as error:
-        raise RedkilnError(f"The checkpoint has no {path.name}.", USE_A_GGUF) from error
-    except (ValueError, TypeError) as error:
-        raise RedkilnError(f"The checkpoint's {path.name} is not a JSON object: {error}.") from error
-
-
 def tokenizer_metadata(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     tokenizer = read_json(folder / "tokenizer.json")
     options = read_json(folder / "tokenizer_config.json", required=False)
     model = tokenizer["model"]
     if model.get("type", "BPE") != "BPE":
         raise RedkilnError(f"Cannot convert a {model['type']} tokenizer.", USE_A_GGUF)
-    tokens, kinds = _token_table(tokenizer, config["vocab_size"])
+    tokens, kinds = _token_table(tokenizer, options, config["vocab_size"])
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     values: dict[str, Any] = {"tokens": tokens, "token_type": kinds}
     if model.get("byte_fallback"):
@@ -46,6 +34,7 @@ def tokenizer_metadata(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
         values["add_space_prefix"] = options.get("add_prefix_space") is not False
     else:
         values |= {"model": "gpt2", "pre": _splitter_name(tokenizer), "merges": [" ".join(pair) for pair in merges]}
+        values |= _normalisation(tokenizer)
     values["add_bos_token"] = bool(options.get("add_bos_token", _prepends_token(tokenizer)))
     values |= _special_ids(tokens, options, config, read_json(folder / "generation_config.json", required=False))
     metadata = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
@@ -54,11 +43,13 @@ def tokenizer_metadata(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     return metadata
 
 
-def _token_table(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[int]]:
+def _token_table(tokenizer: dict[str, Any], options: dict[str, Any], size: int) -> tuple[list[str], list[int]]:
     entries = {index: (text, TokenType.NORMAL) for text, index in tokenizer["model"]["vocab"].items()}
     if tokenizer["model"].get("byte_fallback"):
         entries |= {i: (text, TokenType.BYTE) for i, (text, _) in entries.items() if re.fullmatch("<0x..>", text)}
-    for added in tokenizer.get("added_tokens", ()):
+    # Some checkpoints list their later tokens in tokenizer_config.json alone.
+    configured = [added | {"id": int(index)} for index, added in options.get("added_tokens_decoder", {}).items()]
+    for added in (*configured, *tokenizer.get("added_tokens", ())):
         entries[added["id"]] = (added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED)
     if max(entries) >= size:
         raise RedkilnError(f"The tokenizer has {max(entries) + 1:,} tokens, but the model only {size:,}.")
@@ -87,6 +78,14 @@ def _splitter_name(tokenizer: dict[str, Any]) -> str:
     return _SPLITTERS[steps]
 
 
+def _normalisation(tokenizer: dict[str, Any]) -> dict[str, bool]:
+    normaliser = tokenizer.get("normalizer") or {"normalizers": []}
+    steps = {step["type"] for step in normaliser.get("normalizers", [normaliser])}
+    if others := steps - {"NFC"}:
+        raise RedkilnError(f"Cannot convert a tokenizer that normalises text with {min(others)}.", USE_A_GGUF)
+    return {"normalizer.nfc": True} if steps else {}
+
+
 def _prepends_token(tokenizer: dict[str, Any]) -> bool:
     processor = tokenizer.get("post_processor") or {}
     return any("SpecialToken" in step.get("single", [{}])[0] for step in processor.get("processors", [processor]))
@@ -100,7 +99,7 @@ def _special_ids(tokens: list[str], options: dict[str, Any], *configs: dict[str,
         for config in configs:
             ids = config.get(f"{role}_token_id")
             found += ids if isinstance(ids, list) else [ids] if isinstance(ids, int) else []
-        return list(dict.fromkeys(found))
+        return [index for index in dict.fromkeys(found) if 0 <= index < len(tokens)]
 
     # GGUF has three slots for tokens that end a turn.
     slots = {"bos": ["bos"], "unk": ["unknown"], "eos": ["eos", "eot", "eom"]}

@@ -155,8 +155,14 @@ def _profile(model: _Model, job: ProfileDecode, send: Send) -> None:
 
 
 def _convert(job: Convert, send: Send) -> None:
-    # Beside the checkpoint, so that it goes when the checkpoint does.
-    unquantised = Path(job.checkpoint) / "unquantised.gguf"
-    convert_checkpoint(Path(job.checkpoint), unquantised, job.name, send)
-    send(Progress(f"Quantising to {job.quant}"))
-    quantise_file(unquantised, Path(job.target), job.quant)
+    if job.quant is None:
+        convert_checkpoint(Path(job.checkpoint), Path(job.target), job.name, send)
+        return
+    # Beside the target: the checkpoint's folder may be the user's own.
+    unquantised = Path(f"{job.target}.unquantised")
+    try:
+        convert_checkpoint(Path(job.checkpoint), unquantised, job.name, send)
+        send(Progress(f"Quantising to {job.quant}"))
+        quantise_file(unquantised, Path(job.target), job.quant)
+    finally:
+        unquantised.unlink(missing_ok=True)

@@ -59,7 +59,8 @@ class Convert(_Request, frozen=True):
     checkpoint: str
     target: str
     name: str
-    quant: str
+    quant: str | None
+    """None keeps the checkpoint's own formats, and llama.cpp's quantiser does not run."""
 
 
 class Synthesise(_Request, frozen=True):

@@ -1,0 +1,54 @@
+"""What a model's file or folder says about its name and its quant."""
+
+import re
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.files.header import Header
+
+SPLIT_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+QUANT_SUFFIX = re.compile(r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|FP16|MXFP4\w*))$", re.IGNORECASE)
+_LONGEST_NAME = 96
+
+
+def checked_name(name: str) -> str:
+    """It becomes a folder, and is typed as MODEL."""
+    if not re.fullmatch(r"\w([\w.-]*\w)?", name) or len(name) > _LONGEST_NAME or name.lower() == "synthetic":
+        raise RedkilnError(
+            f"{name!r} cannot be a model's name.",
+            f"Give --name up to {_LONGEST_NAME} letters, digits and underscores, with dots or dashes between.",
+        )
+    return name
+
+
+def folder_name(folder: Path) -> str:
+    # The Hub's cache keeps a repo as models--OWNER--NAME/snapshots/COMMIT.
+    is_cached = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+    return _tidied(folder.parent.parent.name.rpartition("--")[2] if is_cached else folder.name)
+
+
+def gguf_name_and_quant(parts: list[Header]) -> tuple[str, str]:
+    stem = SPLIT_SUFFIX.sub("", parts[0].path.name)
+    # The file's name goes first: it tells apart mixes, such as UD-Q4_K_XL, that the header does not.
+    if match := QUANT_SUFFIX.search(stem):
+        return _tidied(stem[: match.start()]), match[1].upper()
+    return _tidied(stem), _quant_inside(parts)
+
+
+def _quant_inside(parts: list[Header]) -> str:
+    """By the file's own word, or else the format that holds most bytes."""
+    from gguf import LlamaFileType  # slow to import
+
+    with suppress(KeyError, ValueError):
+        if declared := LlamaFileType(parts[0].metadata["general.file_type"]).name.partition("_")[2]:
+            return declared
+    sizes: Counter[str] = Counter()
+    for tensor in (tensor for part in parts for tensor in part.tensors.values()):
+        sizes[tensor.format] += tensor.size or 0
+    return _tidied(sizes.most_common(1)[0][0]).upper()
+
+
+def _tidied(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", text)[:_LONGEST_NAME].strip(".-") or "model"
