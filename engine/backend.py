@@ -5,11 +5,12 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from redkiln.engine.checkpoints import Checkpoints
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Loaded, Report
 from redkiln.engine.settings import Sampling, Settings
@@ -33,10 +34,12 @@ class Trace:
 class Backend(ABC):
     """One loaded model and the tokens that its cache holds."""
 
-    def __init__(self, loaded: Loaded, vocabulary_size: int) -> None:
+    def __init__(self, loaded: Loaded, vocabulary_size: int, is_recurrent: bool = False) -> None:
         self.loaded = loaded
         self.vocabulary_size = vocabulary_size
         self.tokens: list[int] = []
+        self.is_recurrent = is_recurrent
+        self.checkpoints = Checkpoints(loaded.settings.checkpoint_budget)
         self._has_logits = False
 
     @property
@@ -71,6 +74,8 @@ class Backend(ABC):
         """Append `token_ids`; return the last position's logits."""
         for _ in self.read(token_ids):
             pass
+        if len(token_ids) > 1:
+            self.checkpoint()
         return self._last_logits()
 
     def step(self, token_id: int) -> Logits:
@@ -94,12 +99,25 @@ class Backend(ABC):
                 self.tokens.append(token)
                 yield [token]
 
+    def checkpoint(self) -> None:
+        """Let a later rewind reach this length. Only a recurrent model needs it; `prefill` ends with one."""
+        length = len(self.tokens)
+        if (
+            self.is_recurrent
+            and length
+            and length not in self.checkpoints
+            and self.checkpoints.make_room(self._state_bytes())
+        ):
+            self.checkpoints.add(length, self._copy_state())
+
     def rewind(self, length: int) -> int:
         """Keep at most the first `length` tokens; return how many were kept."""
         if length < 0:
             raise ValueError(f"cannot rewind to {length} tokens")
         if length < len(self.tokens):
-            del self.tokens[self._truncate(length) :]
+            length, state = self.checkpoints.rewind(length) if self.is_recurrent else (length, None)
+            del self.tokens[self._truncate(length, state) :]
+            self.checkpoints.rewind(len(self.tokens))
             self._has_logits = False
         return len(self.tokens)
 
@@ -132,6 +150,10 @@ class Backend(ABC):
     def trace(self, steps: int) -> Trace:
         """Decode `steps` tokens, and say where the time went."""
 
+    def take_expert_counts(self) -> list[int] | None:
+        """For each mixture, how many distinct experts decoding has used since the last call, where that is known."""
+        return None
+
     def read_ceiling_gb_per_s(self) -> float | None:
         """How fast the GPU can read at all, where the engine can measure that."""
         return None
@@ -157,7 +179,14 @@ class Backend(ABC):
         """Without end: sample a token, start the step that appends it, yield it."""
 
     @abstractmethod
-    def _truncate(self, length: int) -> int: ...
+    def _truncate(self, length: int, state: Any) -> int:
+        """`state` is a recurrent model's at that length. Return the length, or 0 if all had to go."""
+
+    @abstractmethod
+    def _state_bytes(self) -> int: ...
+
+    @abstractmethod
+    def _copy_state(self) -> Any: ...
 
 
 def too_long(prompt_tokens: int, context: int) -> RedkilnError:

@@ -24,7 +24,7 @@ class _Entry(msgspec.Struct):
 def kernels_fingerprint() -> str:
     """Changes with any edit to a kernel, a preset or the code that drives them."""
     root = Path(__file__).parent.parent
-    patterns = ("kernels/*.py", "engine/native/*.py", "presets/cards/*.toml")
+    patterns = ("kernels/**/*.py", "engine/native/**/*.py", "presets/cards/*.toml")
     sources = [path.read_bytes() for pattern in patterns for path in sorted(root.glob(pattern))]
     return hashlib.sha256(b"".join(sources)).hexdigest()
 

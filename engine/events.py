@@ -80,6 +80,8 @@ class Finished(Event, frozen=True):
     prefill_tps: float | None
     decode_tps: float | None
     ttft_s: float | None
+    distinct_experts: float | None = None
+    """That a layer used, on average. Counted only where given tokens are timed."""
 
 
 Report = Callable[[Progress], None]

@@ -11,7 +11,8 @@ from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Progress, Report, ignore_progress
 from redkiln.engine.files.header import Header, read_header
 from redkiln.engine.memory.planner import DoesNotFit
-from redkiln.engine.native.support import Unsupported, check_supported
+from redkiln.engine.native.refusals import Unsupported
+from redkiln.engine.native.support import check_supported
 from redkiln.engine.placement import Placement, place
 from redkiln.engine.settings import Settings, parse_settings
 from redkiln.engine.variables import variables_in

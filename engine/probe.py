@@ -44,6 +44,8 @@ def run_probe(
         for logits in backend.score(tokens[prompt_end - _SCORED_PROMPT_TOKENS : prompt_end]):
             keep(logits, "long prompt" if passage.padding else "prefill")
         for token in tokens[prompt_end:decode_end]:
+            if len(backend.tokens) == decode_end - 2:
+                backend.checkpoint()
             keep(backend.step(token), "long prompt" if passage.padding else "decode")
         # As in a chat, where a new turn parts from the cache a little before its end.
         read(tokens[backend.rewind(decode_end - 2) : second_turn_end])

@@ -38,8 +38,9 @@ def profile_decode(
         return backend.trace(steps)
 
     backend.reset()
-    for done in backend.read(prompt):
+    for done in backend.read(prompt[:-1]):
         report(Progress("Reading the prompt", done, len(prompt), "tokens"))
+    backend.checkpoint()
     walls = []
     for done in range(_TIMED_ROUNDS + 1):
         report(Progress("Timing", done, _TIMED_ROUNDS + 1))

@@ -13,6 +13,7 @@ from redkiln.engine.text.stream import ReplyStream
 from redkiln.engine.text.tokenizer import Tokenizer
 
 _READING = "Reading the prompt"
+_CHECKPOINT_STRIDE = 8192
 
 
 class _Meter:
@@ -60,7 +61,7 @@ def stream_reply(
         return Finished(reason, len(token_ids), cached, meter.generated, *rates)
 
     yield Progress(_READING, 0, len(unread), "tokens")
-    for done in backend.read(unread):
+    for done in _read(backend, unread, prompt.settled):
         meter.read(done)
         if cancel.is_set():
             yield finished("cancelled")
@@ -86,6 +87,21 @@ def stream_reply(
     if any(held := text.feed(b"", final=True)):
         yield Fragment(*held, meter.generated, meter.decode_tps)
     yield finished(reason or ("max_tokens" if meter.generated == sampling.max_tokens else "context_full"))
+
+
+def _read(backend: Backend, unread: list[int], settled: int | None) -> Iterator[int]:
+    """A recurrent model keeps its state where a next turn, a regenerate or an edit may part from this prompt."""
+    if settled is None or not backend.is_recurrent:
+        yield from backend.read(unread)
+        return
+    start = latest = len(backend.tokens)
+    cut = max(settled - start, 0)
+    for part in filter(None, (unread[:cut], unread[cut:])):
+        for _ in backend.read(part):
+            if (length := len(backend.tokens)) == settled or latest + _CHECKPOINT_STRIDE <= length < settled:
+                backend.checkpoint()
+                latest = length
+            yield length - start
 
 
 def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:

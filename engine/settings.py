@@ -55,6 +55,7 @@ class Settings(Sampling, frozen=True, kw_only=True):
     flash_attention: bool | None = None
     vram_budget: ByteCount | None = None
     ram_budget: ByteCount | None = None
+    checkpoint_budget: ByteCount = 2**30
     memory_check: bool = True
     threads: Annotated[int, Meta(ge=1, le=512)] | None = None
     gpu_layers: Annotated[int, Meta(ge=0, le=2**16)] | None = None

@@ -35,9 +35,11 @@ def time_bare_steps(backend: Backend, prompt_tokens: int, steps: int) -> Finishe
     """Append given tokens one at a time, with no sampling and no text, as llama-bench does."""
     tokens = random_tokens(backend, prompt_tokens + steps)
     started = time.perf_counter()
-    backend.prefill(tokens[:prompt_tokens])
+    list(backend.read(tokens[:prompt_tokens]))
+    prefill_s, _ = time.perf_counter() - started, backend.take_expert_counts()
     read = time.perf_counter()
     for token in tokens[prompt_tokens:]:
         next(backend.read([token]))
-    rates = prompt_tokens / (read - started), steps / (time.perf_counter() - read)
-    return Finished("max_tokens", prompt_tokens, 0, steps, *rates, ttft_s=None)
+    rates = prompt_tokens / prefill_s, steps / (time.perf_counter() - read)
+    counts = backend.take_expert_counts()
+    return Finished("max_tokens", prompt_tokens, 0, steps, *rates, None, sum(counts) / len(counts) if counts else None)

@@ -10,6 +10,8 @@ import torch
 import triton.language as tl
 
 from redkiln.kernels.launch import GROUP, Block, Pointer, Record, Scalar, ceil_div, jit, launch, with_twin
+from redkiln.kernels.matrix import FLOAT_TYPES
+from redkiln.kernels.primitives import log2_up
 from redkiln.presets.preset import RowTile
 
 
@@ -34,6 +36,14 @@ def quantised_values(activation: Activation) -> torch.Tensor:
     return (activation.codes.transpose(1, 2).flatten(2) * activation.statistics[..., :1]).flatten(1)
 
 
+def normed_values(x: Activation, format_name: str, epsilon: float | None) -> torch.Tensor:
+    """What weights of that format are multiplied by. With no `epsilon` there is no norm."""
+    values = x.floats if format_name in FLOAT_TYPES else quantised_values(x)
+    if epsilon is None:
+        return values
+    return values * (x.statistics[..., 3].sum(-1, keepdim=True) / values.shape[1] + epsilon).rsqrt()
+
+
 def store_activation_twin(out: Activation, values: torch.Tensor, weight: torch.Tensor | None) -> None:
     squares = values.unflatten(1, (-1, GROUP)).square().sum(-1)
     out.floats.copy_(values if weight is None else values * weight)
@@ -42,6 +52,20 @@ def store_activation_twin(out: Activation, values: torch.Tensor, weight: torch.T
     codes = (groups / scale.clamp(min=1e-30) + 0.5).floor().unflatten(2, (2, 16))
     out.codes.copy_(codes.transpose(1, 2))
     out.statistics.copy_(torch.cat([scale, codes.sum(-1) * scale, squares[..., None]], dim=-1))
+
+
+@jit
+def of_token(x: Record, token: Scalar, COLUMNS: tl.constexpr) -> Record:
+    """The same activation, with `token` as its first."""
+    return Activation(x.floats + token * COLUMNS, x.codes + token * COLUMNS, x.statistics + token * (COLUMNS // 8))
+
+
+@jit
+def inverse_rms(x: Record, token: Scalar, COLUMNS: tl.constexpr, EPSILON: tl.constexpr) -> Block:
+    GROUPS: tl.constexpr = COLUMNS // 32
+    groups = tl.arange(0, 1 << log2_up(GROUPS))
+    squares = tl.load(x.statistics + (token * GROUPS + groups) * 4 + 3, groups < GROUPS, 0.0)
+    return tl.rsqrt(tl.sum(squares) / COLUMNS + EPSILON)
 
 
 @jit
@@ -89,3 +113,53 @@ def norm_quantise(out: Activation, source: torch.Tensor, weight: torch.Tensor | 
     tokens, columns = source.shape
     grid = (ceil_div(columns, tile.columns), tokens)
     launch(_quantise, grid, out, source, weight, columns, tile.columns, num_warps=tile.warps)
+
+
+@jit
+def _add_normed(
+    residual: Pointer,
+    out: Record,
+    weight: Pointer,
+    update: Pointer,
+    update_weight: Pointer,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EPSILON: tl.constexpr,
+) -> None:
+    start, token = tl.program_id(0) * WIDTH, tl.program_id(1)
+    everything, columns = tl.arange(0, 1 << log2_up(COLUMNS)), start + tl.arange(0, WIDTH)
+    whole, live = tl.load(update + token * COLUMNS + everything, everything < COLUMNS, 0.0), columns < COLUMNS
+    own = tl.load(update + token * COLUMNS + columns, live, 0.0) * tl.load(update_weight + columns, live, 0.0)
+    values = tl.load(residual + token * COLUMNS + columns, live, 0.0)
+    values += own * tl.rsqrt(tl.sum(whole * whole) / COLUMNS + EPSILON)
+    tl.store(residual + token * COLUMNS + columns, values, live)
+    store_activation(out, token, start, values, tl.load(weight + columns, live, 0.0), COLUMNS)
+
+
+def _add_normed_twin(
+    residual: torch.Tensor,
+    out: Activation,
+    weight: torch.Tensor,
+    update: torch.Tensor,
+    update_weight: torch.Tensor,
+    epsilon: float,
+    tile: RowTile,
+) -> None:
+    residual += torch.nn.functional.rms_norm(update, update_weight.shape, update_weight, epsilon)
+    store_activation_twin(out, residual, weight)
+
+
+@with_twin(_add_normed_twin)
+def add_normed(
+    residual: torch.Tensor,
+    out: Activation,
+    weight: torch.Tensor,
+    update: torch.Tensor,
+    update_weight: torch.Tensor,
+    epsilon: float,
+    tile: RowTile,
+) -> None:
+    """Add the RMS norm of `update` to `residual`, and quantise the sum into `out` with the next norm's `weight`."""
+    tokens, columns = residual.shape
+    arguments = residual, out, weight, update, update_weight, columns, tile.columns, epsilon
+    launch(_add_normed, (ceil_div(columns, tile.columns), tokens), *arguments, num_warps=tile.warps)

@@ -10,13 +10,16 @@ import torch
 import triton.language as tl
 
 from redkiln.kernels.activation import Activation, store_activation, store_activation_twin
+from redkiln.kernels.gating import sigmoid
+from redkiln.kernels.kv_cache import AttentionLayer, Heads, load_cached
 from redkiln.kernels.launch import Pointer, Record, ceil_div, jit, launch, padded, with_twin
-from redkiln.kernels.rope import AttentionLayer, Heads, append_to_cache, load_rotated, rotate_and_append_twin
+from redkiln.kernels.rope import append_to_cache, load_rotated, rotate_and_append_twin
 from redkiln.kernels.rows import Rows
-from redkiln.kernels.softmax import attend, attention_twin, load_cached, start_softmax
+from redkiln.kernels.softmax import attend, attention_twin, gate_twin, start_softmax, with_sinks
 from redkiln.presets.preset import RowTile, SplitTile
 
-_MOST_SPLITS = 64
+_MOST_SPLITS = 128
+_SPLITS_A_WARP = 32
 
 
 class Parts(NamedTuple):
@@ -29,7 +32,8 @@ class Parts(NamedTuple):
 
 
 def empty_parts(tokens: int, heads: Heads, tile: SplitTile, device: torch.device | str) -> Parts:
-    splits = min(max(tile.programs // heads.KV.value, 2), _MOST_SPLITS)
+    most = ceil_div(heads.WINDOW.value, tile.keys) + 1 if heads.WINDOW.value else _MOST_SPLITS
+    splits = min(max(tile.programs // heads.KV.value, 2), most, _MOST_SPLITS)
     return Parts(
         torch.zeros((tokens, splits, heads.QUERIES.value * heads.SIZE.value), dtype=torch.float32, device=device),
         torch.zeros((tokens, splits, heads.QUERIES.value), dtype=torch.float32, device=device),
@@ -57,14 +61,19 @@ def _split_attention(
     if split == SPLITS - 1:
         new = tl.arange(0, 16)
         new_keys, new_values = append_to_cache(qkv, layer, heads, kv_head, new, TOKENS, cached)
+        state = with_sinks(state, layer, tl.minimum(head, heads.QUERIES - 1))
         state = attend(state, queries, new_keys, new_values, new[:, None] <= tokens[None, :], heads, 0)
     else:
-        span = tl.cdiv(cached, (SPLITS - 1) * 16) * 16
-        end = tl.minimum((split + 1) * span, cached)
-        for block in range(split * span, end, KEYS):
+        first = tl.maximum(cached + (1 - heads.WINDOW), 0) if heads.WINDOW else 0
+        span = tl.cdiv(cached - first, (SPLITS - 1) * 16) * 16
+        end = tl.minimum((split + 1) * span + first, cached)
+        for block in range(split * span + first, end, KEYS):
             positions = block + tl.arange(0, KEYS)
             keys, values = load_cached(layer, heads, kv_head, positions, end)
-            state = attend(state, queries, keys, values, (positions < end)[:, None], heads, 0)
+            visible = (positions < end)[:, None]
+            if heads.WINDOW:
+                visible &= positions[:, None] > (cached + tokens - heads.WINDOW)[None, :]
+            state = attend(state, queries, keys, values, visible, heads, 0)
     total, peak, weight = state
     weight = tl.maximum(weight, 1e-30)  # an empty split
     slots, lanes = (tokens * SPLITS + split) * heads.QUERIES + head, tl.arange(0, heads.PADDED_SIZE)[None, :]
@@ -79,7 +88,13 @@ def _split_attention(
 
 @jit
 def _merge_splits(
-    out: Record, parts: Record, heads: Record, SPLITS: tl.constexpr, PADDED_SPLITS: tl.constexpr, WIDTH: tl.constexpr
+    out: Record,
+    parts: Record,
+    qkv: Pointer,
+    heads: Record,
+    SPLITS: tl.constexpr,
+    PADDED_SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     COLUMNS: tl.constexpr = heads.QUERIES * heads.SIZE
     start, token = tl.program_id(0) * WIDTH, tl.program_id(1)
@@ -91,7 +106,12 @@ def _merge_splits(
     else:
         log_weights = tl.load(parts.log_weights + slots * heads.QUERIES + columns // heads.SIZE, live, -1e30)
     weights = tl.exp2(log_weights - tl.max(log_weights, 0)[None, :])
-    store_activation(out, token, start, tl.sum(means * weights, 0) / tl.sum(weights, 0), None, COLUMNS)
+    attended = tl.sum(means * weights, 0) / tl.sum(weights, 0)
+    if heads.GATED:
+        GATE: tl.constexpr = COLUMNS + 2 * heads.KV * heads.SIZE
+        own = start + tl.arange(0, WIDTH)
+        attended *= sigmoid(tl.load(qkv + token * (GATE + COLUMNS) + GATE + own, own < COLUMNS, 0.0))
+    store_activation(out, token, start, attended, None, COLUMNS)
 
 
 def _twin(
@@ -104,8 +124,9 @@ def _twin(
     tile: SplitTile,
     merge: RowTile,
 ) -> None:
-    queries = rotate_and_append_twin(Rows(qkv, None), layer, heads, int(length))
-    store_activation_twin(out, attention_twin(queries, layer, heads, int(length)), None)
+    queries, *newest = rotate_and_append_twin(Rows(qkv, None), layer, heads, int(length))
+    attended = attention_twin(queries, layer, heads, int(length), newest)
+    store_activation_twin(out, gate_twin(attended, Rows(qkv, None), heads), None)
 
 
 @with_twin(_twin)
@@ -125,4 +146,5 @@ def decode_attention(
     arguments = parts, Rows(qkv, None), layer, heads, length, tokens, rows, splits, tile.keys
     launch(_split_attention, (heads.KV.value, splits), *arguments, num_warps=tile.warps, num_stages=tile.stages)
     grid = (ceil_div(columns, merge.columns), tokens)
-    launch(_merge_splits, grid, out, parts, heads, splits, padded(splits), merge.columns, num_warps=merge.warps)
+    warps = merge.warps * padded(ceil_div(splits, _SPLITS_A_WARP))
+    launch(_merge_splits, grid, out, parts, qkv, heads, splits, padded(splits), merge.columns, num_warps=warps)

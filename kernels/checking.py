@@ -9,6 +9,7 @@ import torch
 
 from redkiln.kernels.activation import Activation, quantised_values
 from redkiln.kernels.attention_decode import Parts
+from redkiln.kernels.kv_cache import AttentionLayer
 from redkiln.kernels.launch import Arguments, Op
 from redkiln.kernels.matrix import Matrix
 from redkiln.kernels.rows import Rows, true_values
@@ -24,7 +25,7 @@ def twin_error(op: Op[Arguments], /, *args: Arguments.args, **kwargs: Arguments.
     for tensor in _tensors(named.get("out")):
         # So that an element which the kernel skips cannot pass for right.
         tensor.fill_(math.nan if tensor.is_floating_point() else 77)
-    expected = {name: _copy(value) for name, value in named.items()}
+    expected = {name: value if name == "scratch" else _copy(value) for name, value in named.items()}
     op.twin(**expected)  # type: ignore[call-arg]
     op.kernel(*args, **kwargs)
     return max(error for name in named for error in _errors(named[name], expected[name], must_be_finite=name == "out"))
@@ -50,8 +51,12 @@ def _copy(value: Any) -> Any:
 
 
 def _errors(actual: Any, expected: Any, must_be_finite: bool) -> Iterator[float]:
-    if isinstance(actual, Rows):
+    if actual is expected:
+        yield 0.0
+    elif isinstance(actual, Rows):
         yield _relative_error(true_values(actual), true_values(expected), must_be_finite)
+    elif isinstance(actual, AttentionLayer) and actual.key_scales is not None:
+        yield from _quantised_cache_errors(actual, expected)
     elif isinstance(actual, Activation):
         yield from _activation_errors(actual, expected)
     else:
@@ -60,6 +65,15 @@ def _errors(actual: Any, expected: Any, must_be_finite: bool) -> Iterator[float]
                 yield _relative_error(one, other, must_be_finite)
             else:
                 yield 0.0 if torch.equal(one, other) else math.inf
+
+
+def _quantised_cache_errors(actual: AttentionLayer, expected: AttentionLayer) -> Iterator[float]:
+    """A value on a rounding edge may take either code."""
+    for one, other in zip(_tensors(actual), _tensors(expected), strict=True):
+        if one.is_floating_point():
+            yield _relative_error(one, other, must_be_finite=False)
+        else:
+            yield 0.0 if (one.short() - other).abs().max() <= 1 else math.inf
 
 
 def _activation_errors(actual: Activation, expected: Activation) -> Iterator[float]:
@@ -74,6 +88,8 @@ def _activation_errors(actual: Activation, expected: Activation) -> Iterator[flo
 
 
 def _relative_error(actual: torch.Tensor, expected: torch.Tensor, must_be_finite: bool = True) -> float:
+    if not must_be_finite and torch.equal(actual, expected):  # spares large inputs their copies in float64
+        return 0.0
     actual, expected = actual.double(), expected.double()
     error = (actual - expected).abs() / (expected.square().mean(-1, keepdim=True).sqrt() + expected.abs() + 1e-30)
     if not must_be_finite:  # a cache holds anything past its length

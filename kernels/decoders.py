@@ -1,11 +1,10 @@
-"""The device side of `matrix.py`: one small decoder per format, shared by every kernel that reads weights.
-
-A decoder takes a flat block of group indices, counted through the whole matrix.
-"""
+"""How every kernel reads weights, whatever their format. Indices count groups through the whole matrix."""
 
 import triton.language as tl
 
-from redkiln.kernels.launch import Block, Record, compile_time, jit
+from redkiln.kernels.formats import codebook, linear, lookup, narrow
+from redkiln.kernels.formats.planes import FOUR_WORDS
+from redkiln.kernels.launch import Block, Pointer, Record, compile_time, jit
 from redkiln.kernels.matrix import FLOAT_TYPES, LAYOUTS
 from redkiln.kernels.primitives import signed_byte
 
@@ -17,74 +16,54 @@ def is_float(format_name: str) -> bool:
 
 @compile_time
 def has_offset(format_name: str) -> bool:
-    return format_name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")
+    return format_name in (*linear.WITH_OFFSET, "Q2_K")
 
 
 @compile_time
 def scales_halves_apart(format_name: str) -> bool:
-    return format_name == "Q6_K"
+    return format_name in ("Q6_K", "Q2_K", "Q3_K", "IQ2_XS", "IQ2_S")
 
 
 @compile_time
-def _bits(format_name: str) -> int:
-    return LAYOUTS[format_name].bits
+def _family(format_name: str) -> str:
+    return LAYOUTS[format_name].decode.__module__.rpartition(".")[2]
+
+
+@compile_time
+def _has_four_words(format_name: str, plane: int) -> bool:
+    return LAYOUTS[format_name].planes()[plane] == FOUR_WORDS
 
 
 @jit
-def fetch(matrix: Record, index: Block) -> Record:
-    """The groups' entries of each plane, undecoded. A plane that the format lacks repeats `scales`."""
-    BITS: tl.constexpr = _bits(matrix.FORMAT)
+def fetch(matrix: Record, index: Block, CACHE: tl.constexpr) -> Record:
+    """The groups' entries of each plane, undecoded. A plane that the format lacks repeats another."""
     words = index[:, None] * 4 + tl.arange(0, 4)[None, :]
-    codes, scales = tl.load(matrix.codes + words), tl.load(matrix.scales + index)
-    extra = scales if BITS == 4 else tl.load(matrix.extra + (words if BITS == 8 else index))
+    codes = tl.load(matrix.codes + (words if _has_four_words(matrix.FORMAT, 0) else index), cache_modifier=CACHE)
+    if matrix.scales is None:
+        extra = tl.load(matrix.extra + index)
+        scales = extra
+    else:
+        scales = tl.load(matrix.scales + index)
+        if scales.dtype.primitive_bitwidth == 8:  # AMD has no register for a byte
+            scales = scales.to(tl.int32)
+        extra = scales
+        if matrix.extra is not None:
+            extra = tl.load(matrix.extra + (words if _has_four_words(matrix.FORMAT, 1) else index))
     blocks = scales if matrix.blocks is None else tl.load(matrix.blocks + (index >> 3))
     return codes, extra, scales, blocks
 
 
 @jit
-def decode_codes(fetched: Record, FORMAT: tl.constexpr) -> tuple[Block, Block]:
-    """Each group's first and second 16 codes, as four words of four signed bytes: [groups, 4]."""
-    BITS: tl.constexpr = _bits(FORMAT)
-    TOP_NIBBLES: tl.constexpr = -0x0F0F0F10
-    packed, extra, _, _ = fetched
-    word = tl.arange(0, 4)[None, :]
-    if BITS == 8:
-        first, second = packed, extra
+def decode(fetched: Record, table: Pointer, FORMAT: tl.constexpr) -> tuple[Record, Record]:
+    """Each half's codes, as four words of four signed bytes: [groups, 4]. Then each half's scale, and its offset."""
+    if _family(FORMAT) == "linear":
+        return linear.decode_codes(fetched, FORMAT), linear.decode_scales(fetched, FORMAT)
+    elif _family(FORMAT) == "narrow":
+        return narrow.decode_codes(fetched, FORMAT), narrow.decode_scales(fetched, FORMAT)
+    elif _family(FORMAT) == "lookup":
+        return lookup.decode_codes(fetched, FORMAT), lookup.decode_scales(fetched, FORMAT)
     else:
-        first, second = (packed << 4) & TOP_NIBBLES, packed & TOP_NIBBLES
-    if BITS == 5:
-        first |= (extra[:, None] >> word << 3) & 0x08080808
-        second |= (extra[:, None] >> (word + 1)) & 0x08080808
-    if BITS == 6:
-        first |= (extra.to(tl.int32)[:, None] >> 2 * word << 2) & 0x0C0C0C0C
-        second |= ((extra >> 32).to(tl.int32)[:, None] >> 2 * word << 2) & 0x0C0C0C0C
-    return first, second
-
-
-@jit
-def _half(words: Block, INDEX: tl.constexpr) -> Block:
-    return (words >> 16 * INDEX).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-
-
-@jit
-def decode_scales(fetched: Record, FORMAT: tl.constexpr) -> tuple[Block, Block, Block]:
-    """The scale of each group's first half, that of its second half, and its offset."""
-    STEP: tl.constexpr = 1.0 / (256 >> _bits(FORMAT))
-    _, _, fields, block = fetched
-    if FORMAT == "Q6_K":
-        unit = block.to(tl.float32) * STEP
-        first, second = unit * fields.to(tl.int8).to(tl.float32), unit * (fields >> 8).to(tl.float32)
-        offset = tl.zeros_like(first)
-    elif FORMAT == "Q4_K" or FORMAT == "Q5_K":
-        first = _half(block, 0) * STEP * (fields & 63).to(tl.float32)
-        second, offset = first, 128.0 * first - _half(block, 1) * (fields >> 8).to(tl.float32)
-    elif has_offset(FORMAT):
-        first = _half(fields, 0) * STEP
-        second, offset = first, 128.0 * first + _half(fields, 1)
-    else:
-        first = fields.to(tl.float32) * STEP
-        second, offset = first, tl.zeros_like(first)
-    return first, second, offset
+        return codebook.decode_codes(fetched, table, FORMAT), codebook.decode_scales(fetched, FORMAT)
 
 
 @jit
@@ -98,19 +77,15 @@ def _expand(words: Block, scale: Block, offset: Block, TYPE: tl.constexpr, OFFSE
 
 
 @jit
-def load_values(matrix: Record, rows: Block, groups: Block, TYPE: tl.constexpr) -> Block:
-    """Dequantise [rows, 32 * groups] weights in registers."""
+def load_values(matrix: Record, rows: Block, groups: Block, TYPE: tl.constexpr, CACHE: tl.constexpr) -> Block:
+    """Dequantise [rows, 32 * groups] weights in registers. `CACHE` is ".cg" for weights that are read only once."""
     if is_float(matrix.FORMAT):
         columns = groups[None, :, None] * 32 + tl.arange(0, 32)[None, None, :]
         values = tl.load(matrix.codes + rows[:, None, None] * matrix.COLUMNS + columns).to(tl.float32).to(TYPE)
     else:
         index = tl.reshape(rows[:, None] * (matrix.COLUMNS // 32) + groups[None, :], (rows.shape[0] * groups.shape[0],))
-        fetched = fetch(matrix, index)
-        first, second = decode_codes(fetched, matrix.FORMAT)
-        first_scale, second_scale, offset = decode_scales(fetched, matrix.FORMAT)
+        codes, scales = decode(fetch(matrix, index, CACHE), matrix.table, matrix.FORMAT)
         OFFSET: tl.constexpr = has_offset(matrix.FORMAT)
-        halves = tl.join(
-            _expand(first, first_scale, offset, TYPE, OFFSET), _expand(second, second_scale, offset, TYPE, OFFSET)
-        )
-        values = tl.permute(halves, (0, 2, 1))
+        first = _expand(codes[0], scales[0], scales[2], TYPE, OFFSET)
+        values = tl.permute(tl.join(first, _expand(codes[1], scales[1], scales[3], TYPE, OFFSET)), (0, 2, 1))
     return tl.reshape(values, (rows.shape[0], groups.shape[0] * 32))

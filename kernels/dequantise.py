@@ -19,13 +19,16 @@ def _dequantise(
     count: Scalar,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
+    SCALE: tl.constexpr,
 ) -> None:
     places = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = tl.minimum(places, count - 1)
     if history is not None:
         rows = tl.maximum(tl.load(history + tl.load(length) + rows), 0)  # the sampler marks a failure with -1
     groups = clamped(tl.program_id(1) * GROUPS + tl.arange(0, GROUPS), matrix.COLUMNS // 32, GROUPS)
-    values = load_values(matrix, rows, groups, out.dtype.element_ty)
+    values = load_values(matrix, rows, groups, out.dtype.element_ty, "")
+    if SCALE != 1.0:
+        values *= SCALE
     columns = tl.program_id(1) * GROUPS * 32 + tl.arange(0, GROUPS * 32)[None, :]
     tl.store(
         out + places[:, None] * matrix.COLUMNS + columns, values, (places < count)[:, None] & (columns < matrix.COLUMNS)
@@ -33,7 +36,12 @@ def _dequantise(
 
 
 def _launch(
-    out: torch.Tensor, matrix: Matrix, history: torch.Tensor | None, length: torch.Tensor | None, tile: RowTile
+    out: torch.Tensor,
+    matrix: Matrix,
+    history: torch.Tensor | None,
+    length: torch.Tensor | None,
+    tile: RowTile,
+    scale: float,
 ) -> None:
     width = min(tile.columns, padded(matrix.columns))
     grid = (ceil_div(len(out), tile.rows), ceil_div(matrix.columns, width))
@@ -47,6 +55,7 @@ def _launch(
         len(out),
         tile.rows,
         width // GROUP,
+        scale,
         num_warps=tile.warps,
     )
 
@@ -57,14 +66,18 @@ def _dequantise_twin(out: torch.Tensor, matrix: Matrix, tile: RowTile) -> None:
 
 @with_twin(_dequantise_twin)
 def dequantise(out: torch.Tensor, matrix: Matrix, tile: RowTile) -> None:
-    _launch(out, matrix, None, None, tile)
+    _launch(out, matrix, None, None, tile, 1.0)
 
 
-def _embed_twin(out: torch.Tensor, table: Matrix, history: torch.Tensor, length: torch.Tensor, tile: RowTile) -> None:
-    out.copy_(dequantise_rows(table, history[int(length) :][: len(out)].clamp(min=0)))
+def _embed_twin(
+    out: torch.Tensor, table: Matrix, history: torch.Tensor, length: torch.Tensor, tile: RowTile, scale: float = 1.0
+) -> None:
+    out.copy_(dequantise_rows(table, history[int(length) :][: len(out)].clamp(min=0)) * scale)
 
 
 @with_twin(_embed_twin)
-def embed(out: torch.Tensor, table: Matrix, history: torch.Tensor, length: torch.Tensor, tile: RowTile) -> None:
+def embed(
+    out: torch.Tensor, table: Matrix, history: torch.Tensor, length: torch.Tensor, tile: RowTile, scale: float = 1.0
+) -> None:
     """The rows of the tokens in `history` from position `length` on. Both are on the device, for the graph."""
-    _launch(out, table, history, length, tile)
+    _launch(out, table, history, length, tile, scale)

@@ -31,7 +31,7 @@ def _gemm(
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     for start in range(0, matrix.COLUMNS, DEPTH):
         groups = clamped(start // 32 + tl.arange(0, DEPTH // 32), matrix.COLUMNS // 32, DEPTH // 32)
-        weights = load_values(matrix, tl.minimum(rows, row_count - 1), groups, tl.float16)
+        weights = load_values(matrix, tl.minimum(rows, row_count - 1), groups, tl.float16, "")
         columns = start + tl.arange(0, DEPTH)[:, None]
         if matrix.COLUMNS % DEPTH == 0:
             values = tl.load(inputs + columns)

@@ -5,26 +5,19 @@ import triton.language as tl
 
 from redkiln.kernels.activation import (
     Activation,
+    inverse_rms,
     norm_quantise,
-    quantised_values,
+    normed_values,
     store_activation,
     store_activation_twin,
 )
-from redkiln.kernels.launch import GROUP, Block, Pointer, Record, Scalar, ceil_div, jit, launch, with_twin
-from redkiln.kernels.matrix import FLOAT_TYPES, Matrix, dequantise_rows
-from redkiln.kernels.primitives import log2_up, silu
+from redkiln.kernels.gating import Gating, gated, gated_twin
+from redkiln.kernels.launch import GROUP, Pointer, Record, ceil_div, jit, launch, with_twin
+from redkiln.kernels.matrix import Matrix, dequantise_rows
 from redkiln.kernels.row_dot import dot_rows, plan_walk, row_sums
 from redkiln.presets.preset import MatvecTile, RowTile
 
 _TWIN_ROWS = 2048
-
-
-@jit
-def _inverse_rms(x: Record, token: Scalar, COLUMNS: tl.constexpr, EPSILON: tl.constexpr) -> Block:
-    GROUPS: tl.constexpr = COLUMNS // 32
-    groups = tl.arange(0, 1 << log2_up(GROUPS))
-    squares = tl.load(x.statistics + (token * GROUPS + groups) * 4 + 3, groups < GROUPS, 0.0)
-    return tl.rsqrt(tl.sum(squares) / COLUMNS + EPSILON)
 
 
 @jit
@@ -41,23 +34,25 @@ def _project(
     for index in tl.static_range(COUNT):
         tiles = (matrices[index].ROWS + walk.ROWS - 1) // walk.ROWS
         if tile >= 0 and tile < tiles:
-            totals = dot_rows(matrices[index], x, tile * walk.ROWS, walk)
+            totals = dot_rows(matrices[index], x, tile * walk.ROWS, walk, None)
             rows = tile * walk.ROWS + tl.arange(0, walk.ROWS)
             for token in tl.static_range(walk.TOKENS):
-                scale = _inverse_rms(x, token, matrices[index].COLUMNS, EPSILON)
+                scale = 1.0 if EPSILON is None else inverse_rms(x, token, matrices[index].COLUMNS, EPSILON)
                 tl.store(out + token * WIDTH + rows, row_sums(totals, token, walk) * scale, rows < matrices[index].ROWS)
         tile -= tiles
         out += matrices[index].ROWS
 
 
 @jit
-def _gate_up(out: Record, gate: Record, up: Record, x: Record, walk: Record, EPSILON: tl.constexpr) -> None:
+def _gate_up(
+    out: Record, gate: Record, up: Record, x: Record, walk: Record, EPSILON: tl.constexpr, GATING: tl.constexpr
+) -> None:
     start = tl.program_id(0) * walk.ROWS
     rows = start + tl.arange(0, walk.ROWS)
-    gates, ups = dot_rows(gate, x, start, walk), dot_rows(up, x, start, walk)
+    gates, ups = dot_rows(gate, x, start, walk, None), dot_rows(up, x, start, walk, None)
     for token in tl.static_range(walk.TOKENS):
-        scale = _inverse_rms(x, token, gate.COLUMNS, EPSILON)
-        values = silu(row_sums(gates, token, walk) * scale) * (row_sums(ups, token, walk) * scale)
+        scale = inverse_rms(x, token, gate.COLUMNS, EPSILON)
+        values = gated(row_sums(gates, token, walk) * scale, row_sums(ups, token, walk) * scale, GATING)
         if walk.ROWS % 32 == 0:
             store_activation(out, token, start, values, None, gate.ROWS)
         else:
@@ -65,16 +60,19 @@ def _gate_up(out: Record, gate: Record, up: Record, x: Record, walk: Record, EPS
 
 
 @jit
-def _add_residual(residual: Pointer, out: Record, weight: Pointer, matrix: Record, x: Record, walk: Record) -> None:
+def _add_residual(
+    residual: Pointer, out: Record, weight: Pointer, matrix: Record, x: Record, walk: Record, bias: Pointer
+) -> None:
     start = tl.program_id(0) * walk.ROWS
     rows = start + tl.arange(0, walk.ROWS)
     live = rows < matrix.ROWS
     # Loaded first, so that their latency passes while the weights stream in.
     weights = tl.load(weight + rows, live, 0.0)
+    constant = 0.0 if bias is None else tl.load(bias + rows, live, 0.0)
     before: Record = ()
     for token in tl.static_range(walk.TOKENS):
-        before += (tl.load(residual + token * matrix.ROWS + rows, live, 0.0),)
-    totals = dot_rows(matrix, x, start, walk)
+        before += (tl.load(residual + token * matrix.ROWS + rows, live, 0.0) + constant,)
+    totals = dot_rows(matrix, x, start, walk, None)
     for token in tl.static_range(walk.TOKENS):
         values = before[token] + row_sums(totals, token, walk)
         tl.store(residual + token * matrix.ROWS + rows, values, live)
@@ -83,41 +81,57 @@ def _add_residual(residual: Pointer, out: Record, weight: Pointer, matrix: Recor
 
 
 def _product_twin(matrix: Matrix, x: Activation, epsilon: float | None = None) -> torch.Tensor:
-    values = x.floats if matrix.format in FLOAT_TYPES else quantised_values(x)
-    if epsilon is not None:
-        values = values * (x.statistics[..., 3].sum(-1, keepdim=True) / matrix.columns + epsilon).rsqrt()
+    values = normed_values(x, matrix.format, epsilon)
     parts = (dequantise_rows(matrix, slice(row, row + _TWIN_ROWS)) for row in range(0, matrix.rows, _TWIN_ROWS))
     return torch.cat([values @ part.T for part in parts], dim=1)
 
 
 def _project_twin(
-    out: torch.Tensor, matrices: tuple[Matrix, ...], x: Activation, epsilon: float, tile: MatvecTile
+    out: torch.Tensor, matrices: tuple[Matrix, ...], x: Activation, epsilon: float | None, tile: MatvecTile
 ) -> None:
     out.copy_(torch.cat([_product_twin(matrix, x, epsilon) for matrix in matrices], dim=1))
 
 
 @with_twin(_project_twin)
-def project(out: torch.Tensor, matrices: tuple[Matrix, ...], x: Activation, epsilon: float, tile: MatvecTile) -> None:
-    """Normalised `x` times each of `matrices`, side by side in `out`: Q, K and V in one launch, or the logits."""
+def project(
+    out: torch.Tensor, matrices: tuple[Matrix, ...], x: Activation, epsilon: float | None, tile: MatvecTile
+) -> None:
+    """Normalised `x` times each of `matrices`, side by side in `out`: Q, K and V in one launch, or the logits.
+
+    With no `epsilon`, `x` is taken as it is.
+    """
     walk = plan_walk(matrices[0], len(out), tile)
     grid = (sum(ceil_div(matrix.rows, tile.rows) for matrix in matrices),)
     launch(_project, grid, out, matrices, x, walk, len(matrices), out.shape[1], epsilon, num_warps=tile.warps)
 
 
 def _gate_up_twin(
-    out: Activation, gate: Matrix, up: Matrix, x: Activation, epsilon: float, tile: MatvecTile, quantise: RowTile
+    out: Activation,
+    gate: Matrix,
+    up: Matrix,
+    x: Activation,
+    epsilon: float,
+    tile: MatvecTile,
+    quantise: RowTile,
+    gating: Gating = "swiglu",
 ) -> None:
-    gated = torch.nn.functional.silu(_product_twin(gate, x, epsilon)) * _product_twin(up, x, epsilon)
-    store_activation_twin(out, gated, None)
+    store_activation_twin(out, gated_twin(_product_twin(gate, x, epsilon), _product_twin(up, x, epsilon), gating), None)
 
 
 @with_twin(_gate_up_twin)
 def gate_up(
-    out: Activation, gate: Matrix, up: Matrix, x: Activation, epsilon: float, tile: MatvecTile, quantise: RowTile
+    out: Activation,
+    gate: Matrix,
+    up: Matrix,
+    x: Activation,
+    epsilon: float,
+    tile: MatvecTile,
+    quantise: RowTile,
+    gating: Gating = "swiglu",
 ) -> None:
-    """SwiGLU of normalised `x`, quantised into `out`."""
+    """The gated product of normalised `x`, quantised into `out`."""
     walk = plan_walk(gate, len(out.floats), tile)
-    launch(_gate_up, (ceil_div(gate.rows, tile.rows),), out, gate, up, x, walk, epsilon, num_warps=tile.warps)
+    launch(_gate_up, (ceil_div(gate.rows, tile.rows),), out, gate, up, x, walk, epsilon, gating, num_warps=tile.warps)
     if tile.rows % GROUP:
         norm_quantise.kernel(out, out.floats, None, quantise)
 
@@ -130,8 +144,9 @@ def _add_residual_twin(
     x: Activation,
     tile: MatvecTile,
     quantise: RowTile,
+    bias: torch.Tensor | None = None,
 ) -> None:
-    residual += _product_twin(matrix, x)
+    residual += _product_twin(matrix, x) + (0.0 if bias is None else bias)
     store_activation_twin(out, residual, weight)
 
 
@@ -144,10 +159,11 @@ def add_residual(
     x: Activation,
     tile: MatvecTile,
     quantise: RowTile,
+    bias: torch.Tensor | None = None,
 ) -> None:
     """Add `matrix` times `x` to `residual`, and quantise the sum into `out` with the next norm's `weight`."""
     walk = plan_walk(matrix, len(residual), tile)
     grid = (ceil_div(matrix.rows, tile.rows),)
-    launch(_add_residual, grid, residual, out, weight, matrix, x, walk, num_warps=tile.warps)
+    launch(_add_residual, grid, residual, out, weight, matrix, x, walk, bias, num_warps=tile.warps)
     if tile.rows % GROUP:
         norm_quantise.kernel(out, residual, weight, quantise)

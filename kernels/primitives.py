@@ -51,6 +51,31 @@ def dot4(a: Block, b: Block, total: Block) -> Block:
     return total
 
 
+@tl.core.extern  # type: ignore[untyped-decorator]
+def _amd_permute(high: Block, low: Block, places: Block, _semantic: object = None) -> Block:
+    symbols = {(tl.int32, tl.int32, tl.int32): ("llvm.amdgcn.perm", tl.int32)}
+    return tl.core.extern_elementwise("", "", [high, low, places], symbols, is_pure=True, _semantic=_semantic)
+
+
+@jit
+def choose_bytes(places: Block, LOW: tl.constexpr, HIGH: tl.constexpr) -> Block:
+    """Replace each byte of `places`, 0 to 7, by that byte of the two words."""
+    low, high = tl.full(places.shape, LOW, tl.int32), tl.full(places.shape, HIGH, tl.int32)
+    if _vendor() == "hip":
+        chosen = _amd_permute(high, low, places)
+    elif _vendor() == "cuda":  # its selectors are nibbles
+        PERMUTE: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+        pairs, gather = places | (places >> 4), tl.full(places.shape, 0x20, tl.int32)
+        nibbles = tl.inline_asm_elementwise(PERMUTE, "=r,r,r,r", [pairs, pairs, gather], tl.int32, True, 1)
+        chosen = tl.inline_asm_elementwise(PERMUTE, "=r,r,r,r", [low, high, nibbles], tl.int32, True, 1)
+    else:
+        chosen = tl.zeros_like(places)
+        for index in tl.static_range(4):
+            place = signed_byte(places, index)
+            chosen |= ((tl.where(place < 4, low, high) >> (place & 3) * 8) & 0xFF) << 8 * index
+    return chosen
+
+
 @compile_time
 def _one_output_from(inputs: int) -> str:
     return "=v" + ",v" * inputs
@@ -84,12 +109,6 @@ def after_loads(loaded: Block, gate: Block) -> Block:
         gate = gate if len(loaded.shape) == 1 else gate[:, None]
         loaded = tl.inline_asm_elementwise("", "=v,0,v", [loaded, gate], loaded.dtype, True, 1)
     return loaded
-
-
-@jit
-def silu(values: Block) -> Block:
-    # Clamped, so that the exponential of a large negative gate stays finite.
-    return values / (1.0 + tl.exp(tl.minimum(-values, 80.0)))
 
 
 @jit

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from redkiln.kernels.decoders import decode_codes, decode_scales, fetch, has_offset, is_float, scales_halves_apart
-from redkiln.kernels.launch import GROUP, Block, Record, Scalar, ceil_div, jit, padded
+from redkiln.kernels.decoders import decode, fetch, has_offset, is_float, scales_halves_apart
+from redkiln.kernels.launch import GROUP, Block, Pointer, Record, Scalar, ceil_div, jit, padded
 from redkiln.kernels.matrix import Matrix
 from redkiln.kernels.primitives import after_loads, clamped, dot4, keep_loads_ahead, log2_up, threads
 from redkiln.presets.preset import MatvecTile
@@ -27,16 +27,19 @@ class Walk(NamedTuple):
     WARPS: Any
     UNROLL: Any
     STAGGER: Any
+    SLOTS: Any
+    """How many experts' rows lie end to end in one row of the product."""
 
 
-def plan_walk(matrix: Matrix, tokens: int, tile: MatvecTile) -> Walk:
-    groups = min(tile.groups, padded(matrix.columns // GROUP))
+def plan_walk(matrix: Matrix, tokens: int, tile: MatvecTile, slots: int = 1) -> Walk:
+    row_groups = slots * matrix.columns // GROUP
+    groups = min(tile.groups, padded(row_groups))
     # Both were found on a Radeon 8060S. A matrix past L2 waits on memory, so more should be in flight.
-    wide = tile.wide_above_bytes is not None and matrix.nbytes > tile.wide_above_bytes
-    unroll = min(tile.unroll * (2 if wide else 1), ceil_div(matrix.columns // GROUP, groups))
+    wide = tile.wide_above_bytes is not None and slots * matrix.nbytes // matrix.experts > tile.wide_above_bytes
+    unroll = min(tile.unroll * (2 if wide else 1), ceil_div(row_groups, groups))
     # With rows a multiple of 4096 bytes apart, programs that keep step all ask the same memory channel.
     stagger = tile.stagger and matrix.codes[0].nbytes % _CHANNEL_STRIDE == 0
-    return Walk(*map(tl.constexpr, (tokens, tile.rows, groups, tile.warps, unroll, stagger)))
+    return Walk(*map(tl.constexpr, (tokens, tile.rows, groups, tile.warps, unroll, stagger, slots)))
 
 
 @jit
@@ -49,14 +52,18 @@ def _load_activation(x: Record, token: tl.constexpr, groups: Block, live: Block,
     first_sum, _ = tl.split(odd)
     total = first_sum + second_sum
     if live is not None:
-        scale, total = tl.where(live, scale, 0.0), tl.where(live, total, 0.0)
-    return tl.load(codes), tl.load(codes + ROW_GROUPS * 4), scale, total
+        scale, total, second_sum = (
+            tl.where(live, scale, 0.0),
+            tl.where(live, total, 0.0),
+            tl.where(live, second_sum, 0.0),
+        )
+    return tl.load(codes), tl.load(codes + ROW_GROUPS * 4), scale, total, second_sum
 
 
 @jit
 def _dot_group(codes: Record, scales: Record, x: Record, FORMAT: tl.constexpr) -> Block:
-    first_scale, second_scale, offset = scales
-    x_first, x_second, x_scale, x_total = x
+    first_scale, second_scale, offset, second_offset = scales
+    x_first, x_second, x_scale, x_total, x_second_sum = x
     zeros = tl.zeros_like(x_first)
     dots = dot4(codes[0], x_first, zeros)
     if scales_halves_apart(FORMAT):
@@ -67,20 +74,29 @@ def _dot_group(codes: Record, scales: Record, x: Record, FORMAT: tl.constexpr) -
     product *= x_scale
     if has_offset(FORMAT):
         product += offset * x_total
+        if scales_halves_apart(FORMAT):
+            product += (second_offset - offset) * x_second_sum
     return product
 
 
 @jit
 def _fetch_rows(
-    matrix: Record, rows: Block, units: Block, walk: Record, COUNT: tl.constexpr, UNITS: tl.constexpr
+    matrix: Record, rows: Block, units: Block, walk: Record, experts: Pointer, COUNT: tl.constexpr, UNITS: tl.constexpr
 ) -> Record:
+    ROW_UNITS: tl.constexpr = UNITS // walk.SLOTS
+    units = clamped(units, UNITS, walk.GROUPS * walk.UNROLL)
+    if experts is not None:
+        if walk.SLOTS == 1:
+            units += tl.load(experts) * (matrix.ROWS * ROW_UNITS)
+        else:
+            units = tl.load(experts + units // ROW_UNITS) * (matrix.ROWS * ROW_UNITS) + units % ROW_UNITS
     fetched: Record = ()
     for row in tl.static_range(COUNT):
-        index = clamped(rows + row, matrix.ROWS, walk.ROWS) * UNITS + clamped(units, UNITS, walk.GROUPS * walk.UNROLL)
+        index = clamped(rows + row, matrix.ROWS, walk.ROWS) * ROW_UNITS + units
         if is_float(matrix.FORMAT):
             fetched += (tl.load(matrix.codes + index[:, None] * 8 + tl.arange(0, 8)[None, :]),)
         else:
-            fetched += (fetch(matrix, index),)
+            fetched += (fetch(matrix, index, ""),)
     return fetched
 
 
@@ -102,6 +118,7 @@ def _accumulate(
     x: Record,
     units: Block,
     walk: Record,
+    table: Pointer,
     FORMAT: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> Record:
@@ -120,7 +137,7 @@ def _accumulate(
             planes: Record = ()
             for plane in tl.static_range(len(fetched[row])):
                 planes += (after_loads(fetched[row][plane], gate),)
-            codes, scales = decode_codes(planes, FORMAT), decode_scales(planes, FORMAT)
+            codes, scales = decode(planes, table, FORMAT)
         for token in tl.static_range(walk.TOKENS):
             if is_float(FORMAT):
                 product = tl.sum(fetched[row].to(tl.float32) * inputs[token], 1)
@@ -131,10 +148,13 @@ def _accumulate(
 
 
 @jit
-def dot_rows(matrix: Record, x: Record, first_row: Scalar, walk: Record) -> Record:
-    """Each thread's partial sums, by its row and then by token. `row_sums` finishes them."""
+def dot_rows(matrix: Record, x: Record, first_row: Scalar, walk: Record, experts: Pointer) -> Record:
+    """Each thread's partial sums, by its row and then by token. `row_sums` finishes them.
+
+    `experts` is None, or points to the index of the expert in each slot.
+    """
     # A thread takes 16 bytes of a row at a time: 32 codes, or 8 half floats.
-    UNITS: tl.constexpr = matrix.COLUMNS // (8 if is_float(matrix.FORMAT) else 32)
+    UNITS: tl.constexpr = walk.SLOTS * matrix.COLUMNS // (8 if is_float(matrix.FORMAT) else 32)
     STEPS: tl.constexpr = (UNITS - 1) // (walk.GROUPS * walk.UNROLL) + 1
     THREADS: tl.constexpr = threads(walk.WARPS, walk.ROWS * walk.GROUPS)
     ROWS_EACH: tl.constexpr = walk.ROWS * walk.GROUPS // THREADS
@@ -150,10 +170,11 @@ def dot_rows(matrix: Record, x: Record, first_row: Scalar, walk: Record) -> Reco
         # Every load of a step is issued before any is used: memory's latency is then paid once.
         fetched: Record = ()
         for part in tl.static_range(walk.UNROLL):
-            fetched += (_fetch_rows(matrix, rows, units + part * walk.GROUPS, walk, ROWS_EACH, UNITS),)
+            fetched += (_fetch_rows(matrix, rows, units + part * walk.GROUPS, walk, experts, ROWS_EACH, UNITS),)
         gate = keep_loads_ahead(_quantised_planes(fetched, matrix.FORMAT))
         for part in tl.static_range(walk.UNROLL):
-            totals = _accumulate(totals, fetched[part], gate, x, units + part * walk.GROUPS, walk, matrix.FORMAT, UNITS)
+            own_units = units + part * walk.GROUPS
+            totals = _accumulate(totals, fetched[part], gate, x, own_units, walk, matrix.table, matrix.FORMAT, UNITS)
     return totals
 
 

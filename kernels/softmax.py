@@ -3,8 +3,9 @@
 import torch
 import triton.language as tl
 
-from redkiln.kernels.launch import Block, Record, Scalar, jit
-from redkiln.kernels.rope import AttentionLayer, Heads, cache_offset
+from redkiln.kernels.kv_cache import AttentionLayer, Heads, load_cached_twin
+from redkiln.kernels.launch import Block, Record, jit
+from redkiln.kernels.rows import Rows, true_values
 
 
 @jit
@@ -13,6 +14,15 @@ def start_softmax(queries: Block, KEY_AXIS: tl.constexpr) -> Record:
     # Finite, so that a query which has seen no key yet subtracts no infinity from another.
     peak = tl.full((queries.shape[1 - KEY_AXIS],), -1e30, tl.float32)
     return tl.zeros(queries.shape, tl.float32), peak, tl.zeros_like(peak)
+
+
+@jit
+def with_sinks(state: Record, layer: Record, head: Block) -> Record:
+    """For a state that has seen no key yet."""
+    total, peak, weight = state
+    if layer.sinks is not None:
+        peak, weight = peak * 0.0 + tl.load(layer.sinks + head) * 1.4426950408889634, weight + 1.0
+    return total, peak, weight
 
 
 @jit
@@ -39,22 +49,26 @@ def attend(
     return total, new_peak, weight * fade + tl.sum(weights, KEY_AXIS)
 
 
-@jit
-def load_cached(layer: Record, heads: Record, kv_head: Scalar, positions: Block, end: Scalar) -> tuple[Block, Block]:
-    """Keys and values at `positions`; zeros from `end` on, unless that is None."""
-    lanes = tl.arange(0, heads.PADDED_SIZE)[None, :]
-    offsets, base = positions[:, None] * heads.SIZE + lanes, cache_offset(layer, heads, kv_head)
-    live = lanes < heads.SIZE
-    if end is not None:
-        live &= (positions < end)[:, None]
-    return tl.load(layer.key_cache + base + offsets, live, 0.0), tl.load(layer.value_cache + base + offsets, live, 0.0)
+def attention_twin(
+    queries: torch.Tensor, layer: AttentionLayer, heads: Heads, start: int, newest: list[torch.Tensor] | None = None
+) -> torch.Tensor:
+    """Causal attention in float32, for `queries` [tokens, heads * size] that begin at position `start`.
 
-
-def attention_twin(queries: torch.Tensor, layer: AttentionLayer, heads: Heads, start: int) -> torch.Tensor:
-    """Causal attention in float32, for `queries` [tokens, heads * size] that begin at position `start`."""
-    count, end = len(queries), start + len(queries)
+    `newest` are those tokens' keys and values before the cache rounded them.
+    """
+    count, end, window = len(queries), start + len(queries), heads.WINDOW.value
+    first = max(start + 1 - window, 0) if window else 0
+    keys, values = load_cached_twin(layer, first, end)
+    if newest:
+        keys[:, -count:], values[:, -count:] = newest
     grouped = queries.float().view(count, heads.KV.value, -1, heads.SIZE.value)
-    scores = torch.einsum("tkgd,kpd->kgtp", grouped, layer.key_cache[:, :end].float()) * heads.SCALE.value
-    future = torch.ones((count, end), dtype=torch.bool, device=queries.device).triu(start + 1)
-    weights = scores.masked_fill(future, -torch.inf).softmax(-1)
-    return torch.einsum("kgtp,kpd->tkgd", weights, layer.value_cache[:, :end].float()).flatten(1)
+    scores = torch.einsum("tkgd,kpd->kgtp", grouped, keys.float()) * heads.SCALE.value
+    ages = torch.arange(start, end, device=queries.device)[:, None] - torch.arange(first, end, device=queries.device)
+    scores.masked_fill_((ages < 0) | (ages >= (window or end)), -torch.inf)
+    if layer.sinks is not None:
+        scores = torch.cat([scores, layer.sinks.view(len(scores), -1, 1, 1).expand(-1, -1, count, 1)], -1)
+    return torch.einsum("kgtp,kpd->tkgd", scores.softmax(-1)[..., : end - first], values.float()).flatten(1)
+
+
+def gate_twin(attended: torch.Tensor, qkv: Rows, heads: Heads) -> torch.Tensor:
+    return attended * true_values(qkv)[:, -attended.shape[1] :].sigmoid() if heads.GATED.value else attended

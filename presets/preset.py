@@ -69,13 +69,25 @@ class Preset(_Record, frozen=True):
     matvec_gate_up: MatvecTile
     matvec_down: MatvecTile
     matvec_head: MatvecTile
+    matvec_router: MatvecTile
+    matvec_expert_gate_up: MatvecTile
+    matvec_expert_down: MatvecTile
     decode_attention: SplitTile
+    wide_decode_attention: SplitTile
+    """For heads of over 128 elements, as `wide_attention` is."""
     attention_merge: RowTile
     quantise: RowTile
     sampling: RowTile
     gemm: MatrixTile
     short_gemm: MatrixTile
+    expert_gemm: MatrixTile
+    expert_heights: tuple[tuple[int, int], ...]
+    """Up to so many tokens an expert, `expert_gemm` is only so many tokens high."""
     attention: AttentionTile
+    wide_attention: AttentionTile
+    routing: RowTile
+    delta_step: RowTile
+    delta_chunk: RowTile
     dequantise: RowTile
     rope: RowTile
     rowwise: RowTile

@@ -11,7 +11,7 @@ from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Loaded, Progress
 from redkiln.engine.settings import Overrides
 
-_PHASE_S = 0.35
+_PHASE_S = 0.25
 """About what a cell spends on each of prefill and decode."""
 _FILL_S = {"long": 20.0}
 _USUAL_FILL_S = 2.0
@@ -19,7 +19,7 @@ _MOST_CELLS_EACH = 4
 _COMPILE_S = 8.0
 # What a step takes on average, at 3% noise.
 _SCREEN_PAIRS = {LIVE: 7.0, START_UP: 3.0}
-_CONFIRM_PAIRS = {LIVE: 16.0, START_UP: 5.0}
+_CONFIRM_PAIRS = {LIVE: 20.0, START_UP: 5.0}
 # A grade's probe and questions, in prompt tokens and decode steps.
 _PROBE, _QUESTIONS = (2000, 220), (3500, 1800)
 
@@ -69,7 +69,7 @@ class Costs:
         if needs_reload(change, {}):
             switch_s = self.load_s + fill_s + cell_s
         else:
-            keeps_cache = self.loaded.engine == "triton" or change.keys() == {"threads"}
+            keeps_cache = self.loaded.engine == "triton" or change.keys() <= {"threads", "prefill_chunk"}
             switch_s = 0.2 + (0 if keeps_cache else fill_s)
         return 2 * cell_s + fill_s + pairs * (2 * bout.cells_each * cell_s + switch_s)
 
@@ -85,10 +85,10 @@ def calibrate(lab: Lab, base: Overrides, goal: Goal, depth: int | None) -> Gener
         prompt_tokens = 1 << round(max(_PHASE_S * rates["prefill"], 32)).bit_length()
         steps = min(max(round(_PHASE_S * rates["decode"]), 8), 128, context // 8)
         work = Workload(min(prompt_tokens, 2048, context // 4), steps)
-    most = context - work.prompt_tokens - work.steps - 1
     if depth is None:
         depth = min(int(_FILL_S.get(goal, _USUAL_FILL_S) * rates["prefill"]), context // 2) // 64 * 64
-    elif depth > most:
+    work = replace(work, prompt_tokens=min(work.prompt_tokens, context - depth - work.steps - 1))
+    if work.prompt_tokens < 32:
         fix = "Lower it, or raise the context with --set context=N."
         raise RedkilnError(f"A depth of {depth:,} leaves no room to time in a context of {context:,}.", fix)
     return Costs(loaded, lab.load_s, rates["prefill"], rates["decode"], replace(work, depth=depth))

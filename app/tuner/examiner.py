@@ -9,7 +9,8 @@ from redkiln.app.tuner.costs import Costs, rule_for
 from redkiln.app.tuner.duel import Duel, NoOp, Void
 from redkiln.app.tuner.lab import Lab
 from redkiln.app.tuner.reasons import speed_reason
-from redkiln.app.tuner.speed import RATES, Decision, Pair, Rate
+from redkiln.app.tuner.schedule import Request
+from redkiln.app.tuner.speed import LIVE, RATES, Decision, Pair, Rate
 from redkiln.app.tuner.trial import Goal, Speeds, Trial, TrialVerdict
 from redkiln.engine.errors import EngineFailure, RedkilnError
 from redkiln.engine.events import Event, Progress
@@ -20,6 +21,8 @@ Step = Generator[Event, None, Trial]
 """It yields progress and the trial as it fills in. The trial that it returns is `waiting` if it has a next step."""
 
 _MORE_CONTEXT = 1.1
+_LONGEST_LIVE_CONFIRM_S = 120.0
+"""On a noisy machine, one doubtful knob would otherwise take the whole budget."""
 
 
 def screens_at_depth(knob: Knob, goal: Goal) -> bool:
@@ -27,8 +30,9 @@ def screens_at_depth(knob: Knob, goal: Goal) -> bool:
 
 
 class Examiner:
-    def __init__(self, lab: Lab, costs: Costs, goal: Goal, base: Overrides) -> None:
-        self._lab, self._costs, self._goal, self._base = lab, costs, goal, base
+    def __init__(self, lab: Lab, costs: Costs, request: Request, base: Overrides) -> None:
+        self._lab, self._costs, self._goal, self._base = lab, costs, request.goal, base
+        self._is_thorough = request.budget_s is None
         self.effective: Settings | None = None
         """What took effect in the latest arm that was on."""
 
@@ -84,9 +88,15 @@ class Examiner:
     def _confirm(self, trial: Trial, _knob: Knob | None = None) -> Step:
         rule, rate = rule_for(trial.change), trial.rate
         duel = Duel(self._lab, self._base, trial.change, self._costs.bout(trial.change, True))
-        trial = yield from self._timed(
-            trial, duel, lambda pairs: speed.confirm(pairs, rule, rate, self._guards_other_rate)
-        )
+        started = self._lab.clock()
+
+        def decide(pairs: Sequence[Pair]) -> Decision | None:
+            next_look = min((look for look in rule.confirm_looks if look > len(pairs)), default=len(pairs))
+            is_too_long = (self._lab.clock() - started) * next_look / len(pairs) > _LONGEST_LIVE_CONFIRM_S
+            gives_up = is_too_long and rule is LIVE and len(pairs) > min(rule.confirm_looks) and not self._is_thorough
+            return speed.confirm(pairs, rule, rate, self._guards_other_rate, gives_up)
+
+        trial = yield from self._timed(trial, duel, decide)
         return replace(trial, stage="grade") if trial.verdict == "waiting" else trial
 
     def _grade(self, trial: Trial, _knob: Knob | None = None) -> Step:

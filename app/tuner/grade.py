@@ -114,11 +114,7 @@ class Grader:
                 f"{sampling[0]} changes how a reply is drawn, not what the model computes, so it has no grade."
             )
         over = over or {}
-        long_prompt = max(map(self._long_prompt, ({}, over, over | switch)))
-        if long_prompt not in self._baselines:
-            self._baselines[long_prompt] = yield from self._measure_baseline(long_prompt)
-        baseline = self._baselines[long_prompt]
-
+        baseline = yield from self._baseline_for(over, over | switch)
         off = baseline.measured.get(repr(over)) or (yield from self._measure("Off", over, baseline))
         try:
             on = yield from self._measure("On", over | switch, baseline)
@@ -128,6 +124,16 @@ class Grader:
         grade = judge(distance(off.probed, on.probed), baseline.floor, answers, baseline.reference_kl)
         same = ["The settings that took effect are the same off and on."] * (on.loaded.settings == off.loaded.settings)
         return replace(grade, notes=(*same, *baseline.notes, *grade.notes))
+
+    def reference_kl(self) -> Generator[Progress, None, float | None]:
+        """How far the current settings are from llama.cpp on the CPU. It measures what any grade needs first."""
+        return (yield from self._baseline_for()).reference_kl
+
+    def _baseline_for(self, *changes: Overrides) -> Generator[Progress, None, _Baseline]:
+        long_prompt = max(map(self._long_prompt, ({}, *changes)))
+        if long_prompt not in self._baselines:
+            self._baselines[long_prompt] = yield from self._measure_baseline(long_prompt)
+        return self._baselines[long_prompt]
 
     def _measure(self, title: str, change: Overrides, baseline: _Baseline) -> Generator[Progress, None, _Measured]:
         current = baseline.measured[repr({})]

@@ -59,6 +59,8 @@ class Lab(Protocol):
 
     def card_in_use(self) -> str | None: ...
 
+    def reference_kl(self) -> Generator[Progress, None, float | None]: ...
+
     def grade(self, change: Overrides, over: Overrides) -> Generator[Progress, None, Grade]: ...
 
 
@@ -128,6 +130,11 @@ class WorkerLab:
         assert self._grader
         self._close_worker()
         return self._grader.grade(change, over)
+
+    def reference_kl(self) -> Generator[Progress, None, float | None]:
+        assert self._grader
+        self._close_worker()
+        return self._grader.reference_kl()
 
     @property
     def _loaded(self) -> Loaded:

@@ -14,6 +14,6 @@ def speed_reason(decision: Decision, speeds: Speeds, rule: Rule) -> str:
         "slower": f"{rate.title()} is {-own.gain:.1%} slower.",
         "trade-off": f"{rate.title()} gains {own.gain:.1%}, but {other} loses {-others.gain:.1%}, "
         f"and {MOST_COST:.0%} is the most that a win may cost.",
-        "inconclusive": f"The timings are too noisy to tell: {interval}.",
+        "inconclusive": f"The timings are too noisy to tell: {interval}. --thorough may add pairs.",
     }
     return sentences[decision.finding]

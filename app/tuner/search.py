@@ -4,6 +4,7 @@ Stacking matters: while a decode is bound by its launches, no tile can show a ga
 """
 
 from collections.abc import Callable, Generator, Iterator
+from math import inf
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,11 +17,14 @@ from redkiln.app.tuner.lab import Lab
 from redkiln.app.tuner.offers import ENGINE_KEYS
 from redkiln.app.tuner.schedule import Request, estimate, plan_trials, reserve_s
 from redkiln.app.tuner.trial import UNDECIDED, Outcome, Planned, Result, Trial, TrialVerdict
-from redkiln.engine.errors import Stopped
+from redkiln.app.tuner.verdict import REFERENCE_LIMIT
+from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.engine.events import Event, Progress
 from redkiln.engine.settings import Overrides
 
 Answer = TypeVar("Answer")
+_LARGE_GAIN = 0.3
+"""After this much, the trials are sized again."""
 _STAGE_WORDS = {"screen": "Screening", "confirm": "Confirming", "grade": "Grading"}
 
 
@@ -95,13 +99,27 @@ class Search:
         trials = tuple(journal.trials.values())
         yield Planned(engine, trials, self._costs.work.depth, self._elapsed_s + seconds, covered, resumed)
 
+    def _check_the_start(self) -> Generator[Event, None, None]:
+        """If the current settings already compute wrongly, no knob could be graded. Where it is cheap, ask first."""
+        baseline_s = self._costs.grade_s(with_baseline=True) - self._costs.grade_s(with_baseline=False)
+        if self._request.named or not self._open_trials() or baseline_s > (self._request.budget_s or inf) / 5:
+            return
+        divergence, self._has_graded = (yield from self._lab.reference_kl()), True
+        if divergence is not None and divergence > REFERENCE_LIMIT:
+            cause = f"With the current settings, the model is far from llama.cpp on the CPU (KL {divergence:.2g})."
+            raise RedkilnError(cause, "Try another engine or runtime with --set, or see `redkiln doctor`.")
+
     def _try_knobs(self) -> Generator[Event, None, None]:
         yield from self._plan()
+        yield from self._check_the_start()
         visited: set[str] = set()
         while knob_id := next((trial.knob for trial in self._open_trials() if trial.knob not in visited), None):
             visited.add(knob_id)
-            if (winner := (yield from self._try_knob(knob_id))) and ENGINE_KEYS & winner.change.keys():
+            winner = yield from self._try_knob(knob_id)
+            if winner and ENGINE_KEYS & winner.change.keys():
                 yield from self._plan()
+            elif winner and _gain(winner) > _LARGE_GAIN and self._open_trials():
+                self._costs = yield from calibrate(self._lab, self._base, self._request.goal, self._costs.work.depth)
 
     def _try_knob(self, knob_id: str) -> Generator[Event, None, Trial | None]:
         def waiting() -> list[Trial]:
@@ -120,7 +138,7 @@ class Search:
         return None
 
     def _take_step(self, trial: Trial) -> Step:
-        journal, examiner = self._journal, Examiner(self._lab, self._costs, self._request.goal, self._base)
+        journal, examiner = self._journal, Examiner(self._lab, self._costs, self._request, self._base)
         running = replace(trial, verdict="running", reason=f"{_STAGE_WORDS[trial.stage]}…")
         journal.running = trial.label
         journal.save(self._path)
@@ -157,7 +175,7 @@ class Search:
             journal.running = winners[-1].label
             journal.save(self._path)
             yield Progress(together.reason.rstrip("…"))
-            examiner = Examiner(self._lab, self._costs, self._request.goal, {})
+            examiner = Examiner(self._lab, self._costs, self._request, {})
             steps = examiner.guarded(examiner.combine(together), together)
             together = yield from _progress_only(steps)
             journal.running = None

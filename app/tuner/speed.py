@@ -95,11 +95,11 @@ def screen(pairs: Sequence[Pair], rule: Rule, rates: Sequence[Rate], guard_other
     return None
 
 
-def confirm(pairs: Sequence[Pair], rule: Rule, rate: Rate, guard_other: bool) -> Decision | None:
-    """On pairs that the screen has not seen. None asks for more."""
+def confirm(pairs: Sequence[Pair], rule: Rule, rate: Rate, guard_other: bool, is_last: bool) -> Decision | None:
+    """On pairs that the screen has not seen. None asks for more, unless this look `is_last`."""
     if len(pairs) not in rule.confirm_looks:
         return None
-    is_last = len(pairs) == max(rule.confirm_looks)
+    is_last = is_last or len(pairs) == max(rule.confirm_looks)
     mean, error = _log_gain(pairs, rate)
     if math.expm1(mean) > rule.threshold and mean > rule.confirm_looks[len(pairs)] * error:
         cost, cost_error = _log_gain(pairs, other_rate(rate))

@@ -17,6 +17,9 @@ _SCALE_FIELDS: dict[str, tuple[int, float | None]] = {
     "Q4_K": (0, 7.5),
     "Q5_K": (0, 15.5),
     "Q6_K": (208, None),
+    "Q2_K": (80, 1.5),
+    "Q3_K": (108, None),
+    **dict.fromkeys(("IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"), (0, None)),
 }
 # Larger tensors repeat a pool of about this many weights. The odd count keeps their rows distinct.
 _POOL_BLOCKS_OF_256 = 8191
@@ -31,6 +34,8 @@ def random_weights(
     pooled = min(blocks, _POOL_BLOCKS_OF_256 * 256 // block_weights + 2)
     if format_name in _SCALE_FIELDS:
         pool = _quantised_blocks(rng, pooled, kind, deviation)
+    elif format_name == "MXFP4":
+        pool = _mxfp4_blocks(rng, pooled, deviation)
     else:
         values = rng.standard_normal(pooled, dtype=np.float32) * np.float32(deviation)
         pool = gguf.quants.quantize(values, kind).view(np.uint8)
@@ -44,10 +49,21 @@ def _quantised_blocks(
     if kind.name in ("Q4_K", "Q5_K"):
         scales = rng.integers(8, 63, (count, 8), dtype=np.uint8)
         blocks[:, 4:16] = _pack_six_bit(scales, scales - 1 + rng.integers(0, 3, (count, 8), dtype=np.uint8))
+    if kind.name == "Q2_K":
+        blocks[:, :16] = (blocks[:, :16] & 15) * 17
     # Random signs cancel the half-step bias of the symmetric formats.
     scale = rng.uniform(0.5, 1.5, count) * rng.choice([-1, 1], count)
     _set_scales(blocks, kind.name, scale)
     _set_scales(blocks, kind.name, scale * deviation / gguf.quants.dequantize(blocks[:1024], kind).std())
+    return blocks
+
+
+def _mxfp4_blocks(rng: np.random.Generator, count: int, deviation: float) -> NDArray[np.uint8]:
+    """Its scales are powers of two, so the two nearest are mixed."""
+    blocks = rng.integers(0, 256, (count, 17), dtype=np.uint8)
+    ideal = deviation / np.std(gguf.quants.MXFP4.kvalues)
+    lower = math.floor(math.log2(ideal))
+    blocks[:, 0] = 128 + lower + (rng.random(count) < ((ideal / 2.0**lower) ** 2 - 1) / 3)
     return blocks
 
 

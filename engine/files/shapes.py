@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from redkiln.engine.errors import RedkilnError
 
 MIX = "Q4_K_M"
-FORMATS = (MIX, "F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
+LOW_BIT = ("Q3_K", "Q2_K", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS")
+FORMATS = (MIX, "F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", *LOW_BIT, "MXFP4")
 
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """Gated DeltaNet in three layers of four."""
+    """Gated DeltaNet in three layers of four, or in every other layer of a tiny model."""
 
     key_heads: int
     value_heads: int
@@ -34,6 +35,8 @@ class Shape:
     experts: int = 0
     experts_used: int = 0
     delta_net: DeltaNet | None = None
+    window: int = 0
+    default_format: str = MIX
 
 
 _TINY = Shape("llama", 2, 256, 512, 4, 2, 64, 500, context=2048, rope_base=1e4)
@@ -44,12 +47,34 @@ SHAPES = {
     "qwen35-35b-a3b": Shape(
         "qwen35moe", 40, 2048, 512, 16, 2, 256, 248_320, experts=256, experts_used=8, delta_net=DeltaNet(16, 32, 128)
     ),
+    "gpt-oss-20b": Shape(
+        "gpt-oss",
+        24,
+        2880,
+        2880,
+        64,
+        8,
+        64,
+        201_088,
+        131_072,
+        1.5e5,
+        experts=32,
+        experts_used=4,
+        window=128,
+        default_format="MXFP4",
+    ),
+    "gemma3-12b": Shape("gemma3", 48, 3840, 15360, 16, 8, 256, 262_208, 131_072, tied=True, window=1024),
     "tiny-llama": _TINY,
     "tiny-qwen2": replace(_TINY, architecture="qwen2", tied=True),
     "tiny-qwen3": replace(_TINY, architecture="qwen3", head_size=128),
     "tiny-qwen3moe": replace(_TINY, architecture="qwen3moe", feed_forward=256, experts=6, experts_used=2),
+    "tiny-gpt-oss": replace(
+        _TINY, architecture="gpt-oss", feed_forward=288, experts=6, experts_used=2, window=24, default_format="MXFP4"
+    ),
+    "tiny-gemma3": replace(_TINY, architecture="gemma3", rope_base=1e5, tied=True, window=24),
+    "tiny-qwen35": replace(_TINY, architecture="qwen35", delta_net=DeltaNet(2, 4, 64)),
     "tiny-qwen35moe": replace(
-        _TINY, architecture="qwen35moe", layers=4, experts=6, experts_used=2, delta_net=DeltaNet(2, 4, 64)
+        _TINY, architecture="qwen35moe", feed_forward=256, experts=6, experts_used=2, delta_net=DeltaNet(2, 4, 64)
     ),
 }
 
@@ -57,9 +82,12 @@ SHAPES = {
 def parse_shape(text: str) -> tuple[str, str]:
     """Split `SHAPE` or `SHAPE:FORMAT` into a known shape name and a known format."""
     name, _, format_name = text.partition(":")
-    name, format_name = name.lower(), format_name.upper() or MIX
+    name, format_name = name.lower(), format_name.upper()
     if name not in SHAPES:
         raise RedkilnError(f"There is no synthetic shape {name!r}.", f"Use one of: {', '.join(SHAPES)}.")
-    if format_name not in FORMATS:
-        raise RedkilnError(f"Synthetic models cannot be {format_name}.", f"Use one of: {', '.join(FORMATS)}.")
+    shape = SHAPES[name]
+    takes_any = not (shape.hidden % 256 or shape.feed_forward % 256)
+    formats = [one for one in FORMATS if takes_any or not ("_K" in one or one in LOW_BIT)]
+    if (format_name := format_name or shape.default_format) not in formats:
+        raise RedkilnError(f"The synthetic {name} cannot be {format_name}.", f"Use one of: {', '.join(formats)}.")
     return name, format_name

@@ -11,13 +11,14 @@ from gguf import TokenType
 from redkiln.engine.events import Report, ignore_progress
 from redkiln.engine.files.header import Header, TensorInfo
 from redkiln.engine.files.random_blocks import random_weights
-from redkiln.engine.files.shapes import MIX, DeltaNet, Shape
+from redkiln.engine.files.shapes import LOW_BIT, MIX, DeltaNet, Shape
 from redkiln.engine.files.writing import PlannedTensor, write_gguf
 from redkiln.engine.text.template import CHATML
 
 # Sharp attention with a large output lets a parity test see a wrong RoPE or attention scale.
 _QUERY_GAIN = 3.0
 _ATTENTION_GAIN = 1.5
+_CLAMPED_GAIN = 5.0  # so that the clamps at 7 are reached
 
 
 def write_synthetic(path: Path, name: str, shape: Shape, format_name: str, report: Report = ignore_progress) -> None:
@@ -56,8 +57,8 @@ def _metadata(shape: Shape) -> dict[str, Any]:
     if net := shape.delta_net:
         pairs = shape.head_size // 8
         values |= {
-            "expert_shared_feed_forward_length": shape.feed_forward,
-            "full_attention_interval": 4,
+            **({"expert_shared_feed_forward_length": shape.feed_forward} if shape.experts else {}),
+            "full_attention_interval": min(4, shape.layers),
             "rope.dimension_count": 2 * pairs,
             "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
             "ssm.conv_kernel": net.convolution,
@@ -65,6 +66,18 @@ def _metadata(shape: Shape) -> dict[str, Any]:
             "ssm.inner_size": net.value_heads * net.state,
             "ssm.state_size": net.state,
             "ssm.time_step_rank": net.value_heads,
+        }
+    if shape.window:
+        values["attention.sliding_window"] = shape.window
+    if shape.architecture == "gemma3":
+        values |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+        values |= {"attention.sliding_window_pattern": shape.layers} if shape.layers < 6 else {}
+    if shape.architecture == "gpt-oss":
+        original = shape.context // 32
+        values |= {
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": 32.0,
+            "rope.scaling.original_context_length": original,
         }
     return {"general.architecture": shape.architecture} | {
         f"{shape.architecture}.{key}": value for key, value in values.items()
@@ -96,39 +109,56 @@ class _Planner:
 
     def __init__(self, shape: Shape, format_name: str) -> None:
         self.shape = shape
-        self.plain, self.finer = ("Q4_K", "Q6_K") if format_name == MIX else (format_name, format_name)
+        self.plain = self.head = self.values = self.inner = format_name
+        # As in real files, which keep the sensitive tensors finer.
+        if format_name == MIX:
+            self.plain = self.values = self.inner = "Q4_K"
+            self.head = "Q6_K"
+        elif format_name in LOW_BIT:
+            self.head, self.values = "Q6_K", "Q4_K"
+        elif format_name == "MXFP4":
+            self.plain = self.head = self.values = "Q8_0"
+        self.alternates = format_name == MIX
+        self.is_gpt_oss, self.is_gemma = shape.architecture == "gpt-oss", shape.architecture == "gemma3"
         self.rng = np.random.default_rng(0)
 
     def tensors(self) -> Iterator[PlannedTensor]:
         shape = self.shape
         table = (shape.vocabulary, shape.hidden)
         if shape.tied:
-            yield self._matrix("token_embd", table, self.finer)
+            yield self._matrix("token_embd", table, self.head)
         else:
             yield self._matrix("token_embd", table, gain=shape.hidden**0.5)
-            yield self._matrix("output", table, self.finer)
+            yield self._matrix("output", table, self.head)
         yield self._vector("output_norm.weight", shape.hidden)
         for layer in range(shape.layers):
-            block, varied = f"blk.{layer}.", self.finer if layer % 2 else self.plain
+            block, finer = f"blk.{layer}.", "Q6_K" if self.alternates and layer % 2 else ""
             yield self._vector(block + "attn_norm.weight", shape.hidden)
-            if shape.delta_net and layer % 4 != 3:
-                yield from self._delta_net(block, shape.delta_net, varied)
+            if shape.delta_net and (layer + 1) % min(4, shape.layers):
+                yield from self._delta_net(block, shape.delta_net, finer or self.plain)
             else:
-                yield from self._attention(block, varied)
-            yield from self._feed_forward(block, varied)
+                yield from self._attention(block, finer or self.values)
+            yield from self._feed_forward(block, finer or self.inner)
 
     def _attention(self, block: str, varied: str) -> Iterator[PlannedTensor]:
         shape = self.shape
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
         gated = 2 if shape.delta_net else 1
-        yield self._matrix(block + "attn_q", (gated * queries, shape.hidden), gain=_QUERY_GAIN)
+        sharpness = 1.0 if shape.delta_net else _QUERY_GAIN / (1.8 if self.is_gpt_oss else 1)  # YaRN sharpens too
+        yield self._matrix(block + "attn_q", (gated * queries, shape.hidden), gain=sharpness)
         yield self._matrix(block + "attn_k", (keys, shape.hidden))
         yield self._matrix(block + "attn_v", (keys, shape.hidden), varied)
-        yield self._matrix(block + "attn_output", (shape.hidden, queries), gain=_ATTENTION_GAIN)
-        if shape.architecture == "qwen2":
+        yield self._matrix(block + "attn_output", (shape.hidden, queries), gain=gated * _ATTENTION_GAIN)
+        if shape.architecture == "qwen2" or self.is_gpt_oss:
             for part, rows in (("q", queries), ("k", keys), ("v", keys)):
                 yield self._vector(f"{block}attn_{part}.bias", rows, mean=0.0, spread=0.5)
-        if shape.architecture.startswith("qwen3"):
+        if self.is_gpt_oss:
+            yield self._vector(block + "attn_output.bias", shape.hidden, mean=0.0)
+            yield self._vector(block + "attn_sinks.weight", shape.heads, mean=5.0, spread=1.0)
+        if self.is_gemma:
+            yield self._vector(block + "post_attention_norm.weight", shape.hidden)
+            yield self._vector(block + "post_ffw_norm.weight", shape.hidden)
+        if shape.architecture.startswith("qwen3") or self.is_gemma:
             yield self._vector(block + "attn_q_norm.weight", shape.head_size, mean=_QUERY_GAIN)
             yield self._vector(block + "attn_k_norm.weight", shape.head_size)
 
@@ -147,22 +177,34 @@ class _Planner:
 
     def _feed_forward(self, block: str, varied: str) -> Iterator[PlannedTensor]:
         shape = self.shape
-        yield self._vector(block + ("post_attention_norm" if shape.delta_net else "ffn_norm") + ".weight", shape.hidden)
+        yield self._vector(
+            block + ("post_attention_norm" if shape.delta_net or self.is_gpt_oss else "ffn_norm") + ".weight",
+            shape.hidden,
+        )
         networks: dict[str, tuple[int, ...]] = {"_exps": (shape.experts,)} if shape.experts else {"": ()}
         if shape.experts:
             yield self._matrix(block + "ffn_gate_inp", (shape.experts, shape.hidden), "F32")
-        if shape.delta_net:
+        if shape.delta_net and shape.experts:
             networks["_shexp"] = ()
             yield self._matrix(block + "ffn_gate_inp_shexp", (shape.hidden,), "F32")
+        if self.is_gpt_oss:
+            yield self._vector(block + "ffn_gate_inp.bias", shape.experts, mean=0.0)
+            for name, rows in (("gate", shape.feed_forward), ("up", shape.feed_forward), ("down", shape.hidden)):
+                yield self._vector(f"{block}ffn_{name}_exps.bias", shape.experts, rows, mean=0.0, spread=0.3)
+        gain = _CLAMPED_GAIN if self.is_gpt_oss else 1.0
         for suffix, stacked in networks.items():
-            yield self._matrix(f"{block}ffn_gate{suffix}", (*stacked, shape.feed_forward, shape.hidden))
-            yield self._matrix(f"{block}ffn_up{suffix}", (*stacked, shape.feed_forward, shape.hidden))
-            yield self._matrix(f"{block}ffn_down{suffix}", (*stacked, shape.hidden, shape.feed_forward), varied)
+            yield self._matrix(
+                f"{block}ffn_gate{suffix}", (*stacked, shape.feed_forward, shape.hidden), self.inner, gain
+            )
+            yield self._matrix(f"{block}ffn_up{suffix}", (*stacked, shape.feed_forward, shape.hidden), self.inner, gain)
+            yield self._matrix(
+                f"{block}ffn_down{suffix}", (*stacked, shape.hidden, shape.feed_forward), varied, gain**-2
+            )
 
     def _matrix(self, name: str, size: tuple[int, ...], format_name: str = "", gain: float = 1.0) -> PlannedTensor:
         stored = format_name or self.plain
         deviation = gain / size[-1] ** 0.5
         return PlannedTensor(f"{name}.weight", size, stored, lambda: random_weights(self.rng, size, stored, deviation))
 
-    def _vector(self, name: str, length: int, mean: float = 1.0, spread: float = 0.1) -> PlannedTensor:
-        return PlannedTensor(name, (length,), "F32", lambda: self.rng.normal(mean, spread, length).astype(np.float32))
+    def _vector(self, name: str, *size: int, mean: float = 1.0, spread: float = 0.1) -> PlannedTensor:
+        return PlannedTensor(name, size, "F32", lambda: self.rng.normal(mean, spread, size).astype(np.float32))

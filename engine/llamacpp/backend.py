@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from gguf import GGMLQuantizationType
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from redkiln.engine.backend import Backend, Logits, Trace
 from redkiln.engine.errors import RedkilnError
@@ -29,6 +30,8 @@ from redkiln.engine.variables import variables_in_effect
 from redkiln.presets.preset import load_preset
 
 _SEQUENCE = 0
+_EVERYTHING, _ONLY_RECURRENT = 0, llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_LARGEST_CARRIED_CACHE = 2**29
 _CONTEXT_KEYS = ("prefill_chunk", "kv_type", "flash_attention")
 
 
@@ -71,7 +74,8 @@ class LlamaCppBackend(Backend):
             (*self._choice.notes, *notes),
             versions={"llama-cpp-python": binding_version()},
         )
-        super().__init__(loaded, llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model)))
+        is_recurrent = llama.llama_model_is_hybrid(self._model) or llama.llama_model_is_recurrent(self._model)
+        super().__init__(loaded, llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model)), is_recurrent)
         try:
             self._open_context(settings, self._choice)
         except BaseException:
@@ -84,11 +88,16 @@ class LlamaCppBackend(Backend):
             self._set_threads(settings)
             return
         placed = replace(settings, context=self.context, gpu_layers=self._choice.gpu_layers)
+        is_alike = (settings.kv_type, settings.flash_attention) == (before.kv_type, before.flash_attention)
+        is_carried = is_alike and not self.is_recurrent and self._state_bytes(_EVERYTHING) < _LARGEST_CARRIED_CACHE
+        tokens, cache = self.tokens, self._copy_state(_EVERYTHING) if is_carried and self.tokens else None
         try:
             self._open_context(settings, self._planner.choose(placed, self._preset))
         except RedkilnError:
             self._open_context(before, self._choice)
             raise
+        if cache is not None and self._restore(cache, _EVERYTHING):
+            self.tokens = tokens
 
     def trace(self, steps: int) -> Trace:
         """llama.cpp times no kernel. On the CPU a decode call is all kernels; on a GPU only the wait shows."""
@@ -139,6 +148,7 @@ class LlamaCppBackend(Backend):
             llama.llama_batch_free(self._batch)
             llama.llama_free(self._context)
         self._context, self.tokens, self._has_logits = None, [], False
+        self.checkpoints.rewind(0)
 
     def _set_threads(self, settings: Settings) -> None:
         llama.llama_set_n_threads(self._context, *2 * [settings.threads or usable_cores()])
@@ -181,14 +191,27 @@ class LlamaCppBackend(Backend):
     def _next_chunk_size(self, scoring: bool) -> int:
         return min(self.prefill_chunk, LLAMACPP_LOGIT_ROWS) if scoring else self.prefill_chunk
 
-    def _truncate(self, length: int) -> int:
+    def _truncate(self, length: int, state: Any) -> int:
         memory = llama.llama_get_memory(self._context)
         llama.llama_synchronize(self._context)
-        # A recurrent state cannot give back part of what it has read.
-        if length and llama.llama_memory_seq_rm(memory, _SEQUENCE, length, -1):
+        # The state first: the other way round, the result is wrong and nothing says so.
+        is_ready = state is None or self._restore(state, _ONLY_RECURRENT)
+        if length and is_ready and llama.llama_memory_seq_rm(memory, _SEQUENCE, length, -1):
             return length
         llama.llama_memory_clear(memory, False)
         return 0
+
+    def _state_bytes(self, flags: int = _ONLY_RECURRENT) -> int:
+        return int(llama.llama_state_seq_get_size_ext(self._context, _SEQUENCE, flags))
+
+    def _copy_state(self, flags: int = _ONLY_RECURRENT) -> NDArray[np.uint8]:
+        state = np.empty(self._state_bytes(flags), np.uint8)
+        llama.llama_state_seq_get_data_ext(self._context, np.ctypeslib.as_ctypes(state), state.size, _SEQUENCE, flags)
+        return state
+
+    def _restore(self, state: NDArray[np.uint8], flags: int) -> bool:
+        data = np.ctypeslib.as_ctypes(state)
+        return bool(llama.llama_state_seq_set_data_ext(self._context, data, state.size, _SEQUENCE, flags))
 
 
 def _choose_device(gpu: Gpu | None, settings: Settings) -> tuple[Device | None, list[str]]:

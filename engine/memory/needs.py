@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from redkiln.engine.events import MemoryPlan
 from redkiln.engine.files.header import Header
+from redkiln.engine.native.spec import Attention, DeltaNet, FeedForward, ModelSpec, Part
+from redkiln.engine.native.support import is_drafting_tensor, read_spec
 from redkiln.engine.settings import EngineName, Settings
 from redkiln.engine.units import MIB
 from redkiln.presets.preset import Preset
@@ -19,9 +21,10 @@ _BYTES_PER_VALUE = {
     "q4_1": 20 / 32,
     "q4_0": 18 / 32,
 }
-_REPACKED = {"Q4_K": 148 / 144, "Q5_K": 180 / 176}
-"""These two grow on the device, because their six-bit scales become bytes."""
+_REPACKED = {"Q4_K": 148 / 144, "Q5_K": 180 / 176, "Q3_K": 114 / 110, "IQ3_S": 114 / 110, "IQ4_XS": 138 / 136}
+"""These grow on the device, because their packed scales become bytes."""
 _PROCESS_BYTES = {"llamacpp": 200 * MIB, "triton": 1024 * MIB}
+_USUAL_CHECKPOINTS = 32
 LLAMACPP_LOGIT_ROWS = 64
 """llama.cpp reserves logits for this many positions; by default it would for a whole chunk."""
 
@@ -41,6 +44,7 @@ class Footprint:
         self._header, self._engine, self._settings, self._preset = header, engine, settings, preset
         self._sizes = _tensor_sizes(header, repacked=engine == "triton")
         self._layers = [self._layer(index) for index in range(min(self._number("block_count"), len(self._sizes)))]
+        self._spec = read_spec(header) if engine == "triton" else None
         self._vocabulary = len(header.metadata.get("tokenizer.ggml.tokens", ()))
         self.trained_context = self._number("context_length")
         self.all_layers = len(self._layers) + 1
@@ -50,7 +54,8 @@ class Footprint:
         """`gpu_layers` is None where no GPU is used."""
         first = 0 if gpu_layers is None else max(self.all_layers - gpu_layers, 0)
         here, elsewhere = self._layers[first:], self._layers[:first]
-        per_value = _BYTES_PER_VALUE[self._settings.kv_type] * math.ceil(context / 256) * 256
+        padded = math.ceil(context / 256) * 256
+        per_value = _BYTES_PER_VALUE[self._settings.kv_type] * padded
         all_weights = sum(self._sizes.values())
         weights, host = all_weights, _PROCESS_BYTES[self._engine]
         if self._engine == "llamacpp" and gpu_layers is not None:
@@ -60,11 +65,19 @@ class Footprint:
             weights = sum(layer.weights for layer in here) + output
             host += max(all_weights - weights, embedding)
             host += sum(int(layer.cached_values * per_value) + layer.state for layer in elsewhere)
+        cache = sum(layer.cached_values for layer in here) * per_value
+        if self._spec:
+            values = (2 * one.kv_heads * one.head_size * (one.ring(context) or padded) for one in self._spec.attentions)
+            cache = sum(values) * _BYTES_PER_VALUE[self._settings.kv_type]
+        if state := sum(layer.state for layer in self._layers):
+            host += min(self._settings.checkpoint_budget, _USUAL_CHECKPOINTS * state)
         return MemoryPlan(
             weights=weights,
-            cache=int(sum(layer.cached_values for layer in here) * per_value),
+            cache=int(cache),
             recurrent_state=sum(layer.state for layer in here),
-            scratch=self._triton_scratch(context) if self._engine == "triton" else self._llamacpp_scratch(context),
+            scratch=_triton_scratch(self._spec, self._preset, context)
+            if self._spec
+            else self._llamacpp_scratch(context),
             runtime=0 if gpu_layers is None else self._preset.runtime_mib * MIB,
             host=host,
         )
@@ -95,12 +108,6 @@ class Footprint:
         value_size = 0 if "attn_k_b" in parts else self._number("attention.value_length", default=self._head_size())
         return _Layer(weights, kv_heads * (self._head_size() + value_size), state)
 
-    def _triton_scratch(self, context: int) -> int:
-        hidden, inner = self._number("embedding_length"), self._number("feed_forward_length")
-        chunk = min(self._preset.prefill_chunk, context)
-        dequantised = 2 * hidden * inner if self._preset.prefill_gemm == "vendor" else 0
-        return chunk * (6 * inner + 4 * hidden) + dequantised + 4 * context * self._head_size()
-
     def _llamacpp_scratch(self, context: int) -> int:
         chunk = min(self._settings.prefill_chunk or self._preset.llamacpp_prefill_chunk, context)
         experts = self._number("expert_used_count")
@@ -110,6 +117,23 @@ class Footprint:
         # With flash attention only a mask spans the context; without it, every head's scores do.
         per_position = 4 * self._number("attention.head_count") if self._settings.flash_attention is False else 2
         return max(activations, 4 * LLAMACPP_LOGIT_ROWS * self._vocabulary) + chunk * context * per_position
+
+
+def _triton_scratch(spec: ModelSpec, preset: Preset, context: int) -> int:
+    def bytes_a_token(part: Part) -> int:
+        if isinstance(part, Attention):
+            return (8 + 2 * part.gated) * part.heads * part.head_size + 4 * part.kv_heads * part.head_size
+        if isinstance(part, DeltaNet):
+            return 4 * part.channels + part.value_heads * (10 * part.size + 260)
+        if isinstance(part, FeedForward):
+            return 6 * part.width
+        return (part.used + part.shared) * (6 * part.width + 2 * spec.hidden)
+
+    parts, chunk = set(spec.parts), min(preset.prefill_chunk, context)
+    matrices = (math.prod(shape) for part in parts for shape in part.tensors(spec.hidden).values() if len(shape) == 2)
+    dequantised = 2 * max(matrices) if preset.prefill_gemm == "vendor" else 0
+    rotations = 4 * context * sum(rotary for _, rotary in {(one.rope, one.rotary) for one in spec.attentions})
+    return chunk * (6 * spec.hidden + max(map(bytes_a_token, parts))) + dequantised + rotations
 
 
 def _tensor_sizes(header: Header, repacked: bool) -> dict[str, int]:
@@ -122,5 +146,7 @@ def _tensor_sizes(header: Header, repacked: bool) -> dict[str, int]:
                 size = (
                     ordered[index + 1][1].offset if ordered[index + 1 :] else part.path.stat().st_size
                 ) - tensor.offset
+            if repacked and is_drafting_tensor(name, header):
+                continue
             sizes[name] = int(size * (_REPACKED.get(tensor.format, 1) if repacked else 1))
     return sizes

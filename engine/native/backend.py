@@ -16,13 +16,15 @@ from redkiln.engine.files.header import Header
 from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.engine.kernel_reports import SelfCheck
 from redkiln.engine.memory.planner import Choice, Planner
-from redkiln.engine.native.dense import DenseModel
 from redkiln.engine.native.device import Target, choose_target
 from redkiln.engine.native.kernel_bench import read_ceiling
+from redkiln.engine.native.model import Model
 from redkiln.engine.native.prefill import Prefiller
-from redkiln.engine.native.self_check import run_self_check, self_check_cache
+from redkiln.engine.native.refusals import FailedSelfCheck
+from redkiln.engine.native.self_check import CacheKind, cache_kind, run_self_check, self_check_cache
+from redkiln.engine.native.spec import DeltaNet
 from redkiln.engine.native.stepper import Stepper
-from redkiln.engine.native.support import FailedSelfCheck, check_supported, read_config
+from redkiln.engine.native.support import check_supported, read_spec
 from redkiln.engine.native.tracing import trace_on_cpu, trace_on_gpu
 from redkiln.engine.native.weights import FileWeights
 from redkiln.engine.placement import PRESET_SETTINGS, Placement, adjust_preset
@@ -36,19 +38,20 @@ from redkiln.presets.tiles import tile_texts
 
 class TritonBackend(Backend):
     def __init__(self, header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> None:
-        config, target = read_config(header), choose_target(placement.gpu)
+        spec, target = read_spec(header), choose_target(placement.gpu)
         self._header, self._gpu, self._target = header, placement.gpu, target
         self._on_gpu = target.device.type == "cuda"
         self._planner = Planner(header, "triton", placement.gpu, self._on_gpu)
         choice = self._planner.choose(settings, placement.preset)
-        graph_is_sound = self._check(placement.preset, report)
+        self._cache_kind = cache_kind(header, choice.context, settings.kv_type)
+        graph_is_sound = self._check(placement.preset, self._cache_kind, report)
         effective = replace(
             settings,
             env=variables_in_effect(),
             engine="triton",
             context=choice.context,
             flash_attention=True,
-            gpu_layers=config.layers + 1 if self._on_gpu else 0,
+            gpu_layers=header.hyperparameter("block_count") + 1 if self._on_gpu else 0,
             load_mode=None,
         )
         notes = list(choice.notes)
@@ -58,13 +61,14 @@ class TritonBackend(Backend):
             notes.append("Only llama.cpp takes load_mode.")
         versions = {"torch": str(torch.__version__), "triton": triton.__version__}
         pci = placement.gpu.pci if placement.gpu else None
-        super().__init__(
-            Loaded("triton", target.label, reason, effective, pci, tuple(notes), versions=versions), config.vocabulary
-        )
+        loaded = Loaded("triton", target.label, reason, effective, pci, tuple(notes), versions=versions)
+        super().__init__(loaded, spec.vocabulary, any(isinstance(part, DeltaNet) for part in spec.parts))
+        self._furthest = 0
+        """The most tokens that the cache has held since it was empty."""
         with self._naming_a_shortage():
             torch.cuda.empty_cache()  # of the self-check's tensors, or the weights would be scattered among them
             weights = FileWeights(header, target.device)
-            self._model = DenseModel(config, weights, choice.context)
+            self._model = Model(spec, weights, choice.context, settings.kv_type)
             self._build_paths(settings, placement.preset, choice, graph_is_sound)
             weights.fill(report)
             torch.cuda.empty_cache()
@@ -74,9 +78,15 @@ class TritonBackend(Backend):
         preset = adjust_preset(load_preset(self._preset.name), settings, self._gpu)
         check_supported(self._header, settings, preset)
         choice = self._planner.choose(replace(settings, context=self.context), preset)
+        kind, before = cache_kind(self._header, self.context, settings.kv_type), self._cache_kind
         with self._naming_a_shortage():
-            graph_is_sound = self._check(preset, report)
+            graph_is_sound = self._check(preset, kind, report)
         del self._stepper, self._prefiller
+        if kind != before:
+            self.reset()
+            self._cache_kind = kind
+            for block in self._model.attentions:
+                block.allocate_cache(kind.kv_type)
         self._build_paths(settings, preset, choice, graph_is_sound)
         self._warm_up(report)
 
@@ -93,6 +103,12 @@ class TritonBackend(Backend):
         traced = trace_on_cpu(steps, stepper_on, self._target.run, depth)
         self._record(self._model.history[depth : depth + steps].tolist())
         return traced
+
+    def take_expert_counts(self) -> list[int] | None:
+        counts = [int(block.uses.count_nonzero()) for block in self._model.mixtures]
+        for block in self._model.mixtures:
+            block.uses.zero_()
+        return counts or None
 
     def read_ceiling_gb_per_s(self) -> float | None:
         try:
@@ -116,16 +132,17 @@ class TritonBackend(Backend):
             fix = "Lower it with --set context=N, or use a smaller quant."
             raise RedkilnError(f"{what} does not fit in the memory of {self._target.label}.", fix) from error
 
-    def _check(self, preset: Preset, report: Report) -> bool:
+    def _check(self, preset: Preset, cache: CacheKind, report: Report) -> bool:
         """Raise unless the kernels pass the self-check. Return whether a graph may be used."""
         if not self._on_gpu:
             return False
         placement = Placement(self._gpu, preset)
-        return bool(_passed_self_check(self._header, placement, self._target, report).graph_matches)
+        return bool(_passed_self_check(self._header, placement, self._target, report, cache).graph_matches)
 
     def _build_paths(self, settings: Settings, preset: Preset, choice: Choice, graph_is_sound: bool) -> None:
-        self._preset = preset = replace(preset, prefill_chunk=min(preset.prefill_chunk, self.context))
+        preset = replace(preset, prefill_chunk=min(preset.prefill_chunk, self.context))
         self._prefiller = Prefiller(self._model, preset, self._target.run)
+        self._preset = preset = replace(preset, prefill_chunk=self._prefiller.longest_chunk)
         self._stepper = Stepper(self._model, preset, self._target.run)
         self._has_logits = False
         torch.set_num_threads(threads := settings.threads or usable_cores())
@@ -133,6 +150,7 @@ class TritonBackend(Backend):
             self.settings,
             **{key: getattr(preset, key) for key in PRESET_SETTINGS},
             tiles=tile_texts(preset),
+            kv_type=settings.kv_type,
             preset=preset.name,
             threads=threads,
             graph=graph_is_sound and settings.graph is not False,
@@ -146,6 +164,7 @@ class TritonBackend(Backend):
             return
         lengths = [1, *self._prefiller.warm_up_lengths()]
         self.rewind(max(self.context - max(lengths), 0))
+        state = self._model.recurrent_state.clone()
         with logged_launches() as launches:
             for done, length in enumerate(lengths):
                 report(Progress("Loading kernels", done, len(lengths)))
@@ -158,6 +177,7 @@ class TritonBackend(Backend):
         self._stepper.draw(appended=0)
         if self.settings.graph:
             self._stepper.capture()
+        self._model.recurrent_state.copy_(state)
         self._wait()
         paths = launches, self.settings.graph, self.prefill_chunk
         digest = hashlib.sha256(repr(paths).encode()).hexdigest()[:16]
@@ -169,6 +189,7 @@ class TritonBackend(Backend):
 
     def _stage(self, chunk: list[int]) -> None:
         start = len(self.tokens)
+        self._furthest = max(self._furthest, start + len(chunk))
         self._model.history[start : start + len(chunk)] = torch.tensor(chunk, dtype=torch.int32)
         self._model.length.fill_(start)
 
@@ -196,16 +217,30 @@ class TritonBackend(Backend):
         self._model.length.fill_(len(self.tokens))
         return self._stepper.tokens(sampling, len(self.tokens))
 
-    def _truncate(self, length: int) -> int:
-        return length  # the kernels read no further than the length that each call is given
+    def _truncate(self, length: int, state: torch.Tensor | None) -> int:
+        # The kernels read no further than the length that each call is given, so only a ring can have lost anything.
+        self._furthest = max(self._furthest, len(self.tokens))
+        if not length or self._furthest - length > self._model.ring_slack:
+            self._furthest = length = 0
+        elif state is not None:
+            self._model.recurrent_state.copy_(state)
+        return length
+
+    def _state_bytes(self) -> int:
+        return self._model.recurrent_state.nbytes
+
+    def _copy_state(self) -> torch.Tensor:
+        return self._model.recurrent_state.to("cpu", copy=True)
 
     def _next_chunk_size(self, scoring: bool) -> int:
         return self._prefiller.chunk_size(len(self.tokens))
 
 
-def _passed_self_check(header: Header, placement: Placement, target: Target, report: Report) -> SelfCheck:
-    if (result := self_check_cache(header, placement).get()) is None:
-        result = run_self_check(header, placement, target, report)
+def _passed_self_check(
+    header: Header, placement: Placement, target: Target, report: Report, cache: CacheKind
+) -> SelfCheck:
+    if (result := self_check_cache(header, placement, cache).get()) is None:
+        result = run_self_check(header, placement, target, report, cache)
     for check in result.failed:
         fix = "Use --set engine=llamacpp. `redkiln kernels check MODEL` runs the check again."
         raise FailedSelfCheck(f"failed its self-check: the kernel {check.kernel} {check.describe_failure()}", fix)

@@ -9,23 +9,29 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from redkiln.engine.files.header import Header
-from redkiln.engine.files.shapes import MIX, SHAPES
+from redkiln.engine.files.header import Header, TensorInfo
+from redkiln.engine.files.shapes import SHAPES
 from redkiln.engine.files.synthetic import synthetic_header
 from redkiln.engine.kernel_reports import LDS_LIMIT_BYTES, CompiledKernel
 from redkiln.engine.native.specimen import Specimen
+from redkiln.engine.native.support import read_spec
 from redkiln.kernels.launch import Arguments, Op
 from redkiln.kernels.matrix import LAYOUTS, matrices_in
 from redkiln.kernels.offline import compiling_for
 from redkiln.presets.preset import Preset
 
-_USES_DOT = ("project", "gate_up", "add_residual")
-_USES_MATRIX_UNIT = ("gemm", "prefill_attention", "split_attention")
+_USES_DOT = ("project", "gate_up", "add_residual", "expert_gate_up", "expert_down")
+_USES_MATRIX_UNIT = ("gemm", "prefill_attention", "split_attention", "grouped_gate_up", "grouped_down", "delta_scan")
+_CONTEXT = 32_768
 
 
-def compile_preset(preset: Preset, target: str, shape: str, formats: Sequence[str]) -> Iterator[CompiledKernel]:
-    """The model's matrices take `formats` in turn."""
-    header = _in_formats(synthetic_header(SHAPES[shape], MIX), formats)
+def compile_preset(
+    preset: Preset, target: str, shape: str, formats: Sequence[str], kv_type: str = "f16"
+) -> Iterator[CompiledKernel]:
+    """The model's matrices take `formats` in turn. With none, they keep the shape's own."""
+    header = synthetic_header(SHAPES[shape], SHAPES[shape].default_format)
+    layers = list({layer: index for index, layer in enumerate(read_spec(header).layers)}.values())
+    header = _in_formats(header, formats) if formats else header
     launches: list[tuple[Op[...], tuple[Any, ...]]] = []
 
     def record(op: Op[Arguments], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
@@ -34,7 +40,9 @@ def compile_preset(preset: Preset, target: str, shape: str, formats: Sequence[st
 
     # Both ways to prefill, since a setting can choose either.
     for way in ("triton", "vendor"):
-        Specimen(header, replace(preset, prefill_gemm=way), torch.device("meta"), record, [0]).exercise()
+        Specimen(
+            header, replace(preset, prefill_gemm=way), torch.device("meta"), record, layers, _CONTEXT, kv_type
+        ).exercise()
     with compiling_for(target) as compiled:
         for op, args in launches:
             known = len(compiled)
@@ -44,10 +52,14 @@ def compile_preset(preset: Preset, target: str, shape: str, formats: Sequence[st
                 yield _inspect(binary, target, preset.name, used)
 
 
+def _takes_any_format(tensor: TensorInfo) -> bool:
+    return tensor.format != "F32" and tensor.shape[-1] % 256 == 0
+
+
 def _in_formats(header: Header, formats: Sequence[str]) -> Header:
     turn = cycle(formats)
     tensors = {
-        name: dataclasses.replace(tensor, format=next(turn)) if len(tensor.shape) == 2 else tensor
+        name: dataclasses.replace(tensor, format=next(turn)) if _takes_any_format(tensor) else tensor
         for name, tensor in header.tensors.items()
     }
     return dataclasses.replace(header, tensors=tensors)

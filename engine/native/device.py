@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from redkiln.engine.hardware.gpu import Gpu
-from redkiln.engine.native.support import Unsupported
+from redkiln.engine.native.refusals import Unsupported
 from redkiln.engine.placement import interpreting
 from redkiln.kernels.launch import Runner, run_kernel, run_twin
 

@@ -14,11 +14,14 @@ from redkiln.engine.files.header import Header
 from redkiln.engine.kernel_reports import KernelBench, KernelTiming
 from redkiln.engine.native.device import Target
 from redkiln.engine.native.specimen import Specimen
-from redkiln.engine.native.support import read_config
+from redkiln.engine.native.support import read_spec
 from redkiln.kernels.attention_decode import decode_attention
+from redkiln.kernels.delta_step import delta_step
+from redkiln.kernels.expert_matvec import expert_down
 from redkiln.kernels.launch import Arguments, Op, ceil_div
-from redkiln.kernels.matrix import matrices_in
+from redkiln.kernels.matrix import Matrix, matrices_in
 from redkiln.kernels.read import read_rows
+from redkiln.kernels.routing import Experts, Routing
 from redkiln.presets.preset import Preset
 
 _CONTEXT = 8192
@@ -37,9 +40,10 @@ def bench_kernels(header: Header, preset: Preset, target: Target, report: Report
     def record(op: Op[Arguments], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         if description := _describe(op, args):
             calls[description].append(partial(op.kernel, *args))
+        op.kernel(*args, **kwargs)  # so that a mixture has its routing
 
     report(Progress("Making random weights"))
-    layers = read_config(header).layers
+    layers = len(read_spec(header).layers)
     kept = range(min(layers, ceil_div(layers * _WEIGHT_BYTES, file_bytes)))
     specimen = Specimen(header, preset, target.device, record, kept, _CONTEXT + 1)
     specimen.model.length.fill_(_CONTEXT)
@@ -55,16 +59,31 @@ def bench_kernels(header: Header, preset: Preset, target: Target, report: Report
 def bytes_read_by(op: Op[...], arguments: tuple[Any, ...], depth: int) -> int:
     """The weights and cache that a decode operation has to read, with `depth` tokens in the context."""
     if op.name == decode_attention.name:
-        return int(2 * arguments[2].key_cache[:, :depth].nbytes)
-    return 0 if op.name == "embed" else sum(matrix.nbytes for matrix in matrices_in(arguments))
+        layer, seen = arguments[2], min(depth, arguments[3].WINDOW.value or depth)
+        return sum(
+            2 * int(plane[:, :seen].nbytes) for plane in (layer.key_cache, layer.key_scales) if plane is not None
+        )
+    if op.name == delta_step.name:
+        return int(arguments[2].state.nbytes)
+    used = next((argument.experts.shape[1] for argument in arguments if isinstance(argument, Routing)), 1)
+    return sum(matrix.nbytes * min(used, matrix.experts) // matrix.experts for matrix in _matrices_read(op, arguments))
+
+
+def _matrices_read(op: Op[...], arguments: tuple[Any, ...]) -> list[Matrix]:
+    networks = [argument for argument in arguments if isinstance(argument, Experts)]
+    if op.name == expert_down.name:
+        return [network.down for network in networks]
+    if networks:
+        return [matrix for network in networks for matrix in (network.gate, network.up)]
+    return [] if op.name == "embed" else list(matrices_in(arguments))
 
 
 def _describe(op: Op[...], arguments: tuple[Any, ...]) -> tuple[str, int] | None:
     """A name, and its bytes. None for an operation that reads next to nothing."""
     if not (size := bytes_read_by(op, arguments, _CONTEXT)):
         return None
-    if not (matrices := list(matrices_in(arguments))):
-        return f"{op.name} at {_CONTEXT}", size
+    if not (matrices := _matrices_read(op, arguments)):
+        return f"{op.name} at {_CONTEXT}" if op.name == decode_attention.name else op.name, size
     formats = "+".join(dict.fromkeys(matrix.format for matrix in matrices))
     return f"{op.name} {sum(matrix.rows for matrix in matrices)} x {matrices[0].columns} {formats}", size
 

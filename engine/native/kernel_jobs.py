@@ -10,7 +10,7 @@ from redkiln.engine.files.synthetic import synthetic_header
 from redkiln.engine.native.compile_gate import compile_preset
 from redkiln.engine.native.device import choose_target
 from redkiln.engine.native.kernel_bench import bench_kernels
-from redkiln.engine.native.self_check import run_self_check
+from redkiln.engine.native.self_check import cache_kind, run_self_check
 from redkiln.engine.native.support import check_supported
 from redkiln.engine.placement import adjust_preset, interpreting, place
 from redkiln.engine.settings import parse_settings
@@ -23,7 +23,7 @@ def compile_kernels(job: CompileKernels, send: Send) -> None:
     if interpreting():
         raise RedkilnError("Triton compiles nothing while TRITON_INTERPRET is set.", "Unset it.")
     preset = adjust_preset(load_preset(job.preset), parse_settings(job.settings))
-    for kernel in compile_preset(preset, job.target, job.shape, job.formats):
+    for kernel in compile_preset(preset, job.target, job.shape, job.formats, parse_settings(job.settings).kv_type):
         send(kernel)
 
 
@@ -39,8 +39,8 @@ def run_kernels(job: RunKernels, send: Send) -> None:
     if job.task == "bench":
         send(bench_kernels(header, placement.preset, target, send))
         return
-    result = run_self_check(header, placement, target, send)
-    send(result)
+    context = settings.context or header.hyperparameter("context_length", 0)
+    send(run_self_check(header, placement, target, send, cache_kind(header, context, settings.kv_type)))
 
 
 def _header(job: RunKernels) -> Header:

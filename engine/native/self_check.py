@@ -1,6 +1,7 @@
 """Prove the kernels on this card before first use: each against its twin, and a graph replay against a plain step."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,7 +12,7 @@ from redkiln.engine.files.header import Header
 from redkiln.engine.kernel_reports import KernelCheck, SelfCheck
 from redkiln.engine.native.device import Target
 from redkiln.engine.native.specimen import Specimen, distinct_layers
-from redkiln.engine.native.support import read_config
+from redkiln.engine.native.support import read_spec
 from redkiln.engine.placement import Placement
 from redkiln.engine.variables import variables_in_effect
 from redkiln.kernels.checking import TOLERANCE, twin_error
@@ -20,6 +21,21 @@ from redkiln.kernels.launch import Arguments, Op, run_kernel
 
 STAGE = "Compiling and checking kernels (only the first time)"
 _OUTLIER = 1e5
+
+
+class CacheKind(NamedTuple):
+    context: int
+    """One at which the model's windows wrap, or 0."""
+    kv_type: str
+
+
+_PLAIN = CacheKind(0, "f16")
+
+
+def cache_kind(header: Header, context: int, kv_type: str) -> CacheKind:
+    """All that the kernels are compiled for, of a cache."""
+    ring = max((attention.ring(context) for attention in read_spec(header).attentions), default=0)
+    return CacheKind(ring and ring + 1, kv_type)
 
 
 class _KernelBroke(Exception):
@@ -60,9 +76,11 @@ def _last_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [""])[-1][:200]
 
 
-def run_self_check(header: Header, placement: Placement, target: Target, report: Report) -> SelfCheck:
+def run_self_check(
+    header: Header, placement: Placement, target: Target, report: Report, cache: CacheKind = _PLAIN
+) -> SelfCheck:
     checker, graph_matches = _Checker(report), None
-    specimen = Specimen(header, placement.preset, target.device, checker, distinct_layers(header))
+    specimen = Specimen(header, placement.preset, target.device, checker, distinct_layers(header), *cache)
     try:
         # Once plain, where every element counts, and once with the activations that real models reach.
         for checker.plants_outliers in (False, True):
@@ -74,15 +92,16 @@ def run_self_check(header: Header, placement: Placement, target: Target, report:
         graph_matches = _replay_matches(specimen) if target.device.type == "cuda" else None
     result = SelfCheck(target.label, placement.preset.name, TOLERANCE, tuple(checker.checks.values()), graph_matches)
     if not any(check.failure for check in result.kernels):  # what stopped a kernel running may be put right
-        self_check_cache(header, placement).put(result)
+        self_check_cache(header, placement, cache).put(result)
     return result
 
 
 def _replay_matches(specimen: Specimen) -> bool:
-    model, stepper = specimen.model, specimen.stepper
+    model, stepper, state = specimen.model, specimen.stepper, specimen.model.recurrent_state.clone()
 
     def three_steps() -> list[torch.Tensor]:
         model.length.fill_(200)
+        model.recurrent_state.copy_(state)
         for _ in range(3):
             stepper.step()
         return [stepper.decoder.logits.clone(), model.history.clone(), model.length.clone()]
@@ -96,9 +115,9 @@ def _replay_matches(specimen: Specimen) -> bool:
     return all(map(torch.equal, eager, three_steps()))
 
 
-def self_check_cache(header: Header, placement: Placement) -> CachedResult[SelfCheck]:
+def self_check_cache(header: Header, placement: Placement, cache: CacheKind = _PLAIN) -> CachedResult[SelfCheck]:
     gpu = placement.gpu
     card = gpu and (gpu.name, gpu.pci, gpu.driver)
     software = str(torch.__version__), triton.__version__, kernels_fingerprint(), variables_in_effect()
-    model = read_config(header), sorted((name, tensor.format) for name, tensor in header.tensors.items())
-    return CachedResult("self-checks", SelfCheck, card, software, model, placement.preset)
+    model = read_spec(header), sorted((name, tensor.format) for name, tensor in header.tensors.items())
+    return CachedResult("self-checks", SelfCheck, card, software, model, placement.preset, cache)

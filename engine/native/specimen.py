@@ -8,29 +8,32 @@ import torch
 
 from redkiln.engine.files.header import Header
 from redkiln.engine.files.random_blocks import random_weights
-from redkiln.engine.native.dense import DenseModel
+from redkiln.engine.native.model import Model
 from redkiln.engine.native.prefill import Prefiller
 from redkiln.engine.native.stepper import Stepper
-from redkiln.engine.native.support import read_config
+from redkiln.engine.native.support import read_spec
+from redkiln.engine.native.weights import Half, matrix_sizes
 from redkiln.engine.settings import Sampling
 from redkiln.kernels.launch import Runner
-from redkiln.kernels.matrix import Matrix, empty_matrix
-from redkiln.kernels.repack import repack_rows
+from redkiln.kernels.matrix import Matrix, empty_matrix, repack_rows
 from redkiln.presets.preset import Preset
 
-_DISTINCT_ROWS = 1021  # a prime, so that a kernel which is off by a tile reads other weights
-_CONTEXT = 1024
+_DISTINCT_ROWS = 1021  # a prime, so that a kernel which is off by a tile or an expert reads other weights
+_START = 131
 
 
-def random_matrix(rng: np.random.Generator, format_name: str, rows: int, columns: int, device: torch.device) -> Matrix:
-    matrix = empty_matrix(format_name, rows, columns, device)
+def random_matrix(
+    rng: np.random.Generator, format_name: str, rows: int, columns: int, device: torch.device, experts: int = 1
+) -> Matrix:
+    matrix = empty_matrix(format_name, rows, columns, device, experts)
     if device.type != "meta":
-        distinct = min(rows, _DISTINCT_ROWS)
-        blocks = random_weights(rng, (distinct, columns), format_name, columns**-0.5)
-        repack_rows(matrix, 0, torch.from_numpy(blocks).to(device).view(distinct, -1))
-        for plane in matrix.planes:
-            for row in range(distinct, rows, distinct) if plane is not None else ():
-                plane[row : row + distinct] = plane[: min(distinct, rows - row)]  # type: ignore[index]
+        filled = min(experts * rows, _DISTINCT_ROWS)
+        blocks = random_weights(rng, (filled, columns), format_name, columns**-0.5)
+        repack_rows(matrix, 0, torch.from_numpy(blocks).to(device).view(filled, -1))
+        while more := min(filled, experts * rows - filled):
+            for plane in filter(torch.is_tensor, matrix.planes):
+                plane[filled : filled + more] = plane[:more]
+            filled += more
     return matrix
 
 
@@ -40,30 +43,35 @@ class _RandomWeights:
         self._rng = np.random.default_rng(0)
         self._tensors = {name: tensor for name, tensor in header.tensors.items() if not name.startswith("blk.")}
         for index, layer in enumerate(layers):
-            parts = _layer_parts(header, layer)
+            parts = _layer_formats(header, layer)
             self._tensors |= {f"blk.{index}.{part}": header.tensors[f"blk.{layer}.{part}"] for part in parts}
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors and name != "rope_freqs.weight"
+    def matrix(self, name: str, half: Half | None = None) -> Matrix:
+        experts, rows, columns = matrix_sizes(self._tensors[name], half)
+        return random_matrix(self._rng, self._tensors[name].format, rows, columns, self.device, experts)
 
-    def matrix(self, name: str) -> Matrix:
-        rows, columns = self._tensors[name].shape
-        return random_matrix(self._rng, self._tensors[name].format, rows, columns, self.device)
-
-    def vector(self, name: str) -> torch.Tensor:
-        mean = 0 if name.endswith(".bias") else 1
-        return torch.from_numpy(self._rng.normal(mean, 0.2, self._tensors[name].shape)).to(self.device, torch.float32)
+    def floats(self, name: str) -> torch.Tensor:
+        values = self._rng.normal(0 if name.endswith(".bias") else 1, 0.2, self._tensors[name].shape)
+        values = -0.1 * abs(values) if name.endswith("ssm_a") else values  # a state must fade
+        return torch.from_numpy(values).to(self.device, torch.float32)
 
 
-def _layer_parts(header: Header, layer: int) -> dict[str, str]:
+def _layer_formats(header: Header, layer: int) -> dict[str, str]:
     prefix = f"blk.{layer}."
     return {name.removeprefix(prefix): one.format for name, one in header.tensors.items() if name.startswith(prefix)}
 
 
 def distinct_layers(header: Header) -> list[int]:
-    """One layer for each mix of formats."""
-    layers = range(read_config(header).layers)
-    return list({tuple(sorted(_layer_parts(header, layer).items())): layer for layer in layers}.values())
+    """The fewest layers that between them hold each part in each of its mixes of formats."""
+    spec, kept = read_spec(header), []
+    seen: set[object] = set()
+    for index, layer in enumerate(spec.layers):
+        formats = _layer_formats(header, index)
+        kinds = {(stage, tuple(formats[name] for name in stage.tensors(spec.hidden))) for stage in layer}
+        if kinds - seen:
+            seen |= kinds
+            kept.append(index)
+    return kept
 
 
 class Specimen:
@@ -74,27 +82,36 @@ class Specimen:
         device: torch.device,
         run: Runner,
         layers: Sequence[int],
-        context: int = _CONTEXT,
+        context: int = 0,
+        kv_type: str = "f16",
     ) -> None:
-        config = dataclasses.replace(read_config(header), layers=len(layers))
-        self.model = DenseModel(config, _RandomWeights(header, layers, device), context)
-        for layer in self.model.layers:
-            layer.attention.key_cache.normal_(generator=_seeded(device))
-            layer.attention.value_cache.copy_(layer.attention.key_cache.flip(1))
-        self.model.history.random_(config.vocabulary, generator=_seeded(device))
+        whole = read_spec(header)
+        spec = dataclasses.replace(whole, layers=tuple(whole.layers[layer] for layer in layers))
+        context = max(context, _START + preset.prefill_chunk + 8, 256)
+        self.model = Model(spec, _RandomWeights(header, layers, device), context, kv_type)
+        for layer in (block.layer for block in self.model.attentions):
+            for cache, scales in ((layer.key_cache, layer.key_scales), (layer.value_cache, layer.value_scales)):
+                if scales is None:
+                    cache.normal_(generator=_seeded(device, 0 if cache is layer.key_cache else 1))
+                else:
+                    cache.random_(-127, 128, generator=_seeded(device, 0 if cache is layer.key_cache else 1))
+                    scales.uniform_(0.005, 0.02, generator=_seeded(device))
+        self.model.recurrent_state.normal_(std=0.1, generator=_seeded(device))
+        self.model.history.random_(spec.vocabulary, generator=_seeded(device))
         self.prefiller = Prefiller(self.model, preset, run)
+        self.prefiller.launch_flops = 0  # attention then goes a span at a time, as in a long context
         self.stepper = Stepper(self.model, preset, run)
         self.stepper.configure(Sampling(repetition_penalty=1.1, seed=0))
 
-    def exercise(self, start: int = 131) -> None:
+    def exercise(self) -> None:
         """Run each path once, at lengths that fill no tile."""
         for count in self.prefiller.warm_up_lengths():
-            self.model.length.fill_(start)
-            residual, _ = self.prefiller.forward(start, count)
+            self.model.length.fill_(_START)
+            residual, _ = self.prefiller.forward(_START, count)
         self.stepper.decoder.logits_from(residual[-1:])
         self.stepper.draw(appended=0)
         self.stepper.eager_step()
 
 
-def _seeded(device: torch.device) -> torch.Generator | None:
-    return None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+def _seeded(device: torch.device, seed: int = 0) -> torch.Generator | None:
+    return None if device.type == "meta" else torch.Generator(device).manual_seed(seed)

@@ -7,7 +7,7 @@ import torch
 
 from redkiln.engine.errors import EngineFailure
 from redkiln.engine.native.decode import Decoder
-from redkiln.engine.native.dense import DenseModel
+from redkiln.engine.native.model import Model
 from redkiln.engine.settings import PENALTY_WINDOW, Sampling
 from redkiln.kernels.launch import Runner
 from redkiln.kernels.sampling import NO_TOKEN, Draw, empty_shortlist, sample
@@ -15,13 +15,13 @@ from redkiln.presets.preset import Preset
 
 
 class Stepper:
-    def __init__(self, model: DenseModel, preset: Preset, run: Runner) -> None:
+    def __init__(self, model: Model, preset: Preset, run: Runner) -> None:
         self._model, self._preset, self._run = model, preset, run
         self._on_gpu = model.device.type == "cuda"
         self.decoder = Decoder(model, preset, run)
         settings, uniforms = (torch.zeros(size, device=model.device) for size in (6, len(model.history)))
         self._draw = Draw(settings, uniforms, model.history, model.length)
-        self._shortlist = empty_shortlist(model.config.vocabulary, model.device)
+        self._shortlist = empty_shortlist(model.spec.vocabulary, model.device)
         self._mailbox = torch.zeros(1, dtype=torch.int32, pin_memory=self._on_gpu)
         self._graph: torch.cuda.CUDAGraph | None = None
         self.configure(Sampling(temperature=0))

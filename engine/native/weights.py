@@ -1,26 +1,39 @@
 """Streams a file's tensors to the device and repacks them there. The model is never held twice."""
 
+import math
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Progress, Report
-from redkiln.engine.files.header import Header
-from redkiln.kernels.matrix import Matrix, empty_matrix
-from redkiln.kernels.repack import repack_rows
+from redkiln.engine.files.header import Header, TensorInfo
+from redkiln.kernels.matrix import Matrix, empty_matrix, repack_rows
 
 _PIECE_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Half:
+    """Of a tensor whose rows belong to two matrices in turn, `run` rows at a time."""
+
+    index: int
+    run: int
 
 
 class WeightSource(Protocol):
     device: torch.device
 
-    def matrix(self, name: str) -> Matrix: ...
+    def matrix(self, name: str, half: Half | None = None) -> Matrix: ...
+    def floats(self, name: str) -> torch.Tensor: ...
 
-    def vector(self, name: str) -> torch.Tensor: ...
 
-    def __contains__(self, name: str) -> bool: ...
+def matrix_sizes(tensor: TensorInfo, half: Half | None) -> tuple[int, int, int]:
+    """Experts, rows and columns."""
+    experts, rows, columns = (1, 1, *tensor.shape)[-3:]
+    return experts, rows // 2 if half else rows, columns
 
 
 class FileWeights:
@@ -29,35 +42,38 @@ class FileWeights:
     def __init__(self, header: Header, device: torch.device) -> None:
         self.device = device
         self._header = header
-        self._matrices: dict[str, Matrix] = {}
+        self._matrices: defaultdict[str, list[tuple[Matrix, Half | None]]] = defaultdict(list)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._header.tensors
-
-    def matrix(self, name: str) -> Matrix:
+    def matrix(self, name: str, half: Half | None = None) -> Matrix:
         tensor = self._header.tensors[name]
-        rows, columns = tensor.shape
-        self._matrices[name] = empty_matrix(tensor.format, rows, columns, self.device)
-        return self._matrices[name]
+        experts, rows, columns = matrix_sizes(tensor, half)
+        matrix = empty_matrix(tensor.format, rows, columns, self.device, experts)
+        self._matrices[name].append((matrix, half))
+        return matrix
 
-    def vector(self, name: str) -> torch.Tensor:
+    def floats(self, name: str) -> torch.Tensor:
         tensor = self._header.tensors[name]
         values = torch.empty(tensor.shape, dtype=torch.float32)
-        self._read(values.view(torch.uint8), tensor.offset)
+        self._read(values.view(torch.uint8).view(-1), tensor.offset)
         return values.to(self.device)
 
     def fill(self, report: Report) -> None:
         tensors = {name: self._header.tensors[name] for name in self._matrices}
         total, done = sum(tensor.size or 0 for tensor in tensors.values()), 0
-        staging = torch.empty(_PIECE_BYTES, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        staging = torch.empty(0, dtype=torch.uint8)
         for name, tensor in sorted(tensors.items(), key=lambda entry: entry[1].offset):
-            matrix = self._matrices[name]
-            row_bytes = (tensor.size or 0) // matrix.rows
-            rows_each = _PIECE_BYTES // row_bytes
-            for row in range(0, matrix.rows, rows_each):
-                piece = staging[: min(rows_each, matrix.rows - row) * row_bytes]
+            rows, (_, any_half) = math.prod(tensor.shape[:-1]), self._matrices[name][0]
+            row_bytes, period = (tensor.size or 0) // rows, 2 * any_half.run if any_half else 1
+            rows_each = max(_PIECE_BYTES // (row_bytes * period), 1) * period
+            if len(staging) < (needed := max(rows_each * row_bytes, _PIECE_BYTES)):
+                staging = torch.empty(needed, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+            for row in range(0, rows, rows_each):
+                piece = staging[: min(rows_each, rows - row) * row_bytes]
                 self._read(piece, tensor.offset + row * row_bytes)
-                repack_rows(matrix, row, piece.to(self.device).view(-1, row_bytes))
+                arrived = piece.to(self.device)
+                for matrix, half in self._matrices[name]:
+                    own = arrived.view(-1, 2, half.run * row_bytes)[:, half.index] if half else arrived
+                    repack_rows(matrix, row // 2 if half else row, own.contiguous().view(-1, row_bytes))
                 done += len(piece)
                 report(Progress("Loading the model", done, total, "bytes"))
 

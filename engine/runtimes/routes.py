@@ -8,7 +8,8 @@ from redkiln.engine.errors import RedkilnError
 from redkiln.engine.files.header import Header
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.hardware.masks import vulkan_index, worker_environment
-from redkiln.engine.native.support import Unsupported, check_supported
+from redkiln.engine.native.refusals import Unsupported
+from redkiln.engine.native.support import check_supported
 from redkiln.engine.placement import Placement
 from redkiln.engine.runtimes.installed import APP, Runtime, installed_runtimes
 from redkiln.engine.settings import Settings

@@ -4,7 +4,9 @@ import re
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 
+from redkiln.engine.errors import RedkilnError
 from redkiln.engine.text.stream import opened_reasoning
 from redkiln.engine.text.template import CHATML, ChatTemplate
 from redkiln.engine.text.tokenizer import Tokenizer
@@ -16,6 +18,8 @@ class Prompt:
     token_ids: list[int]
     reasoning_end: str | None = None
     """The closing tag to wait for, if the template opened the reasoning itself."""
+    settled: int | None = None
+    """How many tokens come before the opening of the reply, which the next turn may spell differently."""
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -34,7 +38,17 @@ class PromptBuilder:
         self._shield = f"\ue000{secrets.randbits(64)}\ue001"
 
     def build(self, turns: Sequence[Turn]) -> Prompt:
-        rendered = self._template.render([{"role": turn.role, "content": self._hide(turn.content)} for turn in turns])
+        messages = [{"role": turn.role, "content": self._hide(turn.content)} for turn in turns]
+        rendered = self._template.render(messages)
+        token_ids = self._encode(rendered)
+        try:
+            conversation = commonprefix([rendered, self._template.render(messages, opens_reply=False)])  # noqa: RUF071
+        except RedkilnError:
+            conversation = rendered
+        opening = self._encode(rendered[len(conversation) :], is_start=False)
+        return Prompt(token_ids, opened_reasoning(rendered), max(len(token_ids) - max(len(opening), 1), 0))
+
+    def _encode(self, rendered: str, is_start: bool = True) -> list[int]:
         parts = self._special.split(rendered)
         gaps, specials = parts[::2], [self._tokenizer.specials[text] for text in parts[1::2]]
         token_ids: list[int] = []
@@ -42,9 +56,9 @@ class PromptBuilder:
             gap = gap.lstrip() if before and before.strips_right else gap
             gap = gap.rstrip() if after and after.strips_left else gap
             token_ids += self._encode_as_text(gap.replace(self._shield, "")) + ([after.id] if after else [])
-        if self._tokenizer.adds_bos and token_ids[:1] != [self._tokenizer.bos]:
+        if is_start and self._tokenizer.adds_bos and token_ids[:1] != [self._tokenizer.bos]:
             token_ids.insert(0, self._tokenizer.bos)
-        return Prompt(token_ids, opened_reasoning(rendered))
+        return token_ids
 
     def _hide(self, text: str) -> str:
         return self._shield.join(_cut_inside(self._special, text))

@@ -1,7 +1,10 @@
 """From a reply's bytes to its text: whole characters, reasoning apart from the answer, cut at a stop string."""
 
 import codecs
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+
+from redkiln.engine.text import channels
+from redkiln.engine.text.scanner import Scanner
 
 _REASONING_TAGS = {
     "<think>": "</think>",
@@ -17,29 +20,6 @@ def opened_reasoning(prompt: str) -> str | None:
     return next((end for start, end in _REASONING_TAGS.items() if prompt.rstrip().endswith(start)), None)
 
 
-class Scanner:
-    """Passes text through up to the first of some markers, holding back what may be the start of one."""
-
-    def __init__(self, markers: Collection[str]) -> None:
-        self._markers = markers
-        self._held = ""
-        self.rest: str | None = None
-        """What followed the marker, once one was found."""
-
-    def feed(self, text: str, final: bool = False) -> str:
-        text = self._held + text
-        hits = [(at, len(marker)) for marker in self._markers if (at := text.find(marker)) >= 0]
-        if hits:
-            # The marker that is complete first wins, however the text was split into tokens.
-            at, length = min(hits, key=lambda hit: (sum(hit), hit[0]))
-            self._held, self.rest = "", text[at + length :]
-            return text[:at]
-        starts = (size for marker in self._markers for size in range(len(marker)) if text.endswith(marker[:size]))
-        safe = len(text) - (0 if final else max(starts, default=0))
-        self._held = text[safe:]
-        return text[:safe]
-
-
 class ReplyStream:
     def __init__(self, stop: Sequence[str] = (), reasoning_end: str | None = None) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -48,6 +28,7 @@ class ReplyStream:
         # The reply's first characters, held until it is clear whether they open the reasoning.
         self._opening: str | None = None if reasoning_end else ""
         self._at_section_start = True
+        self._channels: channels.ChannelSplitter | None = None
 
     @property
     def stopped(self) -> bool:
@@ -59,7 +40,9 @@ class ReplyStream:
             return "", ""
         text = self._pass_opening(self._decoder.decode(data, final), final)
         reasoning = ""
-        if self._reasoning:
+        if self._channels:
+            text, reasoning = self._channels.feed(text, final)
+        elif self._reasoning:
             reasoning = self._trim_section_start(self._reasoning.feed(text, final))
             if self._reasoning.rest is None:
                 return "", reasoning
@@ -71,11 +54,14 @@ class ReplyStream:
             return text
         text, self._opening = self._opening + text, None
         visible = text.lstrip()
+        if visible.startswith(channels.OPENING):
+            self._channels = channels.ChannelSplitter()
+            return visible
         for start, end in _REASONING_TAGS.items():
             if visible.startswith(start):
                 self._reasoning = Scanner([end])
                 return visible.removeprefix(start)
-        if not final and any(start.startswith(visible) for start in _REASONING_TAGS):
+        if not final and any(start.startswith(visible) for start in (*_REASONING_TAGS, channels.OPENING)):
             text, self._opening = "", text
         return text
 

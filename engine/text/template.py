@@ -55,8 +55,8 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise RedkilnError(f"The model's chat template cannot be read: {error}.") from error
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, str]], opens_reply: bool = True) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            return self._template.render(messages=messages, add_generation_prompt=opens_reply)
         except Exception as error:  # a template is a stranger's program, and can raise anything
             raise RedkilnError(f"The model's chat template refused this conversation: {error}") from error

@@ -141,6 +141,7 @@ def _measure(model: _Model, job: Measure, send: Send, cancel: threading.Event) -
             send(Progress("Filling the context", done, len(unread), "tokens"))
             if cancel.is_set():
                 break
+        backend.checkpoint()
     for event in stream_reply(backend, model.tokenizer, Prompt(tokens), job.sampling, cancel, ignore_end_of_turn=True):
         send(event)
 

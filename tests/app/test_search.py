@@ -6,7 +6,7 @@ import pytest
 
 from redkiln.app.tuner.journal import Journal
 from redkiln.app.tuner.lab import Cell
-from redkiln.engine.errors import Stopped
+from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.presets.knob import Knob
 from support.simulated_lab import SimulatedLab, live_knob, simulate, start_up_knob, verdicts
 
@@ -116,6 +116,11 @@ def test_cancelling_keeps_what_was_measured():
     outcome = simulate(SimulatedLab(gaining(0.3)), live_knob(), start_up_knob(0), start_up_knob(1), consult=consult)
     assert list(verdicts(outcome).values()) == ["skipped", "won", "deferred"]
     assert outcome.cancelled and outcome.result.change == {QUEUE: "1"}
+
+
+def test_a_start_that_is_already_wrong_ends_the_tune():
+    with pytest.raises(RedkilnError, match="far from llama"):
+        simulate(SimulatedLab(gaining(0.2), harm=lambda _: 0.5), live_knob())
 
 
 def test_a_void_cell_is_replaced_and_many_void_the_trial():

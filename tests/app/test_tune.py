@@ -70,7 +70,7 @@ def test_a_knob_that_is_faster_but_wrong_is_refused_for_the_right_reason(tiny):
     fault, effort = "none", Effort(steps=24, long_prompt=2600, seeds=0, patience_s=6)
     with WorkerLab(tiny, faulty_starter(lambda: fault), effort, None) as lab:
         returned(lab.open({}))
-        examiner = Examiner(lab, returned(calibrate(lab, {}, "balanced", None)), "balanced", {})
+        examiner = Examiner(lab, returned(calibrate(lab, {}, "balanced", None)), Request([]), {})
 
         def examined(stage):
             trial = Trial(knob="test", value="on", change=SWITCH, stage=stage)

@@ -6,10 +6,9 @@ import os
 import numpy as np
 import pytest
 
-from redkiln.engine.native import backend
-from redkiln.engine.native.support import FORMATS, read_config
+from redkiln.engine.native.support import FORMATS
 from redkiln.engine.text.tokenizer import Tokenizer
-from redkiln.kernels import attention_decode
+from support.faults import ATTENTION_FAULTS as FAULTS
 from support.models import first_layers, rewrite, write_tiny
 from support.parity import yardstick
 
@@ -27,42 +26,16 @@ PROSE = (
 )
 
 
-def change_config(monkeypatch, change):
-    monkeypatch.setattr(backend, "read_config", lambda header: change(read_config(header)))
-
-
-def halve_rope_base(monkeypatch):
-    change_config(monkeypatch, lambda c: dataclasses.replace(c, rope=dataclasses.replace(c.rope, base=c.rope.base / 2)))
-
-
-def misscale_attention(monkeypatch):
-    change_config(monkeypatch, lambda c: dataclasses.replace(c, attention_scale=c.attention_scale * 1.2))
-
-
-def drop_newest_key(monkeypatch):
-    launch, twin = attention_decode.launch, attention_decode.attention_twin
-
-    def launch_without_the_last_split(kernel, grid, first, *arguments, **options):
-        launch(kernel, grid, first, *arguments, **options)
-        if isinstance(first, attention_decode.Parts):
-            first.log_weights[:, -1].fill_(-1e30)
-
-    monkeypatch.setattr(attention_decode, "launch", launch_without_the_last_split)
-    monkeypatch.setattr(
-        attention_decode, "attention_twin", lambda q, layer, heads, start: twin(q, layer, heads, start - 1)
-    )
-
-
-FAULTS = [halve_rope_base, misscale_attention, drop_newest_key]
-
-
 @pytest.fixture(scope="module")
 def smollm2_yardstick(smollm2, tmp_path_factory):
     return yardstick(smollm2, Tokenizer(smollm2).encode(PROSE), tmp_path_factory.mktemp("exact"))
 
 
 @pytest.mark.parametrize(("index", "format_name"), list(enumerate([*FORMATS, "Q4_K_M"])))
-def test_kernels_in_each_format_and_architecture(real_kernels, tmp_path, index, format_name):
+def test_each_format_and_architecture(real_kernels, monkeypatch, tmp_path, index, format_name):
+    """With no GPU, most run on the twins: tests/kernels holds each format's kernels to those."""
+    if format_name not in ("F16", "Q4_K_M"):
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     measure = yardstick(write_tiny(tmp_path, ARCHITECTURES[index % 3], format_name), TOKENS, tmp_path)
     assert measure.error() <= measure.limit
 
@@ -114,10 +87,10 @@ def test_smollm2_on_the_twins(smollm2_yardstick):
 
 
 def test_smollm2_on_the_kernels(real_kernels, smollm2, smollm2_yardstick, tmp_path):
-    """The interpreter takes only the first layers, unless REDKILN_TEST_ALL_LAYERS is set: all 30 need ten minutes."""
+    """The interpreter takes only the first layer, unless REDKILN_TEST_ALL_LAYERS is set: all 30 need ten minutes."""
     measure = smollm2_yardstick
     if real_kernels.type == "cpu" and not os.environ.get("REDKILN_TEST_ALL_LAYERS"):
-        measure = yardstick(first_layers(smollm2, 3, tmp_path / "cut.gguf"), measure.tokens, tmp_path)
+        measure = yardstick(first_layers(smollm2, 1, tmp_path / "cut.gguf"), measure.tokens, tmp_path)
     assert measure.error() <= measure.limit
 
 

@@ -3,11 +3,12 @@ import torch
 
 from redkiln.engine.events import ignore_progress
 from redkiln.engine.files.header import read_header
-from redkiln.engine.native import backend, decode
+from redkiln.engine.native import backend
+from redkiln.engine.native.blocks import feed_forward
 from redkiln.engine.native.device import choose_target
-from redkiln.engine.native.self_check import run_self_check
+from redkiln.engine.native.refusals import Unsupported
+from redkiln.engine.native.self_check import CacheKind, run_self_check
 from redkiln.engine.native.specimen import distinct_layers
-from redkiln.engine.native.support import Unsupported
 from redkiln.engine.placement import place
 from redkiln.engine.settings import Settings
 from redkiln.kernels.launch import Op
@@ -42,7 +43,7 @@ def setting(real_kernels, tiny_model):
 )
 def test_a_planted_wrong_kernel_is_caught_and_named(setting, monkeypatch, kernel, words):
     kernel.__wrapped__ = gate_up.kernel
-    monkeypatch.setattr(decode, "gate_up", Op("gate_up", kernel, gate_up.twin))
+    monkeypatch.setattr(feed_forward, "gate_up", Op("gate_up", kernel, gate_up.twin))
     [failed] = run_self_check(*setting).failed
     assert failed.kernel == "gate_up" and words in failed.describe_failure()
 
@@ -50,11 +51,11 @@ def test_a_planted_wrong_kernel_is_caught_and_named(setting, monkeypatch, kernel
 def test_a_result_is_kept_and_a_failure_refuses_the_engine(setting, monkeypatch):
     slightly_off.__wrapped__ = gate_up.kernel
     with monkeypatch.context() as planted:
-        planted.setattr(decode, "gate_up", Op("gate_up", slightly_off, gate_up.twin))
+        planted.setattr(feed_forward, "gate_up", Op("gate_up", slightly_off, gate_up.twin))
         with pytest.raises(Unsupported, match="self-check: the kernel gate_up"):
-            backend._passed_self_check(*setting)
+            backend._passed_self_check(*setting, CacheKind(0, "f16"))
     with pytest.raises(Unsupported, match="gate_up"):
-        backend._passed_self_check(*setting)
+        backend._passed_self_check(*setting, CacheKind(0, "f16"))
 
 
 def test_each_mix_of_formats_is_checked_once(tmp_path):

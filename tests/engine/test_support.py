@@ -39,12 +39,12 @@ def test_unknown_metadata_and_tensors(tmp_path, metadata, tensors, reason):
 
 
 def test_another_architecture(tmp_path):
-    assert_goes_to_llamacpp(write_tiny(tmp_path, "qwen3moe"), "qwen3moe")
+    assert_goes_to_llamacpp(write_tiny(tmp_path, "llama", architecture="mistral3"), "mistral3")
 
 
 def test_another_format(tmp_path):
-    quantise_file(write_tiny(tmp_path, "llama", "F16"), tmp_path / "small.gguf", "Q2_K")
-    assert_goes_to_llamacpp(tmp_path / "small.gguf", "the format Q")
+    quantise_file(write_tiny(tmp_path, "llama", "F16"), tmp_path / "small.gguf", "TQ2_0")
+    assert_goes_to_llamacpp(tmp_path / "small.gguf", "the format TQ2_0")
 
 
 def test_a_torch_that_cannot_drive_the_card(tiny_model):

@@ -82,3 +82,12 @@ def test_special_tokens_in_a_message_stay_text(tmp_path):
     typed = prompt.token_ids[1 : prompt.token_ids.index(2)]
     assert b"".join(map(tokenizer.piece, typed)).decode() == " " + text
     assert prompt.reasoning_end == "</think>"
+
+
+@pytest.mark.parametrize("size", [1, 5, 1000])
+@pytest.mark.parametrize("thinks", [True, False])
+def test_gpt_oss_channels_part_reasoning_from_the_answer(size, thinks):
+    reasoning = "<|channel|>analysis<|message|>Is 1 < 2?<|end|><|start|>assistant" * thinks
+    data, stream = f"{reasoning}<|channel|>final <|constrain|>text<|message|>Yes: <|é".encode(), ReplyStream()
+    pieces = [stream.feed(data[at : at + size]) for at in range(0, len(data), size)] + [stream.feed(b"", final=True)]
+    assert ["".join(part) for part in zip(*pieces, strict=True)] == ["Yes: <|é", "Is 1 < 2?" * thinks]

@@ -30,8 +30,8 @@ class Bench:
     def ints(self, *values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
-    def matrix(self, format_name, rows, columns):
-        return random_matrix(self._rng, format_name, rows, columns, self.device)
+    def matrix(self, format_name, rows, columns, experts=1):
+        return random_matrix(self._rng, format_name, rows, columns, self.device, experts)
 
     def activation(self, tokens, columns):
         activation = empty_activation(tokens, columns, self.device)

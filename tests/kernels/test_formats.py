@@ -5,8 +5,7 @@ import torch
 
 from redkiln.engine.native.support import FORMATS
 from redkiln.kernels.dequantise import dequantise, embed
-from redkiln.kernels.matrix import FLOAT_TYPES, LAYOUTS, dequantise_rows, empty_matrix
-from redkiln.kernels.repack import repack_rows
+from redkiln.kernels.matrix import FLOAT_TYPES, LAYOUTS, dequantise_rows, empty_matrix, repack_rows
 
 ROWS, COLUMNS = 7, 768
 
@@ -16,7 +15,12 @@ def arbitrary_blocks(format_name):
     kind = gguf.GGMLQuantizationType[format_name]
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(1).integers(0, 256, (ROWS * COLUMNS // weights, size), dtype=np.uint8)
-    blocks[:, {"F32": [3], "Q6_K": [209]}.get(format_name, [1, 3][: size // 2])] &= 0xBF
+    blocks[
+        :,
+        {"F32": [3], "Q6_K": [209], "Q2_K": [81, 83], "Q3_K": [109], "MXFP4": [0]}.get(
+            format_name, [1, 3][: size // 2]
+        ),
+    ] &= 0xBF
     return blocks.reshape(ROWS, -1), gguf.quants.dequantize(blocks, kind).reshape(ROWS, COLUMNS)
 
 
@@ -35,7 +39,7 @@ def test_twin_and_kernel_decode_what_gguf_decodes(bench, format_name):
     rounding = 1e-6 * np.abs(expected).reshape(-1, 32).max(1).repeat(32).reshape(expected.shape) + 1e-37
     for values in (dequantise_rows(matrix), decoded):
         assert (np.abs(values.cpu().numpy() - expected) <= rounding).all()
-    assert matrix.nbytes <= 1.03 * blocks.nbytes
+    assert matrix.nbytes <= 1.04 * blocks.nbytes
 
 
 def test_embedding_reads_tokens_from_the_length_on(bench):

@@ -1,14 +1,18 @@
+from typing import get_args
+
+import gguf
 import pytest
 import torch
 
 from redkiln.engine.native.support import FORMATS
 from redkiln.kernels.activation import norm_quantise
 from redkiln.kernels.checking import TOLERANCE, twin_error
+from redkiln.kernels.gating import Gating
 from redkiln.kernels.gemm import gemm
 from redkiln.kernels.launch import Op
 from redkiln.kernels.matvec import add_residual, gate_up, project
 from redkiln.kernels.row_dot import plan_walk
-from redkiln.kernels.rows import Rows, add_norm_rows, rescale_rows, swiglu_rows
+from redkiln.kernels.rows import Rows, add_norm_rows, gate_rows, norm_rows, rescale_rows
 from redkiln.presets.preset import MatrixTile, MatvecTile
 
 QUANTISING = MatvecTile(rows=32, groups=16, warps=4, unroll=2)
@@ -16,7 +20,7 @@ PLAIN = MatvecTile(rows=16, groups=8, warps=1, unroll=1)
 
 
 def awkward_width(format_name):
-    return 1280 if format_name.endswith("_K") else 576
+    return 1280 if gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format_name]][0] == 256 else 576
 
 
 @pytest.mark.parametrize("format_name", FORMATS)
@@ -71,7 +75,9 @@ def test_rows_stay_finite_past_the_range_of_float16(bench, width):
         bench.assert_matches_twin(
             add_norm_rows, out, bench.with_outliers(5, width), update, bench.floats(width), 1e-5, tile
         )
-    bench.assert_matches_twin(swiglu_rows, out, rows(2 * width, 1e3), tile)
+    bench.assert_matches_twin(norm_rows, out, rows(width, 1e5), bench.floats(width), 1e-5, tile)
+    for gating in get_args(Gating):
+        bench.assert_matches_twin(gate_rows, out, rows(2 * width, 1e3 if gating == "swiglu" else 5), tile, gating)
     bench.assert_matches_twin(rescale_rows, out, rows(width, 1).scaled, tile)
 
 

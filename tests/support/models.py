@@ -14,14 +14,14 @@ from redkiln.engine.files.writing import PlannedTensor, write_gguf
 from redkiln.engine.llamacpp.library import llama
 
 
-def write_tiny(folder, architecture, format_name="Q8_0", **changes):
-    path = folder / f"{architecture}-{format_name}.gguf"
-    write_synthetic(path, "tiny", dataclasses.replace(SHAPES[f"tiny-{architecture}"], **changes), format_name)
+def write_tiny(folder, kind, format_name="Q8_0", **changes):
+    path = folder / f"{kind}-{format_name}.gguf"
+    write_synthetic(path, "tiny", dataclasses.replace(SHAPES[f"tiny-{kind}"], **changes), format_name)
     return path
 
 
 def rewrite(path, metadata=None, tensors=None):
-    """Add or replace metadata (None removes a key) and float32 tensors in a small GGUF."""
+    """Add or replace metadata and float32 tensors in a small GGUF. None removes one."""
     reader = gguf.GGUFReader(path)
     kept = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     planned = {
@@ -33,7 +33,9 @@ def rewrite(path, metadata=None, tensors=None):
     planned |= {
         name: PlannedTensor(name, values.shape, "F32", values.astype(np.float32).copy)
         for name, values in (tensors or {}).items()
+        if values is not None
     }
+    planned = {name: tensor for name, tensor in planned.items() if (tensors or {}).get(name, tensor) is not None}
     changed = {key: value for key, value in (kept | (metadata or {})).items() if value is not None}
     target = path.with_stem(path.stem + "-changed")
     write_gguf(target, changed, list(planned.values()), "", lambda _: None)

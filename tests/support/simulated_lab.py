@@ -86,6 +86,11 @@ class SimulatedLab:
     def card_in_use(self):
         return None
 
+    def reference_kl(self):
+        self.now, self.graded, self._is_loaded = self.now + 3 * (self.load_s + 15), True, False
+        yield Progress("Grading")
+        return self.harm({})
+
     def grade(self, change, over):
         is_first = not getattr(self, "graded", False)
         self.now, self.graded, self._is_loaded = self.now + (4 if is_first else 1) * (self.load_s + 15), True, False

@@ -1,0 +1,37 @@
+"""`qwen35`: Gated DeltaNet in most layers, and gated attention in the rest."""
+
+from redkiln.engine.native.architectures.keys import Keys
+from redkiln.engine.native.refusals import Unsupported
+from redkiln.engine.native.spec import Attention, DeltaNet, FeedForward, Mixture, ModelSpec, Stage
+
+
+def describe(keys: Keys) -> ModelSpec:
+    return describe_hybrid(keys, FeedForward(keys.take("feed_forward_length", int)))
+
+
+def describe_hybrid(keys: Keys, feed_forward: FeedForward | Mixture) -> ModelSpec:
+    keys.layers -= keys.take("nextn_predict_layers", int, 0)  # these only draft
+    attention, delta_net = _attention(keys), _delta_net(keys)
+    return keys.model(
+        (Stage(delta_net if is_recurrent else attention, "attn_norm"), Stage(feed_forward, "post_attention_norm"))
+        for is_recurrent in keys.pattern("attention.recurrent_layers", "full_attention_interval", 4)
+    )
+
+
+def _attention(keys: Keys) -> Attention:
+    attention = keys.attention(partly_rotated=True, qk_norm=True, gated=True)
+    # Its RoPE has an axis each for time, height and width, taken in turn. In text all three are the position.
+    sections, pairs = keys.take("rope.dimension_sections", list), attention.rotary // 2
+    if sections != [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]:
+        raise Unsupported(f"does not implement the RoPE sections {sections}")
+    return attention
+
+
+def _delta_net(keys: Keys) -> DeltaNet:
+    net = DeltaNet(
+        *(keys.take(f"ssm.{key}", int) for key in ("group_count", "time_step_rank", "state_size", "conv_kernel"))
+    )
+    is_square = keys.take("ssm.inner_size", int) == net.value_heads * net.size
+    if not is_square or net.size not in (32, 64, 128) or net.taps not in (2, 4, 8) or net.value_heads % net.key_heads:
+        raise Unsupported(f"does not implement a {net}")
+    return net

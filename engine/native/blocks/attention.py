@@ -1,0 +1,77 @@
+"""Attention, and its cache."""
+
+import torch
+
+from redkiln.engine.native.blocks.base import Chunk, Materials, Norms, Step, Update, flops_of
+from redkiln.engine.native.spec import Attention
+from redkiln.engine.native.weights import Half
+from redkiln.kernels.attention_decode import decode_attention, empty_parts
+from redkiln.kernels.attention_prefill import prefill_attention, vendor_attention
+from redkiln.kernels.kv_cache import AttentionLayer, describe_heads
+from redkiln.kernels.launch import GROUP
+from redkiln.kernels.rope import rope_cache
+from redkiln.kernels.rows import Rows
+
+_WIDEST_PLAIN_HEAD = 128
+
+
+class AttentionBlock:
+    def __init__(self, spec: Attention, materials: Materials) -> None:
+        self.width, self._is_wide = spec.heads * spec.head_size, spec.head_size > _WIDEST_PLAIN_HEAD
+        halves = [Half(index, spec.head_size) for index in (0, 1)] if spec.gated else [None]
+        queries, *gate = (materials.matrix("attn_q", half) for half in halves)
+        self._qkv = (queries, materials.matrix("attn_k"), materials.matrix("attn_v"), *gate)
+        self._output = materials.matrix("attn_output")
+        self._output_bias = materials.floats("attn_output.bias", spec.output_bias)
+        self.window, self.ring = spec.window, spec.ring(materials.capacity)
+        geometry = spec.heads, spec.kv_heads, spec.head_size, spec.rope.interleaved, spec.scale, materials.epsilon
+        self._heads = describe_heads(*geometry, spec.rotary, spec.window, self.ring, spec.gated)
+        self._shape = spec.kv_heads, self.ring or materials.capacity, spec.head_size
+        nothing = torch.empty(0, device=materials.weights.device)
+        self.layer = AttentionLayer(
+            nothing,
+            nothing,
+            self._shape[1],
+            materials.rotations(spec),
+            bias=torch.cat([materials.floats(f"attn_{part}.bias") for part in "qkv"]) if spec.qkv_bias else None,
+            query_norm=materials.floats("attn_q_norm.weight", spec.qk_norm),
+            key_norm=materials.floats("attn_k_norm.weight", spec.qk_norm),
+            sinks=materials.floats("attn_sinks.weight", spec.sinks),
+        )
+        self.allocate_cache(materials.kv_type)
+
+    def allocate_cache(self, kv_type: str) -> None:
+        (*outer, size), device = self._shape, self.layer.rotations.device
+        kind = torch.int8 if kv_type == "q8_0" else torch.float16
+        keys, values = (torch.empty(self._shape, dtype=kind, device=device) for _ in range(2))
+        key_scales, value_scales = (
+            torch.empty((*outer, size // GROUP), dtype=torch.float16, device=device) if kv_type == "q8_0" else None
+            for _ in range(2)
+        )
+        self.layer = self.layer._replace(
+            key_cache=keys, value_cache=values, key_scales=key_scales, value_scales=value_scales
+        )
+
+    @property
+    def flops_per_token(self) -> int:
+        return flops_of(*self._qkv, self._output)
+
+    def decode(self, step: Step, norms: Norms) -> None:
+        preset, heads = step.preset, self._heads
+        tile = preset.wide_decode_attention if self._is_wide else preset.decode_attention
+        qkv, attended = step.project(self._qkv, preset.matvec_qkv), step.activation("attended", self.width)
+        parts = step.buffer(("parts", self.window), lambda: empty_parts(len(qkv), heads, tile, qkv.device))
+        step.run(decode_attention, attended, qkv, self.layer, heads, step.length, parts, tile, preset.attention_merge)
+        step.finish(self._output, attended, norms, preset.matvec_attention_output, self._output_bias)
+
+    def prefill(self, chunk: Chunk, normed: Rows) -> list[Update]:
+        preset, arena, place = chunk.preset, chunk.arena, (self.layer, self._heads, chunk.start)
+        qkv = chunk.multiply(self._qkv, normed)
+        queries, attended = (arena.take(chunk.count, self.width) for _ in range(2))
+        scratch = arena.take(chunk.count, self._heads.QUERIES.value, kind=torch.float32)
+        span = max(int(chunk.launch_flops / (4 * self.width * chunk.count)) - chunk.count, 1)
+        attention = vendor_attention if preset.prefill_attention == "vendor" else prefill_attention
+        chunk.run(rope_cache, queries, qkv, *place, preset.rope)
+        tile = preset.wide_attention if self._is_wide else preset.attention
+        chunk.run(attention, attended, queries, qkv, *place, span, scratch, tile)
+        return [Update(chunk.multiply([self._output], chunk.rescaled(attended)), self._output_bias)]

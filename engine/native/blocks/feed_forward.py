@@ -1,0 +1,31 @@
+"""A dense feed-forward network."""
+
+from redkiln.engine.native.blocks.base import Chunk, Materials, Norms, Step, Update, flops_of
+from redkiln.engine.native.spec import FeedForward
+from redkiln.kernels.matvec import gate_up
+from redkiln.kernels.rows import Rows, gate_rows
+
+
+class FeedForwardBlock:
+    def __init__(self, spec: FeedForward, materials: Materials, suffix: str = "") -> None:
+        self._spec = spec
+        self.gate, self.up, self.down = (materials.matrix(f"ffn_{name}{suffix}") for name in ("gate", "up", "down"))
+
+    @property
+    def flops_per_token(self) -> int:
+        return flops_of(self.gate)
+
+    def decode(self, step: Step, norms: Norms) -> None:
+        preset, gated = step.preset, step.activation("gated", self._spec.width)
+        tiles = preset.matvec_gate_up, preset.quantise
+        step.run(gate_up, gated, self.gate, self.up, step.normed, step.epsilon, *tiles, self._spec.gating)
+        step.finish(self.down, gated, norms, preset.matvec_down)
+
+    def prefill(self, chunk: Chunk, normed: Rows) -> list[Update]:
+        gated = chunk.arena.rows(chunk.count, self._spec.width)
+        mark = chunk.arena.used
+        chunk.run(
+            gate_rows, gated, chunk.multiply([self.gate, self.up], normed), chunk.preset.rowwise, self._spec.gating
+        )
+        chunk.arena.used = mark
+        return [Update(chunk.multiply([self.down], gated))]

@@ -1,0 +1,165 @@
+"""A model's structure, as an architecture's file describes it, and the tensors that each part then needs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Shapes = dict[str, tuple[int, ...]]
+Gating = Literal["swiglu", "geglu", "clamped swiglu"]
+
+RING_SLACK = 4096
+"""What a sliding window's cache holds beyond the window: a chunk, or that much of a rewind."""
+
+
+@dataclass(frozen=True)
+class Rope:
+    interleaved: bool
+    base: float
+    scaling: str
+    factor: float
+    original_context: int
+    magnitude: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rope: Rope
+    rotary: int
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    output_bias: bool = False
+    sinks: bool = False
+    gated: bool = False
+    """Each head's rows of the query matrix are followed by those of its output gate."""
+    window: int = 0
+
+    def ring(self, context: int) -> int:
+        """The size at which its cache wraps, or 0 where it holds the whole context."""
+        size = 1 << (self.window + RING_SLACK - 1).bit_length()
+        return size if self.window and size < context else 0
+
+    def tensors(self, hidden: int) -> Shapes:
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        rows = {"attn_q": queries * (1 + self.gated), "attn_k": keys, "attn_v": keys}
+        shapes: Shapes = {f"{name}.weight": (count, hidden) for name, count in rows.items()}
+        shapes["attn_output.weight"] = (hidden, queries)
+        shapes |= {f"{name}.bias": (count,) for name, count in rows.items() if self.qkv_bias}
+        shapes |= {f"attn_{part}_norm.weight": (self.head_size,) for part in "qk" if self.qk_norm}
+        shapes |= {"attn_output.bias": (hidden,)} if self.output_bias else {}
+        return shapes | ({"attn_sinks.weight": (self.heads,)} if self.sinks else {})
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    key_heads: int
+    value_heads: int
+    size: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        return (2 * self.key_heads + self.value_heads) * self.size
+
+    def tensors(self, hidden: int) -> Shapes:
+        values = self.value_heads * self.size
+        return {
+            "attn_qkv.weight": (self.channels, hidden),
+            "attn_gate.weight": (values, hidden),
+            "ssm_beta.weight": (self.value_heads, hidden),
+            "ssm_alpha.weight": (self.value_heads, hidden),
+            "ssm_conv1d.weight": (self.channels, self.taps),
+            "ssm_dt.bias": (self.value_heads,),
+            "ssm_a": (self.value_heads,),
+            "ssm_norm.weight": (self.size,),
+            "ssm_out.weight": (hidden, values),
+        }
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    width: int
+    gating: Gating = "swiglu"
+
+    def tensors(self, hidden: int) -> Shapes:
+        shapes = {"gate": (self.width, hidden), "up": (self.width, hidden), "down": (hidden, self.width)}
+        return {f"ffn_{name}.weight": shape for name, shape in shapes.items()}
+
+
+@dataclass(frozen=True)
+class Mixture:
+    width: int
+    experts: int
+    used: int
+    gating: Gating = "swiglu"
+    biases: bool = False
+    shared: bool = False
+    """One more expert of the same width, which every token takes behind a gate of its own."""
+    fused: bool = False
+    """Each expert's gate and up rows are in one tensor."""
+
+    def tensors(self, hidden: int) -> Shapes:
+        one = {"gate": (self.width, hidden), "up": (self.width, hidden), "down": (hidden, self.width)}
+        stored = {"gate_up": (2 * self.width, hidden), "down": one["down"]} if self.fused else one
+        shapes: Shapes = {f"ffn_{name}_exps.weight": (self.experts, *shape) for name, shape in stored.items()}
+        shapes["ffn_gate_inp.weight"] = (self.experts, hidden)
+        if self.biases:
+            shapes |= {f"ffn_{name}_exps.bias": (self.experts, rows) for name, (rows, _) in one.items()}
+            shapes["ffn_gate_inp.bias"] = (self.experts,)
+        if self.shared:
+            shapes |= {f"ffn_{name}_shexp.weight": shape for name, shape in one.items()}
+            shapes["ffn_gate_inp_shexp.weight"] = (hidden,)
+        return shapes
+
+
+Part = Attention | DeltaNet | FeedForward | Mixture
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part that adds to the residual, with the names of the norms before it and, perhaps, after it."""
+
+    part: Part
+    norm: str
+    norm_after: str | None = None
+
+    def tensors(self, hidden: int) -> Shapes:
+        return self.part.tensors(hidden) | {
+            f"{name}.weight": (hidden,) for name in (self.norm, self.norm_after) if name
+        }
+
+
+Layer = tuple[Stage, Stage]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    hidden: int
+    vocabulary: int
+    epsilon: float
+    tied: bool
+    layers: tuple[Layer, ...]
+    embedding_scale: float = 1.0
+    has_rope_divisors: bool = False
+
+    @property
+    def parts(self) -> list[Part]:
+        return [stage.part for layer in self.layers for stage in layer]
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [part for part in self.parts if isinstance(part, Attention)]
+
+    def tensors(self) -> Shapes:
+        table = (self.vocabulary, self.hidden)
+        shapes: Shapes = {"token_embd.weight": table, "output_norm.weight": (self.hidden,)}
+        shapes |= {} if self.tied else {"output.weight": table}
+        shapes |= {"rope_freqs.weight": (self.attentions[0].rotary // 2,)} if self.has_rope_divisors else {}
+        return shapes | {
+            f"blk.{index}.{name}": shape
+            for index, layer in enumerate(self.layers)
+            for stage in layer
+            for name, shape in stage.tensors(self.hidden).items()
+        }

@@ -1,0 +1,26 @@
+"""Finding a marker in text that arrives in pieces."""
+
+from collections.abc import Collection
+
+
+class Scanner:
+    """Passes text through up to the first of some markers, holding back what may be the start of one."""
+
+    def __init__(self, markers: Collection[str]) -> None:
+        self._markers = markers
+        self._held = ""
+        self.rest: str | None = None
+        """What followed the marker, once one was found."""
+
+    def feed(self, text: str, final: bool = False) -> str:
+        text = self._held + text
+        hits = [(at, len(marker)) for marker in self._markers if (at := text.find(marker)) >= 0]
+        if hits:
+            # The marker that is complete first wins, however the text was split into tokens.
+            at, length = min(hits, key=lambda hit: (sum(hit), hit[0]))
+            self._held, self.rest = "", text[at + length :]
+            return text[:at]
+        starts = (size for marker in self._markers for size in range(len(marker)) if text.endswith(marker[:size]))
+        safe = len(text) - (0 if final else max(starts, default=0))
+        self._held = text[safe:]
+        return text[:safe]

@@ -1,0 +1,140 @@
+"""An attention layer's geometry and its cache: float16 or q8_0, whole or as a ring behind a sliding window."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+from redkiln.kernels.launch import GROUP, Block, Pointer, Record, Scalar, jit, padded
+
+
+class Heads(NamedTuple):
+    """All fields are `tl.constexpr`."""
+
+    QUERIES: Any
+    KV: Any
+    SIZE: Any
+    PADDED_SIZE: Any
+    INTERLEAVED: Any
+    """Whether RoPE pairs neighbours, or element i with i + ROTARY / 2."""
+    SCALE: Any
+    EPSILON: Any
+    ROTARY: Any
+    """How many of a head's elements RoPE turns."""
+    WINDOW: Any
+    """How many tokens a query sees, itself among them. 0 is all."""
+    RING: Any
+    """A power of two at which positions wrap in the cache. 0 is never."""
+    GATED: Any
+    """Whether an output gate follows Q, K and V in the projection."""
+
+
+def describe_heads(
+    queries: int,
+    kv: int,
+    size: int,
+    interleaved: bool,
+    scale: float,
+    epsilon: float,
+    rotary: int | None = None,
+    window: int = 0,
+    ring: int = 0,
+    gated: bool = False,
+) -> Heads:
+    fields = queries, kv, size, padded(size, 16), interleaved, scale, epsilon, rotary or size, window, ring, gated
+    return Heads(*map(tl.constexpr, fields))
+
+
+class AttentionLayer(NamedTuple):
+    key_cache: torch.Tensor
+    """float16 or int8 [KV heads, capacity, size], as the next is."""
+    value_cache: torch.Tensor
+    capacity: int
+    rotations: torch.Tensor
+    """float32 [positions, cosine or sine, rotary / 2]."""
+    bias: torch.Tensor | None
+    """For Q, K and V side by side."""
+    query_norm: torch.Tensor | None
+    key_norm: torch.Tensor | None
+    key_scales: torch.Tensor | None = None
+    """Of an int8 cache: float16 [KV heads, capacity, size / 32], as the next is."""
+    value_scales: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None
+    """For each query head, the score of a key that has no value."""
+
+
+@jit
+def _slots(positions: Block, heads: Record) -> Block:
+    return (positions & (heads.RING - 1) if heads.RING else positions)[:, None]
+
+
+@jit
+def _load(cache: Pointer, scales: Pointer, first: Scalar, slots: Block, live: Block, heads: Record) -> Block:
+    lanes = tl.arange(0, heads.PADDED_SIZE)[None, :]
+    values = tl.load(cache + first * heads.SIZE + (slots * heads.SIZE + lanes), live & (lanes < heads.SIZE), 0)
+    if scales is not None:
+        GROUPS: tl.constexpr = heads.SIZE // 32
+        groups = tl.arange(0, heads.PADDED_SIZE // 32)[None, :]
+        scale = tl.load(scales + first * GROUPS + (slots * GROUPS + groups), live & (groups < GROUPS), 0.0)
+        spread = tl.broadcast_to(scale[:, :, None], (slots.shape[0], heads.PADDED_SIZE // 32, 32))
+        values = values.to(tl.float16) * tl.reshape(spread, values.shape)
+    return values
+
+
+@jit
+def load_cached(layer: Record, heads: Record, kv_head: Scalar, positions: Block, end: Scalar) -> tuple[Block, Block]:
+    """Keys and values at `positions`; zeros from `end` on, unless that is None."""
+    first, slots = kv_head.to(tl.int64) * layer.capacity, _slots(positions, heads)
+    live = tl.full((1, 1), 1, tl.int1) if end is None else (positions < end)[:, None]
+    keys = _load(layer.key_cache, layer.key_scales, first, slots, live, heads)
+    return keys, _load(layer.value_cache, layer.value_scales, first, slots, live, heads)
+
+
+@jit
+def _store(
+    cache: Pointer, scales: Pointer, first: Scalar, slots: Block, live: Block, values: Block, heads: Record
+) -> None:
+    lanes = tl.arange(0, heads.PADDED_SIZE)[None, :]
+    if scales is not None:
+        GROUPS: tl.constexpr = heads.SIZE // 32
+        grouped = tl.reshape(values.to(tl.float32), (slots.shape[0], heads.PADDED_SIZE // 32, 32))
+        scale, groups = tl.max(tl.abs(grouped), 2) / 127.0, tl.arange(0, heads.PADDED_SIZE // 32)[None, :]
+        tl.store(scales + first * GROUPS + (slots * GROUPS + groups), scale.to(tl.float16), live & (groups < GROUPS))
+        values = tl.reshape(tl.floor(grouped / tl.maximum(scale, 1e-30)[:, :, None] + 0.5), values.shape).to(tl.int8)
+    tl.store(cache + first * heads.SIZE + (slots * heads.SIZE + lanes), values, live & (lanes < heads.SIZE))
+
+
+@jit
+def store_cached(
+    layer: Record, heads: Record, kv_head: Scalar, positions: Block, live: Block, keys: Block, values: Block
+) -> None:
+    first, slots = kv_head.to(tl.int64) * layer.capacity, _slots(positions, heads)
+    _store(layer.key_cache, layer.key_scales, first, slots, live[:, None], keys, heads)
+    _store(layer.value_cache, layer.value_scales, first, slots, live[:, None], values, heads)
+
+
+def _parts(layer: AttentionLayer) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+    return [(layer.key_cache, layer.key_scales), (layer.value_cache, layer.value_scales)]
+
+
+def _slots_twin(layer: AttentionLayer, start: int, end: int) -> torch.Tensor:
+    return torch.arange(start, end, device=layer.key_cache.device) % layer.capacity
+
+
+def load_cached_twin(layer: AttentionLayer, start: int, end: int) -> list[torch.Tensor]:
+    """Keys and values: float16 [KV heads, positions, size]."""
+    slots = _slots_twin(layer, start, end)
+    return [
+        cache[:, slots] if scales is None else cache[:, slots] * scales[:, slots].repeat_interleave(GROUP, 2)
+        for cache, scales in _parts(layer)
+    ]
+
+
+def store_cached_twin(layer: AttentionLayer, start: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+    slots = _slots_twin(layer, start, start + keys.shape[1])
+    for (cache, scales), new in zip(_parts(layer), (keys, values), strict=True):
+        if scales is not None:
+            grouped = new.float().unflatten(2, (-1, GROUP))
+            scale = grouped.abs().amax(3) / 127
+            scales[:, slots], new = scale.half(), (grouped / scale.clamp(min=1e-30)[..., None] + 0.5).floor().flatten(2)
+        cache[:, slots] = new.to(cache.dtype)

@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from redkiln.kernels.delta_chunk import BLOCK, DeltaScratch, delta_chunk
+from redkiln.kernels.delta_step import DeltaLayer, delta_constants, delta_step
+from redkiln.kernels.rows import Rows
+from redkiln.presets.preset import RowTile
+
+KEY_HEADS, HEADS, SIZE, TAPS = 2, 4, 64, 4
+CHANNELS = (2 * KEY_HEADS + HEADS) * SIZE
+WIDTH = CHANNELS + HEADS * (SIZE + 2)
+
+
+def delta_layer(bench, start):
+    state, recent = bench.floats(HEADS, SIZE, SIZE) * 0.1, bench.floats(TAPS, CHANNELS)
+    if start == 0:  # an empty context must not see what an earlier one left
+        state.fill_(torch.nan)
+    rates = torch.tensor([-1e-3, -0.1, -2.0, -40.0], device=bench.device)
+    vectors = bench.floats(TAPS, CHANNELS) / 2, rates, bench.floats(HEADS), bench.floats(SIZE)
+    return DeltaLayer(state, recent, *vectors, *delta_constants(KEY_HEADS, HEADS, SIZE, TAPS, 1e-6))
+
+
+@pytest.mark.parametrize(("start", "tokens"), [(0, 1), (2, 1), (77, 3)])
+def test_step(bench, start, tokens):
+    out, projected = bench.activation(tokens, HEADS * SIZE), bench.floats(tokens, WIDTH)
+    bench.assert_matches_twin(
+        delta_step, out, projected, delta_layer(bench, start), bench.ints(start), bench.preset.delta_step
+    )
+
+
+@pytest.mark.parametrize(("start", "count", "repeats"), [(0, 63, False), (1, 2, False), (50, 40, True)])
+def test_chunk(bench, start, count, repeats):
+    """Where a token repeats, its keys are parallel, which is the hardest system to invert."""
+    projected = bench.floats(count, WIDTH, dtype=torch.float16)
+    if repeats:
+        projected[5:, : 2 * KEY_HEADS * SIZE] = projected[4, : 2 * KEY_HEADS * SIZE]
+        projected[:, -2 * HEADS : -HEADS] = 6
+    padded, half = 2 * BLOCK, torch.float16
+    sizes = [
+        ((CHANNELS,), half),
+        ((HEADS,), torch.float32),
+        ((HEADS, BLOCK), torch.float32),
+        ((HEADS, BLOCK), torch.float32),
+        ((HEADS * SIZE,), torch.float32),
+    ]
+    scratch = DeltaScratch(*(bench.floats(padded, *size, dtype=kind) * torch.nan for size, kind in sizes))
+    arguments = Rows(projected, bench.floats(count) * 0 + 1.5), delta_layer(bench, start), start, scratch
+    bench.assert_matches_twin(
+        delta_chunk, bench.floats(count, HEADS * SIZE), *arguments, RowTile(rows=1, columns=32, warps=4)
+    )

@@ -1,0 +1,83 @@
+import pytest
+import torch
+import triton.language as tl
+
+from redkiln.kernels.expert_gemm import grouped_down, grouped_gate_up
+from redkiln.kernels.expert_matvec import expert_down, expert_gate_up
+from redkiln.kernels.routing import Experts, Routing, Sorted, route, sort_choices
+from redkiln.kernels.rows import Rows
+from redkiln.presets.preset import MatrixTile, MatvecTile, RowTile
+
+EXPERTS, USED, UNCHOSEN = 5, 3, 2
+# The formats of gate, up and down; the hidden size and an expert's width; whether it has biases, or a shared expert.
+MIXTURES = {
+    "shared": (("Q4_K", "IQ3_S", "Q6_K"), 256, 256, False),
+    "biased": (("MXFP4", "F16", "MXFP4"), 96, 160, True),
+}
+
+
+def network(bench, formats, hidden, width, biased, count=EXPERTS):
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    matrices = [bench.matrix(name, *shape, count) for name, shape in zip(formats, shapes, strict=True)]
+    biases = [bench.floats(count, rows) if biased else None for rows, _ in shapes]
+    return Experts(*matrices, *biases, tl.constexpr("clamped swiglu" if biased else "swiglu"))
+
+
+def routed(bench, tokens, shared):
+    routing = Routing(
+        bench.ints(*[0] * tokens * USED).view(tokens, USED),
+        bench.floats(tokens, USED),
+        bench.floats(tokens) if shared else None,
+    )
+    scores, bias, uses = (
+        Rows(bench.floats(tokens, EXPERTS + shared), None),
+        bench.floats(EXPERTS),
+        bench.ints(*[0] * EXPERTS),
+    )
+    bias[UNCHOSEN] = -100
+    bench.assert_matches_twin(route, routing, scores, bias, uses, bench.preset.routing)
+    assert uses.sum() == tokens * USED and uses[UNCHOSEN] == 0
+    return routing
+
+
+def test_scores_that_are_no_numbers_still_choose_experts_that_exist(bench):
+    routing = routed(bench, 2, shared=False)
+    route.kernel(routing, Rows(bench.floats(2, EXPERTS) * torch.nan, None), None, None, bench.preset.routing)
+    assert ((routing.experts >= 0) & (routing.experts < EXPERTS)).all()
+
+
+@pytest.mark.parametrize(("formats", "hidden", "width", "biased"), MIXTURES.values(), ids=MIXTURES)
+def test_decode(bench, formats, hidden, width, biased):
+    tokens, tile = 2, MatvecTile(rows=64, groups=16, warps=8, unroll=1)
+    networks = (
+        network(bench, formats, hidden, width, biased),
+        None if biased else network(bench, formats[::-1], hidden, width, False, 1),
+    )
+    routing, x = routed(bench, tokens, shared=not biased), bench.activation(tokens, hidden)
+    gated = bench.activation(tokens, USED * width), None if biased else bench.activation(tokens, width)
+    bench.assert_matches_twin(expert_gate_up, *gated, *networks, x, routing, 1e-5, tile)
+    into = bench.floats(tokens, hidden), x, bench.floats(hidden)
+    bench.assert_matches_twin(expert_down, *into, *networks, *gated, routing, tile, bench.preset.quantise)
+
+
+@pytest.mark.parametrize(("formats", "hidden", "width", "biased"), MIXTURES.values(), ids=MIXTURES)
+def test_prefill_with_an_expert_that_has_no_tokens(bench, formats, hidden, width, biased):
+    tokens, tile = 51, MatrixTile(tokens=16, rows=128, depth=128, warps=4, stages=1)
+    experts, routing, choices = (
+        network(bench, formats, hidden, width, biased),
+        routed(bench, tokens, False),
+        tokens * USED,
+    )
+    by_expert = Sorted(bench.ints(*[0] * choices), bench.ints(*[0] * EXPERTS))
+    bench.assert_matches_twin(sort_choices, by_expert, routing.experts, RowTile(rows=1, columns=128, warps=2))
+    assert by_expert.counts[UNCHOSEN] == 0 and ((by_expert.counts + 15) // 16).sum() > 8
+
+    def rows(count, columns):
+        return Rows(bench.floats(count, columns, dtype=torch.float16), bench.floats(count).abs() * 3)
+
+    bench.assert_matches_twin(
+        grouped_gate_up, bench.floats(choices, width), experts, rows(tokens, hidden), by_expert, tile
+    )
+    bench.assert_matches_twin(
+        grouped_down, rows(choices, hidden), experts, rows(choices, width), routing.weights, by_expert, tile
+    )

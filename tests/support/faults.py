@@ -1,0 +1,84 @@
+"""Faults to plant in the Triton engine, in its kernels and its twins alike. Each takes pytest's `monkeypatch`."""
+
+from dataclasses import replace
+
+from redkiln.engine.native import backend
+from redkiln.engine.native.blocks import delta_net, mixture
+from redkiln.engine.native.spec import Attention, Mixture
+from redkiln.engine.native.support import read_spec
+from redkiln.kernels import attention_decode
+from redkiln.kernels.launch import Op
+
+
+def _change_parts(monkeypatch, kind, change):
+    def changed(stage):
+        return replace(stage, part=change(stage.part)) if isinstance(stage.part, kind) else stage
+
+    def read_changed(header):
+        spec = read_spec(header)
+        return replace(spec, layers=tuple(tuple(map(changed, layer)) for layer in spec.layers))
+
+    monkeypatch.setattr(backend, "read_spec", read_changed)
+
+
+def _follow_with(monkeypatch, module, name, spoil):
+    def followed(half):
+        return lambda *arguments: (half(*arguments), spoil(*arguments))
+
+    op = getattr(module, name)
+    monkeypatch.setattr(module, name, Op(name, followed(op.kernel), followed(op.twin)))
+
+
+def halve_rope_base(monkeypatch):
+    _change_parts(monkeypatch, Attention, lambda part: replace(part, rope=replace(part.rope, base=part.rope.base / 2)))
+
+
+def misscale_attention(monkeypatch):
+    _change_parts(monkeypatch, Attention, lambda part: replace(part, scale=part.scale * 1.2))
+
+
+def drop_newest_key(monkeypatch):
+    launch, twin = attention_decode.launch, attention_decode.attention_twin
+
+    def launch_without_the_last_split(kernel, grid, first, *arguments, **options):
+        launch(kernel, grid, first, *arguments, **options)
+        if isinstance(first, attention_decode.Parts):
+            first.log_weights[:, -1].fill_(-1e30)
+
+    monkeypatch.setattr(attention_decode, "launch", launch_without_the_last_split)
+    monkeypatch.setattr(
+        attention_decode, "attention_twin", lambda q, layer, heads, start, _: twin(q, layer, heads, start - 1)
+    )
+
+
+def widen_the_window(monkeypatch):
+    _change_parts(monkeypatch, Attention, lambda part: replace(part, window=part.window and part.window + 4))
+
+
+def forget_the_sinks(monkeypatch):
+    _change_parts(monkeypatch, Attention, lambda part: replace(part, sinks=False))
+
+
+def use_one_expert_fewer(monkeypatch):
+    _change_parts(monkeypatch, Mixture, lambda part: replace(part, used=part.used - 1))
+
+
+def leave_out_the_clamp(monkeypatch):
+    _change_parts(monkeypatch, Mixture, lambda part: replace(part, gating="swiglu"))
+
+
+def swap_routing_weights(monkeypatch):
+    _follow_with(monkeypatch, mixture, "route", lambda out, *_: out.weights.copy_(out.weights.flip(1)))
+
+
+def fade_the_state_too_fast(monkeypatch):
+    _follow_with(monkeypatch, delta_net, "delta_step", lambda _out, _projected, layer, *_: layer.state.mul_(0.8))
+
+
+def lose_the_convolutions_past(monkeypatch):
+    _follow_with(monkeypatch, delta_net, "delta_step", lambda _out, _projected, layer, *_: layer.recent[0].zero_())
+
+
+ATTENTION_FAULTS = [halve_rope_base, misscale_attention, drop_newest_key]
+ROUTING_FAULTS = [use_one_expert_fewer, swap_routing_weights]
+STATE_FAULTS = [fade_the_state_too_fast, lose_the_convolutions_past]
