@@ -11,11 +11,11 @@ import triton.language as tl
 
 from redkiln.kernels.activation import Activation, store_activation, store_activation_twin
 from redkiln.kernels.gating import sigmoid
-from redkiln.kernels.kv_cache import AttentionLayer, Heads, load_cached
+from redkiln.kernels.kv_cache import AttentionLayer, Heads
 from redkiln.kernels.launch import Pointer, Record, ceil_div, jit, launch, padded, with_twin
 from redkiln.kernels.rope import append_to_cache, load_rotated, rotate_and_append_twin
 from redkiln.kernels.rows import Rows
-from redkiln.kernels.softmax import attend, attention_twin, gate_twin, start_softmax, with_sinks
+from redkiln.kernels.softmax import attend, attend_cached, attention_twin, gate_twin, start_softmax, with_sinks
 from redkiln.presets.preset import RowTile, SplitTile
 
 _MOST_SPLITS = 128
@@ -29,6 +29,12 @@ class Parts(NamedTuple):
     """float32 [tokens, splits, heads * size]."""
     log_weights: torch.Tensor
     """float32 [tokens, splits, heads], base 2."""
+    queries: torch.Tensor
+    """float16: each program's own, where it reads them a slice at a time."""
+
+
+def _rows(tokens: int, heads: Heads) -> int:
+    return padded(tokens * heads.QUERIES.value // heads.KV.value, 16)
 
 
 def empty_parts(tokens: int, heads: Heads, tile: SplitTile, device: torch.device | str) -> Parts:
@@ -37,6 +43,9 @@ def empty_parts(tokens: int, heads: Heads, tile: SplitTile, device: torch.device
     return Parts(
         torch.zeros((tokens, splits, heads.QUERIES.value * heads.SIZE.value), dtype=torch.float32, device=device),
         torch.zeros((tokens, splits, heads.QUERIES.value), dtype=torch.float32, device=device),
+        torch.zeros(
+            (heads.KV.value, splits, _rows(tokens, heads), heads.PADDED_SIZE.value), dtype=torch.float16, device=device
+        ),
     )
 
 
@@ -51,32 +60,40 @@ def _split_attention(
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
     KEYS: tl.constexpr,
+    SLICE: tl.constexpr,
 ) -> None:
     SHARING: tl.constexpr = heads.QUERIES // heads.KV
     kv_head, split, cached = tl.program_id(0), tl.program_id(1), tl.load(length)
     rows = tl.arange(0, ROWS)
     tokens, head = tl.minimum(rows // SHARING, TOKENS - 1), kv_head * SHARING + rows % SHARING
-    queries = tl.trans(load_rotated(qkv, layer, heads, layer.query_norm, tokens, head, cached))
-    state = start_softmax(queries, 0)
+    rotated = load_rotated(qkv, layer, heads, layer.query_norm, tokens, head, cached)
+    state, lanes = start_softmax(ROWS, heads.PADDED_SIZE, 0), tl.arange(0, heads.PADDED_SIZE)[None, :]
+    if SLICE:
+        queries = parts.queries + ((kv_head * SPLITS + split) * ROWS + rows) * heads.PADDED_SIZE
+        tl.store(queries[:, None] + lanes, rotated)
+        tl.debug_barrier()
+    else:
+        queries = tl.trans(rotated)
     if split == SPLITS - 1:
         new = tl.arange(0, 16)
         new_keys, new_values = append_to_cache(qkv, layer, heads, kv_head, new, TOKENS, cached)
         state = with_sinks(state, layer, tl.minimum(head, heads.QUERIES - 1))
-        state = attend(state, queries, new_keys, new_values, new[:, None] <= tokens[None, :], heads, 0)
+        state = attend(
+            state, tl.dot(new_keys, tl.trans(rotated)), new_values, new[:, None] <= tokens[None, :], heads, 0
+        )
     else:
         first = tl.maximum(cached + (1 - heads.WINDOW), 0) if heads.WINDOW else 0
         span = tl.cdiv(cached - first, (SPLITS - 1) * 16) * 16
         end = tl.minimum((split + 1) * span + first, cached)
         for block in range(split * span + first, end, KEYS):
             positions = block + tl.arange(0, KEYS)
-            keys, values = load_cached(layer, heads, kv_head, positions, end)
             visible = (positions < end)[:, None]
             if heads.WINDOW:
                 visible &= positions[:, None] > (cached + tokens - heads.WINDOW)[None, :]
-            state = attend(state, queries, keys, values, visible, heads, 0)
+            state = attend_cached(state, queries, layer, heads, kv_head, positions, end, visible, 0, 0, SLICE)
     total, peak, weight = state
     weight = tl.maximum(weight, 1e-30)  # an empty split
-    slots, lanes = (tokens * SPLITS + split) * heads.QUERIES + head, tl.arange(0, heads.PADDED_SIZE)[None, :]
+    slots = (tokens * SPLITS + split) * heads.QUERIES + head
     live = rows < TOKENS * SHARING
     tl.store(
         parts.means + slots[:, None] * heads.SIZE + lanes,
@@ -142,8 +159,18 @@ def decode_attention(
 ) -> None:
     """Append the tokens of `qkv` after the `length` cached ones, and quantise their attention into `out`."""
     tokens, splits, columns = parts.means.shape
-    rows = padded(tokens * heads.QUERIES.value // heads.KV.value, 16)
-    arguments = parts, Rows(qkv, None), layer, heads, length, tokens, rows, splits, tile.keys
+    arguments = (
+        parts,
+        Rows(qkv, None),
+        layer,
+        heads,
+        length,
+        tokens,
+        _rows(tokens, heads),
+        splits,
+        tile.keys,
+        tile.slice,
+    )
     launch(_split_attention, (heads.KV.value, splits), *arguments, num_warps=tile.warps, num_stages=tile.stages)
     grid = (ceil_div(columns, merge.columns), tokens)
     warps = merge.warps * padded(ceil_div(splits, _SPLITS_A_WARP))

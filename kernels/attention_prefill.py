@@ -8,10 +8,10 @@ import torch
 import triton.language as tl
 
 from redkiln.kernels.gating import sigmoid
-from redkiln.kernels.kv_cache import AttentionLayer, Heads, load_cached
+from redkiln.kernels.kv_cache import AttentionLayer, Heads
 from redkiln.kernels.launch import Pointer, Record, Scalar, ceil_div, jit_any_length, launch, with_twin
 from redkiln.kernels.rows import Rows
-from redkiln.kernels.softmax import attend, attention_twin, gate_twin, start_softmax, with_sinks
+from redkiln.kernels.softmax import attend_cached, attention_twin, gate_twin, start_softmax, with_sinks
 from redkiln.presets.preset import AttentionTile
 
 
@@ -29,15 +29,21 @@ def _prefill_attention(
     key_limit: Scalar,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    SLICE: tl.constexpr,
 ) -> None:
     # The last queries see the most keys, so they start first.
     head, first = tl.program_id(0), (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES
     kv_head = head // (heads.QUERIES // heads.KV)
-    tokens, lanes = first + tl.arange(0, QUERIES), tl.arange(0, heads.PADDED_SIZE)[None, :]
-    slots = tokens * heads.QUERIES + head
-    offsets, live = slots[:, None] * heads.SIZE + lanes, (tokens < count)[:, None] & (lanes < heads.SIZE)
-    queries = tl.load(all_queries + offsets, live, 0.0)
-    state = start_softmax(queries, 1)
+    first_value = 0 if VALUES == heads.PADDED_SIZE else tl.program_id(2) * VALUES
+    tokens, lanes = first + tl.arange(0, QUERIES), tl.arange(0, VALUES)[None, :] + first_value
+    offsets = (tokens[:, None] * heads.QUERIES + head) * heads.SIZE + lanes
+    live = (tokens < count)[:, None] & (lanes < heads.SIZE)
+    if SLICE:
+        queries = all_queries + (tl.minimum(tokens, count - 1) * heads.QUERIES + head) * heads.SIZE
+    else:
+        queries = tl.load(all_queries + offsets, live, 0.0)
+    state = start_softmax(QUERIES, VALUES, 1)
     if first_key == 0:
         state = with_sinks(state, layer, head)
 
@@ -46,17 +52,17 @@ def _prefill_attention(
         masked_from = tl.maximum(start + first + (1 - heads.WINDOW), 0)
     else:
         for block in range(first_key, tl.minimum(masked_from, key_limit), KEYS):
-            keys, values = load_cached(layer, heads, kv_head, block + tl.arange(0, KEYS), None)
-            state = attend(state, queries, keys, values, None, heads, 1)
+            positions = block + tl.arange(0, KEYS)
+            state = attend_cached(state, queries, layer, heads, kv_head, positions, None, None, first_value, 1, SLICE)
     for block in range(masked_from, end, KEYS):
         positions = block + tl.arange(0, KEYS)
-        keys, values = load_cached(layer, heads, kv_head, positions, end)
         visible = positions[None, :] <= (start + tokens)[:, None]
         if heads.WINDOW:
             visible &= positions[None, :] > (start + tokens - heads.WINDOW)[:, None]
-        state = attend(state, queries, keys, values, visible, heads, 1)
+        state = attend_cached(state, queries, layer, heads, kv_head, positions, end, visible, first_value, 1, SLICE)
 
     total, peak, weight = state
+    slots = (tokens * heads.QUERIES + head) * 2 + tl.program_id(2)
     earlier = tl.load(log_weights + slots, tokens < tl.where(first_key > 0, count, 0), -1e30)
     top = tl.maximum(peak, earlier)
     own_share, earlier_share = tl.exp2(peak - top), tl.exp2(earlier - top)
@@ -106,14 +112,24 @@ def prefill_attention(
 ) -> None:
     """`queries` begin at position `start`; their own keys are in the cache already. `qkv` holds any output gate.
 
-    A launch takes about `span` earlier keys. `scratch` is float32 [tokens, heads].
+    A launch takes about `span` earlier keys. `scratch` is float32 [tokens, heads, 2].
     """
-    grid, span = (heads.QUERIES.value, ceil_div(len(queries), tile.queries)), ceil_div(span, tile.keys) * tile.keys
+    size, span = heads.PADDED_SIZE.value, ceil_div(span, tile.keys) * tile.keys
+    parts = 2 if tile.slice else 1  # of the values, which two programs then share
+    grid = (heads.QUERIES.value, ceil_div(len(queries), tile.queries), parts)
     cuts = [0] if heads.WINDOW.value else range(0, start + 1, span)
     for first_key, key_limit in zip(cuts, [*cuts[1:], start + len(queries)], strict=True):
         arguments = out, scratch, queries, qkv, layer, heads, len(queries), start, first_key, key_limit
         launch(
-            _prefill_attention, grid, *arguments, tile.queries, tile.keys, num_warps=tile.warps, num_stages=tile.stages
+            _prefill_attention,
+            grid,
+            *arguments,
+            tile.queries,
+            tile.keys,
+            size // parts,
+            tile.slice,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
         )
 
 

@@ -17,6 +17,7 @@ from redkiln.kernels.sampling import Shortlist
 
 TOLERANCE = 4e-3
 """A few float16 roundings, as a share of a row's RMS plus the element's own size."""
+_SHORTEST_ROW = 16
 
 
 def twin_error(op: Op[Arguments], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> float:
@@ -91,7 +92,12 @@ def _relative_error(actual: torch.Tensor, expected: torch.Tensor, must_be_finite
     if not must_be_finite and torch.equal(actual, expected):  # spares large inputs their copies in float64
         return 0.0
     actual, expected = actual.double(), expected.double()
-    error = (actual - expected).abs() / (expected.square().mean(-1, keepdim=True).sqrt() + expected.abs() + 1e-30)
+    # A few numbers have no RMS to speak of: one near zero would make its rounding look like a fault.
+    squares = expected.square()
+    mean_square = (
+        squares.mean() if squares.dim() == 2 and squares.shape[1] < _SHORTEST_ROW else squares.mean(-1, keepdim=True)
+    )
+    error = (actual - expected).abs() / (mean_square.sqrt() + expected.abs() + 1e-30)
     if not must_be_finite:  # a cache holds anything past its length
         error = error.masked_fill((actual == expected) | (actual.isnan() & expected.isnan()), 0)
     return float(error.nan_to_num(math.inf, math.inf).max())

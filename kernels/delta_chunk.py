@@ -14,7 +14,7 @@ from redkiln.kernels.gating import sigmoid, silu
 from redkiln.kernels.launch import Block, Pointer, Record, Scalar, ceil_div, jit, jit_any_length, launch, with_twin
 from redkiln.kernels.primitives import log2_up
 from redkiln.kernels.rows import Rows, true_values
-from redkiln.presets.preset import RowTile
+from redkiln.presets.preset import ScanTile
 
 BLOCK = 32
 
@@ -104,6 +104,18 @@ def _fine_dot(left: Block, right: Block, total: Block) -> Block:
     return tl.dot(left_high, right_high, total)
 
 
+@jit
+def _read_state(keys_and_queries: Block, state: Block) -> tuple[Block, Block]:
+    """Their rows take turns. All four products of `_fine_dot` are one here, so that no wave holds every operand."""
+    TOKENS: tl.constexpr = keys_and_queries.shape[0] // 2
+    VALUES: tl.constexpr = state.shape[1]
+    high = state.to(tl.float16)
+    halves = tl.reshape(tl.join(high, (state - high).to(tl.float16)), (state.shape[0], 2 * VALUES))
+    read = tl.sum(tl.reshape(tl.dot(keys_and_queries, halves), (TOKENS, 2, VALUES, 2)), 3)
+    first, second = tl.split(tl.permute(read, (0, 2, 1)))
+    return first, second
+
+
 @jit_any_length("blocks", "start")
 def _delta_scan(
     scratch: Record, layer: Record, blocks: Scalar, start: Scalar, TOKENS: tl.constexpr, VALUES: tl.constexpr
@@ -112,20 +124,22 @@ def _delta_scan(
     key_slot, values, places = head % layer.KEY_HEADS, first_value + tl.arange(0, VALUES)[None, :], tl.arange(0, TOKENS)
     place = layer.state + values * layer.SIZE + tl.arange(0, layer.SIZE)[:, None]
     state = tl.where(start > 0, tl.load(place), 0.0)
+    both = tl.arange(0, 2 * TOKENS)
+    key_or_query = (key_slot + (1 - both % 2) * layer.KEY_HEADS)[:, None] * layer.SIZE
     for block in range(blocks):
+        held, asked = _read_state(
+            _load_head(scratch, layer, block * TOKENS + both // 2, key_or_query, layer.SIZE), state
+        )
         tokens = block * TOKENS + places
         slots = tokens * layer.VALUE_HEADS + head
-        keys = _load_head(scratch, layer, tokens, (key_slot + layer.KEY_HEADS) * layer.SIZE, layer.SIZE)
-        queries = _load_head(scratch, layer, tokens, key_slot * layer.SIZE, layer.SIZE)
+        square, decays = slots[:, None] * TOKENS + places[None, :], tl.load(scratch.decays + slots)[:, None]
         wanted = _load_head(scratch, layer, tokens, first_value + 2 * layer.KEY_HEADS * layer.SIZE, VALUES)
-        decays = tl.load(scratch.decays + slots)[:, None]
-        whole_decay = tl.load(scratch.decays + (block * TOKENS + (TOKENS - 1)) * layer.VALUE_HEADS + head)
-        square = slots[:, None] * TOKENS + places[None, :]
-
-        missing = wanted - _fine_dot(keys, state, None) * tl.exp(decays)
-        written = _fine_dot(tl.load(scratch.solvers + square), missing, None)
-        reads = _fine_dot(tl.load(scratch.overlaps + square), written, _fine_dot(queries, state, None) * tl.exp(decays))
+        written = _fine_dot(tl.load(scratch.solvers + square), wanted - held * tl.exp(decays), None)
+        reads = _fine_dot(tl.load(scratch.overlaps + square), written, asked * tl.exp(decays))
         tl.store(scratch.reads + tokens[:, None] * (layer.VALUE_HEADS * layer.SIZE) + values, reads)
+
+        keys = _load_head(scratch, layer, tokens, (key_slot + layer.KEY_HEADS) * layer.SIZE, layer.SIZE)
+        whole_decay = tl.load(scratch.decays + (block * TOKENS + (TOKENS - 1)) * layer.VALUE_HEADS + head)
         state = _fine_dot(tl.trans(keys), written * tl.exp(whole_decay - decays), state * tl.exp(whole_decay))
     tl.store(place, state)
 
@@ -145,18 +159,22 @@ def _delta_gate(
 
 
 def _twin(
-    out: torch.Tensor, projected: Rows, layer: DeltaLayer, start: int, scratch: DeltaScratch, tile: RowTile
+    out: torch.Tensor, projected: Rows, layer: DeltaLayer, start: int, scratch: DeltaScratch, tile: ScanTile
 ) -> None:
     out.copy_(delta_twin(true_values(projected), layer, start, torch.float16))
 
 
 @with_twin(_twin)
 def delta_chunk(
-    out: torch.Tensor, projected: Rows, layer: DeltaLayer, start: int, scratch: DeltaScratch, tile: RowTile
+    out: torch.Tensor, projected: Rows, layer: DeltaLayer, start: int, scratch: DeltaScratch, tile: ScanTile
 ) -> None:
-    """Take in a chunk that begins at position `start`. `out` is float32; a program scans `tile.columns` values."""
+    """Take in a chunk that begins at position `start`. `out` is float32."""
     count, heads, size = len(out), layer.VALUE_HEADS.value, layer.SIZE.value
-    blocks, values, options = ceil_div(count, BLOCK), min(tile.columns, size), {"num_warps": tile.warps}
+    blocks, values, options = (
+        ceil_div(count, BLOCK),
+        min(tile.values, size),
+        {"num_warps": tile.warps, "num_stages": tile.stages},
+    )
     grid = (blocks, layer.CHANNELS.value // size)
     launch(_delta_convolve, grid, scratch.mixed, projected, layer, count, start, BLOCK, **options)
     launch(_delta_solve, (blocks, heads), scratch, projected, layer, count, BLOCK, **options)

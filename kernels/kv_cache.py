@@ -69,25 +69,29 @@ def _slots(positions: Block, heads: Record) -> Block:
 
 
 @jit
-def _load(cache: Pointer, scales: Pointer, first: Scalar, slots: Block, live: Block, heads: Record) -> Block:
-    lanes = tl.arange(0, heads.PADDED_SIZE)[None, :]
+def load_cached(
+    cache: Pointer,
+    scales: Pointer,
+    layer: Record,
+    heads: Record,
+    kv_head: Scalar,
+    positions: Block,
+    end: Scalar,
+    first_lane: Scalar,
+    LANES: tl.constexpr,
+) -> Block:
+    """Some lanes of the layer's keys or values at `positions`; zeros from `end` on, unless that is None."""
+    first, slots = kv_head.to(tl.int64) * layer.capacity, _slots(positions, heads)
+    live = tl.full((1, 1), 1, tl.int1) if end is None else (positions < end)[:, None]
+    lanes = tl.arange(0, LANES)[None, :] + first_lane
     values = tl.load(cache + first * heads.SIZE + (slots * heads.SIZE + lanes), live & (lanes < heads.SIZE), 0)
     if scales is not None:
         GROUPS: tl.constexpr = heads.SIZE // 32
-        groups = tl.arange(0, heads.PADDED_SIZE // 32)[None, :]
+        groups = tl.arange(0, LANES // 32)[None, :] + first_lane // 32
         scale = tl.load(scales + first * GROUPS + (slots * GROUPS + groups), live & (groups < GROUPS), 0.0)
-        spread = tl.broadcast_to(scale[:, :, None], (slots.shape[0], heads.PADDED_SIZE // 32, 32))
+        spread = tl.broadcast_to(scale[:, :, None], (slots.shape[0], LANES // 32, 32))
         values = values.to(tl.float16) * tl.reshape(spread, values.shape)
     return values
-
-
-@jit
-def load_cached(layer: Record, heads: Record, kv_head: Scalar, positions: Block, end: Scalar) -> tuple[Block, Block]:
-    """Keys and values at `positions`; zeros from `end` on, unless that is None."""
-    first, slots = kv_head.to(tl.int64) * layer.capacity, _slots(positions, heads)
-    live = tl.full((1, 1), 1, tl.int1) if end is None else (positions < end)[:, None]
-    keys = _load(layer.key_cache, layer.key_scales, first, slots, live, heads)
-    return keys, _load(layer.value_cache, layer.value_scales, first, slots, live, heads)
 
 
 @jit

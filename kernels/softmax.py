@@ -3,17 +3,17 @@
 import torch
 import triton.language as tl
 
-from redkiln.kernels.kv_cache import AttentionLayer, Heads, load_cached_twin
-from redkiln.kernels.launch import Block, Record, jit
+from redkiln.kernels.kv_cache import AttentionLayer, Heads, load_cached, load_cached_twin
+from redkiln.kernels.launch import Block, Record, Scalar, jit
 from redkiln.kernels.rows import Rows, true_values
 
 
 @jit
-def start_softmax(queries: Block, KEY_AXIS: tl.constexpr) -> Record:
+def start_softmax(QUERIES: tl.constexpr, VALUES: tl.constexpr, KEY_AXIS: tl.constexpr) -> Record:
     """Per query: the weighted sum of values, the largest score (base 2), and the sum of weights."""
     # Finite, so that a query which has seen no key yet subtracts no infinity from another.
-    peak = tl.full((queries.shape[1 - KEY_AXIS],), -1e30, tl.float32)
-    return tl.zeros(queries.shape, tl.float32), peak, tl.zeros_like(peak)
+    peak = tl.full((QUERIES,), -1e30, tl.float32)
+    return tl.zeros((QUERIES, VALUES) if KEY_AXIS == 1 else (VALUES, QUERIES), tl.float32), peak, tl.zeros_like(peak)
 
 
 @jit
@@ -27,7 +27,7 @@ def with_sinks(state: Record, layer: Record, head: Block) -> Record:
 
 @jit
 def attend(
-    state: Record, queries: Block, keys: Block, values: Block, visible: Block, heads: Record, KEY_AXIS: tl.constexpr
+    state: Record, scores: Block, values: Block, visible: Block, heads: Record, KEY_AXIS: tl.constexpr
 ) -> Record:
     """Take in a block of keys. With `KEY_AXIS` 0, queries, scores and sums are transposed.
 
@@ -35,7 +35,6 @@ def attend(
     keys: with its few queries as rows, every warp would do the same work.
     """
     total, peak, weight = state
-    scores = tl.dot(queries, tl.trans(keys)) if KEY_AXIS == 1 else tl.dot(keys, queries)
     scores *= heads.SCALE * 1.4426950408889634
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
@@ -47,6 +46,44 @@ def attend(
     else:
         total = tl.dot(tl.trans(values), weights.to(tl.float16), total)
     return total, new_peak, weight * fade + tl.sum(weights, KEY_AXIS)
+
+
+@jit
+def attend_cached(
+    state: Record,
+    queries: Block,
+    layer: Record,
+    heads: Record,
+    kv_head: Scalar,
+    positions: Block,
+    end: Scalar,
+    visible: Block,
+    first_value: Scalar,
+    KEY_AXIS: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> Record:
+    """With a `SLICE`, `queries` are pointers to their rows, and are read again so many lanes at a time.
+
+    RDNA3's matrix unit holds each operand twice, so a head of 256 would fill its registers.
+    """
+    if SLICE:
+        scores = tl.zeros((queries.shape[0], positions.shape[0]), tl.float32)
+        scores = scores if KEY_AXIS == 1 else tl.trans(scores)
+        for lane in tl.range(0, heads.SIZE, SLICE, num_stages=1):
+            lanes = lane + tl.arange(0, SLICE)[None, :]
+            part = tl.load(queries[:, None] + lanes, lanes < heads.SIZE, 0.0)
+            keys = load_cached(layer.key_cache, layer.key_scales, layer, heads, kv_head, positions, end, lane, SLICE)
+            scores = tl.dot(part, tl.trans(keys), scores) if KEY_AXIS == 1 else tl.dot(keys, tl.trans(part), scores)
+    else:
+        keys = load_cached(
+            layer.key_cache, layer.key_scales, layer, heads, kv_head, positions, end, 0, heads.PADDED_SIZE
+        )
+        scores = tl.dot(queries, tl.trans(keys)) if KEY_AXIS == 1 else tl.dot(keys, queries)
+    VALUES: tl.constexpr = state[0].shape[KEY_AXIS]
+    values = load_cached(
+        layer.value_cache, layer.value_scales, layer, heads, kv_head, positions, end, first_value, VALUES
+    )
+    return attend(state, scores, values, visible, heads, KEY_AXIS)
 
 
 def attention_twin(

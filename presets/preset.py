@@ -43,6 +43,8 @@ class AttentionTile(_Record, frozen=True):
     keys: int
     warps: int
     stages: int
+    slice: int = 0
+    """If not 0, a head is multiplied so many elements at a time, to save registers."""
 
 
 class SplitTile(_Record, frozen=True):
@@ -50,6 +52,15 @@ class SplitTile(_Record, frozen=True):
 
     programs: int
     keys: int
+    warps: int
+    stages: int
+    slice: int = 0
+
+
+class ScanTile(_Record, frozen=True):
+    """For Gated DeltaNet's prefill, where a program carries `values` rows of one head's state."""
+
+    values: int
     warps: int
     stages: int
 
@@ -87,7 +98,7 @@ class Preset(_Record, frozen=True):
     wide_attention: AttentionTile
     routing: RowTile
     delta_step: RowTile
-    delta_chunk: RowTile
+    delta_chunk: ScanTile
     dequantise: RowTile
     rope: RowTile
     rowwise: RowTile

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import fields, replace
 
-from redkiln.presets.preset import AttentionTile, MatrixTile, MatvecTile, Preset, SplitTile
+from redkiln.presets.preset import AttentionTile, MatrixTile, MatvecTile, Preset, ScanTile, SplitTile
 
 _POWERS = tuple(2**power for power in range(9))
 _MOST_LOADS = 32
@@ -14,6 +14,7 @@ _SIZES: dict[object, dict[str, tuple[int, ...] | range]] = {
     MatvecTile: {"rows": _POWERS[:7], "groups": _POWERS[2:], "warps": _WARPS, "unroll": _POWERS[:4]},
     SplitTile: {"programs": range(2, 1025), "keys": _POWERS[4:8], "warps": _WARPS[:4], "stages": _STAGES},
     AttentionTile: {"queries": _POWERS[4:], "keys": _POWERS[4:8], "warps": _WARPS[:4], "stages": _STAGES},
+    ScanTile: {"values": _POWERS[4:8], "warps": _WARPS[:5], "stages": _STAGES},
     MatrixTile: {
         "tokens": _POWERS[4:],
         "rows": _POWERS[4:],

@@ -77,11 +77,17 @@ def bench(model: str, assignments: tuple[str, ...], as_json: bool) -> None:
 @kernels.command("compile")
 @click.option("--target", "targets", multiple=True, metavar="GFX", help="Only this target. May be repeated.")
 @click.option("--format", "formats", multiple=True, metavar="FORMAT", help="Only this weight format. May be repeated.")
+@click.option("--shape", "shapes", multiple=True, metavar="SHAPE", help="Only this synthetic shape. May be repeated.")
 @click.option("--quick", is_flag=True, help="Mix the formats in one model for each preset.")
 @settings_option
 @json_option
 def compile_(
-    targets: tuple[str, ...], formats: tuple[str, ...], quick: bool, assignments: tuple[str, ...], as_json: bool
+    targets: tuple[str, ...],
+    formats: tuple[str, ...],
+    shapes: tuple[str, ...],
+    quick: bool,
+    assignments: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Compile each preset's launches for its AMD targets. Needs no card."""
     import msgspec
@@ -92,7 +98,7 @@ def compile_(
     from redkiln.engine.kernel_reports import CompiledKernel
 
     overrides = parse_assignments(assignments)
-    events = showing_progress(compile_kernels(plan_compiles(targets, formats, quick, overrides), overrides))
+    events = showing_progress(compile_kernels(plan_compiles(targets, formats, quick, overrides, shapes), overrides))
     compiled = list(dict.fromkeys(event for event in events if isinstance(event, CompiledKernel)))
     if as_json:
         print_json([msgspec.structs.asdict(one) for one in compiled])

@@ -12,9 +12,15 @@ _POSITIVE = click.IntRange(min=1)
 @click.option(
     "--prefill", "prefills", type=_POSITIVE, multiple=True, default=(512, 4096), help="A prompt length to time."
 )
-@click.option("--depth", type=_POSITIVE, default=16384, help="The prompt length for the long-context decode.")
+@click.option(
+    "--depth",
+    type=click.IntRange(min=0),
+    default=16384,
+    help="The prompt length for the long-context decode; 0 for none.",
+)
 @click.option("--steps", type=click.IntRange(min=2), default=256, help="Tokens to generate in each decode run.")
 @click.option("--runs", type=_POSITIVE, default=3, help="Timed runs for each figure, after one warm-up.")
+@click.option("--variants/--no-variants", default=True, help="Also time the Triton engine's other ways to prefill.")
 @settings_option
 @json_option
 def versus(
@@ -23,6 +29,7 @@ def versus(
     depth: int,
     steps: int,
     runs: int,
+    variants: bool,
     assignments: tuple[str, ...],
     as_json: bool,
 ) -> None:
@@ -33,7 +40,7 @@ def versus(
     from redkiln.app.rates.versus import ArmResult, Plan, run_versus, speedups
     from redkiln.engine.units import size
 
-    events = run_versus(model, parse_assignments(assignments), Plan(prefills, depth, steps, runs))
+    events = run_versus(model, parse_assignments(assignments), Plan(prefills, depth, steps, runs, variants))
     results = [event for event in showing_progress(events) if isinstance(event, ArmResult)]
     ratios = speedups(results)
     if as_json:
@@ -48,3 +55,7 @@ def versus(
     print_table(
         [*rows, ["Triton over llama.cpp's best", "", *(f"{ratio:.2f}x" for ratio in ratios.values()), "", "", ""]]
     )
+    for use in filter(None, (arm.experts for arm in results)):
+        click.echo(
+            f"In {steps} steps a layer used {use.used:.1f} of {use.of} experts; uniformly, {use.if_uniform:.1f}."
+        )

@@ -34,10 +34,10 @@ def gguf_name_and_quant(parts: list[Header]) -> tuple[str, str]:
     # The file's name goes first: it tells apart mixes, such as UD-Q4_K_XL, that the header does not.
     if match := QUANT_SUFFIX.search(stem):
         return _tidied(stem[: match.start()]), match[1].upper()
-    return _tidied(stem), _quant_inside(parts)
+    return _tidied(stem), quant_inside(parts)
 
 
-def _quant_inside(parts: list[Header]) -> str:
+def quant_inside(parts: list[Header]) -> str:
     """By the file's own word, or else the format that holds most bytes."""
     from gguf import LlamaFileType  # slow to import
 

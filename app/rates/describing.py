@@ -6,7 +6,6 @@ import os
 import platform
 import re
 import threading
-from collections import Counter
 from collections.abc import Generator
 from contextlib import suppress
 from datetime import date
@@ -17,6 +16,8 @@ import psutil
 from msgspec.structs import asdict
 
 from redkiln.app.chat.runner import ModelRunner
+from redkiln.app.library.naming import quant_inside
+from redkiln.app.library.obtain import SYNTHETIC
 from redkiln.app.library.store import LocalModel, list_models
 from redkiln.app.rates.record import AdoptedKnob, Hardware, Model, Record, Software
 from redkiln.app.tuner.allow_list import is_shared
@@ -24,7 +25,7 @@ from redkiln.app.tuner.verdict import Grade
 from redkiln.engine.cache import CachedResult
 from redkiln.engine.errors import Stopped
 from redkiln.engine.events import Progress
-from redkiln.engine.files.header import Header, read_header
+from redkiln.engine.files.header import read_header
 from redkiln.engine.hardware.cpu import cpu_name, usable_cores
 from redkiln.engine.placement import place
 from redkiln.engine.settings import Overrides, flattened
@@ -52,10 +53,12 @@ def without_private(text: str) -> str:
 
 def describe_model(model: LocalModel, stop: threading.Event | None = None) -> Generator[Progress, None, Model]:
     header = read_header(Path(model.path))
-    name, quant, source = model.name, _quant_of(header), None
+    parts = [header, *header.further_parts()]
+    name, quant, source = model.name, quant_inside(parts), None
     if model in list_models()[0]:
-        name, _, quant = model.short_name.removeprefix("synthetic:").rpartition(":")
-        source = model.name if without_private(model.name) == model.name else None
+        name, _, quant = model.short_name.removeprefix(SYNTHETIC).rpartition(":")
+        is_public = model.name.startswith(SYNTHETIC) or "/" in model.name  # not so an import
+        source = model.name if is_public and without_private(model.name) == model.name else None
     elif quant and name.upper().endswith(quant) and len(name) > len(quant) + 1:
         name = name[: -len(quant)].rstrip("-_. ")
     return Model(
@@ -63,7 +66,7 @@ def describe_model(model: LocalModel, stop: threading.Event | None = None) -> Ge
         quant=quant,
         source=source,
         revision=model.revision,
-        sha256=(yield from _sha256([part.path for part in (header, *header.further_parts())], stop)),
+        sha256=(yield from _sha256([part.path for part in parts], stop)),
         bytes=model.bytes,
         synthetic=str(header.metadata.get("general.name", "")).startswith("synthetic "),
     )
@@ -125,18 +128,6 @@ def _own_version() -> str | None:
         return version("redkiln")
     except PackageNotFoundError:
         return None
-
-
-def _quant_of(header: Header) -> str | None:
-    """By the file's own word, or else the format that holds most bytes."""
-    from gguf import LlamaFileType
-
-    with suppress(KeyError, ValueError):
-        return LlamaFileType(header.metadata["general.file_type"]).name.partition("_")[2]
-    sizes: Counter[str] = Counter()
-    for tensor in header.tensors.values():
-        sizes[tensor.format] += tensor.size or 0
-    return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def _sha256(paths: list[Path], stop: threading.Event | None) -> Generator[Progress, None, str]:

@@ -3,17 +3,20 @@
 import statistics
 import time
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import msgspec
 
 from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.library.obtain import obtain
+from redkiln.engine.errors import EngineFailure, RedkilnError
 from redkiln.engine.events import Event, Finished, Loaded, Progress
+from redkiln.engine.files.header import read_header
 from redkiln.engine.hardware.detection import detect_gpus, select_gpu
 from redkiln.engine.hardware.sensors import Sensors
 from redkiln.engine.settings import Overrides
-from redkiln.engine.worker.messages import Measure
+from redkiln.engine.worker.messages import Adjust, Measure
 
 _SHORT_PROMPT = 16
 
@@ -21,24 +24,22 @@ _SHORT_PROMPT = 16
 @dataclass(frozen=True)
 class Arm:
     title: str
-    overrides: Overrides
     bare: bool = False
-    decodes: bool = True
+    variant: Overrides = field(default_factory=dict)
+    """Another way to prefill. Such an arm does not decode."""
 
 
-ARMS = (
-    Arm("llama.cpp", {"engine": "llamacpp"}),
-    Arm("llama.cpp, no sampling", {"engine": "llamacpp"}, bare=True),
-    Arm("Triton", {"engine": "triton"}),
-    *(
-        Arm(
-            f"Triton, {whose} GEMM and attention",
-            {"engine": "triton", "prefill_gemm": way, "prefill_attention": way},
-            decodes=False,
-        )
-        for whose, way in (("our", "triton"), ("the vendor's", "vendor"))
+ARMS = {
+    "llamacpp": (Arm("llama.cpp"), Arm("llama.cpp, no sampling", bare=True)),
+    "triton": (
+        Arm("Triton"),
+        Arm("Triton, no sampling", bare=True),
+        *(
+            Arm(f"Triton, {whose} GEMM and attention", variant={"prefill_gemm": way, "prefill_attention": way})
+            for whose, way in (("our", "triton"), ("the vendor's", "vendor"))
+        ),
     ),
-)
+}
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,14 @@ class Plan:
     depth: int
     steps: int
     runs: int
+    variants: bool = True
 
     def columns(self) -> dict[str, tuple[int, int]]:
         """Each column's prompt length and reply length."""
-        columns = {f"prefill {tokens}": (tokens, 1) for tokens in self.prefills}
-        return columns | {"decode": (_SHORT_PROMPT, self.steps), f"decode at {self.depth}": (self.depth, self.steps)}
+        columns = {f"prefill {tokens}": (tokens, 1) for tokens in self.prefills} | {
+            "decode": (_SHORT_PROMPT, self.steps)
+        }
+        return columns | ({f"decode at {self.depth}": (self.depth, self.steps)} if self.depth else {})
 
 
 class Rate(msgspec.Struct, frozen=True):
@@ -60,41 +64,63 @@ class Rate(msgspec.Struct, frozen=True):
     highest: float
 
 
+class ExpertUse(msgspec.Struct, frozen=True):
+    """Distinct experts in a layer, over one decode run."""
+
+    used: float
+    if_uniform: float
+    of: int
+
+
 class ArmResult(Event, frozen=True):
     title: str
     loaded: Loaded
     load_s: float
     vram_bytes: int | None
     rates: dict[str, Rate]
+    experts: ExpertUse | None = None
 
 
 def run_versus(spec: str, overrides: Overrides, plan: Plan) -> Iterator[Event]:
-    """Yield progress, and an `ArmResult` as each arm ends. Arms run one at a time, each in a fresh worker."""
-    yield from obtain(spec)  # so that no arm's load time includes a download
+    """Yield progress, and an `ArmResult` as each arm ends. Each engine has a fresh worker."""
+    yield from obtain(spec)  # so that no load time includes a download
     context = max(prompt + reply for prompt, reply in plan.columns().values())
-    for arm in ARMS:
-        with ModelRunner(spec, {"context": context, "profile": False} | overrides | arm.overrides) as runner:
-            yield from _run_arm(runner, arm, plan)
+    for engine, arms in ARMS.items():
+        with ModelRunner(spec, {"context": context, "profile": False} | overrides | {"engine": engine}) as runner:
+            yield from _run_engine(runner, [arm for arm in arms if plan.variants or not arm.variant], plan)
 
 
-def _run_arm(runner: ModelRunner, arm: Arm, plan: Plan) -> Iterator[Event]:
+def _run_engine(runner: ModelRunner, arms: list[Arm], plan: Plan) -> Iterator[Event]:
     sensors = Sensors(select_gpu(detect_gpus(), runner.settings().gpu))
     idle = sensors.read().gpu_memory_used
     started = time.perf_counter()
     yield from runner.load()
-    load_s = time.perf_counter() - started
-    rates = {}
-    for column, (prompt, reply) in plan.columns().items():
-        if reply == 1 or arm.decodes:
-            rates[column] = yield from _measure(runner, arm, column, prompt, reply, plan.runs)
-    used = sensors.read().gpu_memory_used
-    assert runner.loaded
-    yield ArmResult(arm.title, runner.loaded, load_s, None if used is None or idle is None else used - idle, rates)
+    load_s, loaded = time.perf_counter() - started, runner.loaded
+    for arm in arms:
+        if arm.variant:
+            try:
+                *_, adjusted = runner.run(Adjust(runner.overrides() | arm.variant))
+            except EngineFailure:
+                raise
+            except RedkilnError:  # this model cannot go that way, so the row is left out
+                continue
+            assert isinstance(adjusted, Loaded)
+            loaded = adjusted
+        rates, experts = {}, None
+        for column, (prompt, reply) in plan.columns().items():
+            if reply == 1 or not arm.variant:
+                rates[column], last = yield from _measure(runner, arm, column, prompt, reply, plan.runs)
+                experts = _expert_use(runner, last) if column == "decode" else experts
+        used = sensors.read().gpu_memory_used
+        assert loaded
+        yield ArmResult(
+            arm.title, loaded, load_s, None if used is None or idle is None else used - idle, rates, experts
+        )
 
 
 def _measure(
     runner: ModelRunner, arm: Arm, column: str, prompt: int, reply: int, runs: int
-) -> Generator[Event, None, Rate]:
+) -> Generator[Event, None, tuple[Rate, Finished]]:
     assert runner.loaded
     sampling = msgspec.structs.replace(runner.loaded.settings.sampling(), max_tokens=reply, stop=(), seed=0)
     figures = []
@@ -104,13 +130,24 @@ def _measure(
         assert isinstance(finished, Finished)
         figures.append((finished.prefill_tps if reply == 1 else finished.decode_tps) or 0.0)
     timed = figures[1:]  # the first run warms up
-    return Rate(statistics.median(timed), min(timed), max(timed))
+    assert isinstance(finished, Finished)
+    return Rate(statistics.median(timed), min(timed), max(timed)), finished
+
+
+def _expert_use(runner: ModelRunner, finished: Finished) -> ExpertUse | None:
+    if finished.distinct_experts is None or runner.model is None:
+        return None
+    header = read_header(Path(runner.model.path))
+    experts, each_step = header.hyperparameter("expert_count"), header.hyperparameter("expert_used_count")
+    never_chosen = (1 - each_step / experts) ** finished.generated_tokens
+    return ExpertUse(finished.distinct_experts, experts * (1 - never_chosen), experts)
 
 
 def speedups(results: list[ArmResult]) -> dict[str, float]:
-    """Triton's default over llama.cpp's best, column by column."""
-    ours = next(result for result in results if result.loaded.engine == "triton")
+    """Triton over llama.cpp's best, column by column. For a mixture, on the same given tokens; else as in a chat."""
+    chatting, given, *_ = (result for result in results if result.loaded.engine == "triton")
     peers = [result for result in results if result.loaded.engine == "llamacpp"]
     return {
-        column: rate.median / max(peer.rates[column].median for peer in peers) for column, rate in ours.rates.items()
+        column: rate.median / max(peer.rates[column].median for peer in peers)
+        for column, rate in (given if given.experts else chatting).rates.items()
     }

@@ -20,6 +20,13 @@ from redkiln.engine.worker.messages import CompileKernels, RunKernels
 from redkiln.presets.preset import preset_files
 
 _MATRICES_IN_A_SPECIMEN = 9
+_IN_EACH_FORMAT = ("qwen3-8b", "qwen3-30b-a3b")
+_OTHER_SHAPES = {
+    "qwen35-35b-a3b": ("rx7900xtx", "f16"),
+    "gpt-oss-20b": ("rx9000", "q8_0"),
+    "gemma3-12b": (None, "q8_0"),
+}
+"""With the preset that a quick run takes, and a kind of cache."""
 _MOST_COMPILERS = 8  # each holds a torch of its own
 
 
@@ -42,9 +49,14 @@ def run_kernels(task: Literal["check", "bench"], spec: str, command_line: Overri
 
 
 def plan_compiles(
-    targets: Sequence[str], formats: Sequence[str], quick: bool, overrides: Overrides
+    targets: Sequence[str], formats: Sequence[str], quick: bool, overrides: Overrides, shapes: Sequence[str] = ()
 ) -> list[CompileKernels]:
-    """Each preset for its own targets, in each format. `quick` mixes the formats within one model instead."""
+    """Each preset for its own targets: two shapes in each format, and the others in their own.
+
+    `quick` mixes the formats within one dense model a preset, and takes the other kinds of layer on one preset each.
+    """
+    shapes = [parse_shape(shape)[0] for shape in shapes]
+    is_narrowed = bool(shapes or formats)
     known = sorted({target for file in preset_files().values() for target in file.compiles_for})
     for unknown in set(targets) - set(known):
         raise RedkilnError(f"No preset is compiled for {unknown!r}.", f"Use one of: {', '.join(known)}.")
@@ -65,9 +77,13 @@ def plan_compiles(
         ]
     jobs = []
     for index, (preset, target) in enumerate(pairs):
-        mixed = tuple(formats[(index + slot) % len(formats)] for slot in range(_MATRICES_IN_A_SPECIMEN))
-        mixes = [mixed] if quick else [(name,) for name in formats]
-        jobs += [CompileKernels(preset, target, "qwen3-8b", mix, overrides) for mix in mixes]
+        mixed = tuple(formats[(2 * index + slot) % len(formats)] for slot in range(_MATRICES_IN_A_SPECIMEN))
+        for shape in shapes or _IN_EACH_FORMAT[: 1 if quick else None]:
+            mixes = [mixed] if quick else [(name,) for name in formats]
+            jobs += [CompileKernels(preset, target, shape, mix, overrides) for mix in mixes]
+        for shape, (quick_preset, kv_type) in () if is_narrowed else _OTHER_SHAPES.items():
+            if not quick or preset == quick_preset:
+                jobs.insert(0, CompileKernels(preset, target, shape, (), {"kv_type": kv_type} | overrides))
     return jobs
 
 

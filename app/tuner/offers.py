@@ -36,7 +36,7 @@ class Situation:
     def facts(self) -> dict[str, set[str]]:
         """What holds here, under the names of a knob's scope."""
         gpu = self.gpu if self.loaded.settings.gpu_layers else None
-        kinds = {"moe": "expert_count", "hybrid": "ssm.state_size"}
+        is_mixture, is_hybrid = (self.header.hyperparameter(key) for key in ("expert_count", "ssm.state_size"))
         return {
             "engine": {self.loaded.engine},
             "runtime": {self.runtime.build if self.loaded.settings.gpu_layers else "cpu"},
@@ -44,7 +44,7 @@ class Situation:
             "device": ({"integrated" if gpu.integrated else "discrete"} if gpu else set())
             | ({"cpu"} if self.has_cpu_layers else set()),
             "system": {"windows" if sys.platform == "win32" else "linux"},
-            "model": {kind for kind, key in kinds.items() if self.header.hyperparameter(key)} or {"dense"},
+            "model": {"moe" if is_mixture else "dense"} | ({"hybrid"} if is_hybrid else set()),
         }
 
 

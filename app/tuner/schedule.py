@@ -12,7 +12,7 @@ from redkiln.presets.knob import Knob
 
 DEFAULT_BUDGET_S = 15 * 60.0
 _RESERVE_SHARE = 0.6
-_FALSE_LEADS = 0.15
+_FALSE_LEADS = 0.3
 """The share of trials that pass the screen and then fail to confirm."""
 _EXPECTED_WINNERS = 1
 

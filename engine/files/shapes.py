@@ -69,7 +69,7 @@ SHAPES = {
     "tiny-qwen3": replace(_TINY, architecture="qwen3", head_size=128),
     "tiny-qwen3moe": replace(_TINY, architecture="qwen3moe", feed_forward=256, experts=6, experts_used=2),
     "tiny-gpt-oss": replace(
-        _TINY, architecture="gpt-oss", feed_forward=288, experts=6, experts_used=2, window=24, default_format="MXFP4"
+        _TINY, architecture="gpt-oss", feed_forward=384, experts=6, experts_used=2, window=24, default_format="MXFP4"
     ),
     "tiny-gemma3": replace(_TINY, architecture="gemma3", rope_base=1e5, tied=True, window=24),
     "tiny-qwen35": replace(_TINY, architecture="qwen35", delta_net=DeltaNet(2, 4, 64)),

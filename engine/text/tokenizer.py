@@ -1,6 +1,7 @@
 """The model's tokenizer, for both engines: llama.cpp with only the vocabulary loaded."""
 
 import ctypes
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,13 +30,16 @@ class Tokenizer:
         self.adds_bos: bool = self.bos >= 0 and llama.llama_vocab_get_add_bos(self._vocabulary)
         template = llama.llama_model_chat_template(self._model, None)
         self.chat_template: str | None = template.decode(errors="replace") if template else None
+        flag = ctypes.create_string_buffer(8)
+        llama.llama_model_meta_val_str(self._model, b"tokenizer.ggml.normalizer.nfc", flag, len(flag))
+        self._composes = flag.value == b"true"  # llama.cpp itself leaves this normalisation out
         self.specials = self._find_specials()
 
     def close(self) -> None:
         llama.llama_model_free(self._model)
 
     def encode(self, text: str, parse_special: bool = False) -> list[int]:
-        data = text.encode(errors="replace")
+        data = (unicodedata.normalize("NFC", text) if self._composes else text).encode(errors="replace")
         # At worst a byte becomes three tokens: a space, spelled as U+2581 in byte tokens.
         ids = (llama.llama_token * (3 * len(data) + 8))()
         count = llama.llama_tokenize(self._vocabulary, data, len(data), ids, len(ids), False, parse_special)

@@ -9,6 +9,8 @@ from support.commands import redkiln, redkiln_json
 TARGETS = {"gfx1100", "gfx1151", "gfx1200", "gfx1201", "gfx950"}
 KERNELS = {"project", "gate_up", "add_residual", "quantise", "dequantise", "gemm", "prepare_rows", "rope_cache"}
 KERNELS |= {"split_attention", "merge_splits", "prefill_attention", "penalise", "draw"}
+EXPERT_KERNELS = {"route", "sort_choices", "expert_gate_up", "expert_down", "grouped_gate_up", "grouped_down"}
+DELTA_KERNELS = {f"delta_{name}" for name in ("step", "convolve", "solve", "scan", "gate")}
 LOADS_IN_FLIGHT = r"""
 import re, torch
 from redkiln.engine.placement import adjust_preset
@@ -37,7 +39,8 @@ for wide in (False, True):
 def test_every_preset_compiles_cleanly_for_its_own_targets():
     compiled = redkiln_json("kernels", "compile", "--quick")
     for target in TARGETS:
-        assert {one["kernel"] for one in compiled if one["target"] == target} == KERNELS
+        assert {one["kernel"] for one in compiled if one["target"] == target} >= KERNELS
+    assert {one["kernel"] for one in compiled} == KERNELS | EXPERT_KERNELS | DELTA_KERNELS
     assert {name for one in compiled for name in one["formats"]} == set(FORMATS)
     assert all(one["spills"] == 0 and one["lds_bytes"] <= 65536 and one["vgprs"] > 0 for one in compiled)
     for one in compiled:
@@ -48,7 +51,9 @@ def test_every_preset_compiles_cleanly_for_its_own_targets():
 
 
 def test_the_gate_fails_tiles_that_are_too_large_for_the_target():
-    done = redkiln("kernels", "compile", "--target", "gfx1100", "--format", "Q4_0", "--set", "preset=rdna4")
+    done = redkiln(
+        "kernels", "compile", "--target", "gfx1100", "--shape", "qwen3-8b", "--format", "Q4_0", "--set", "preset=rdna4"
+    )
     assert done.returncode == 1 and "prefill_attention of rdna4 on gfx1100 spills" in done.stderr
 
 

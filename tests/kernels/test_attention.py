@@ -20,6 +20,10 @@ GEOMETRIES = {
 }
 
 
+def slice_for(geometry):
+    return 64 if geometry["size"] in (80, 96) else 0
+
+
 def attention_layer(
     bench, cached, queries, kv, size, interleaved=False, bias=False, norm=False, sinks=False, quantised=False, **more
 ):
@@ -49,7 +53,7 @@ def attention_layer(
 @pytest.mark.parametrize(("cached", "tokens"), [(0, 1), (159, 1), (63, 3)])
 def test_decode_attention(bench, geometry, cached, tokens):
     layer, heads, width = attention_layer(bench, cached, **geometry)
-    tile = SplitTile(programs=4 * geometry["kv"], keys=32, warps=4, stages=1)
+    tile = SplitTile(programs=4 * geometry["kv"], keys=32, warps=4, stages=1, slice=slice_for(geometry))
     out, qkv = bench.activation(tokens, geometry["queries"] * geometry["size"]), bench.floats(tokens, width)
     parts, merge = empty_parts(tokens, heads, tile, bench.device), bench.preset.attention_merge
     bench.assert_matches_twin(decode_attention, out, qkv, layer, heads, bench.ints(cached), parts, tile, merge)
@@ -63,6 +67,9 @@ def test_rope_then_prefill_attention_a_span_at_a_time(bench, geometry, start, co
     qkv = Rows(bench.floats(count, width, dtype=torch.float16), bench.floats(count).clamp(-1, 1))
     queries, out = (bench.floats(count, geometry["queries"] * geometry["size"], dtype=torch.float16) for _ in range(2))
     bench.assert_matches_twin(rope_cache, queries, qkv, layer, heads, start, bench.preset.rope)
-    tile, scratch = AttentionTile(queries=64, keys=32, warps=4, stages=1), bench.floats(count, geometry["queries"])
+    tile, scratch = (
+        AttentionTile(queries=64, keys=32, warps=4, stages=1, slice=slice_for(geometry)),
+        bench.floats(count, geometry["queries"], 2),
+    )
     for op in (prefill_attention, vendor_attention)[: 1 if "sinks" in geometry else 2]:
         bench.assert_matches_twin(op, out, queries, qkv, layer, heads, start, 50, scratch, tile)

@@ -4,7 +4,7 @@ import torch
 from redkiln.kernels.delta_chunk import BLOCK, DeltaScratch, delta_chunk
 from redkiln.kernels.delta_step import DeltaLayer, delta_constants, delta_step
 from redkiln.kernels.rows import Rows
-from redkiln.presets.preset import RowTile
+from redkiln.presets.preset import ScanTile
 
 KEY_HEADS, HEADS, SIZE, TAPS = 2, 4, 64, 4
 CHANNELS = (2 * KEY_HEADS + HEADS) * SIZE
@@ -46,5 +46,5 @@ def test_chunk(bench, start, count, repeats):
     scratch = DeltaScratch(*(bench.floats(padded, *size, dtype=kind) * torch.nan for size, kind in sizes))
     arguments = Rows(projected, bench.floats(count) * 0 + 1.5), delta_layer(bench, start), start, scratch
     bench.assert_matches_twin(
-        delta_chunk, bench.floats(count, HEADS * SIZE), *arguments, RowTile(rows=1, columns=32, warps=4)
+        delta_chunk, bench.floats(count, HEADS * SIZE), *arguments, ScanTile(values=32, warps=4, stages=1)
     )

@@ -1,5 +1,6 @@
 """Parity: an engine's median KL from the exact model, against llama.cpp's own on the same file."""
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,18 +8,20 @@ import numpy as np
 from redkiln.engine import open_backend
 from redkiln.engine.files.header import read_header
 from redkiln.engine.llamacpp.quantise import quantise_file
+from redkiln.engine.placement import interpreting
 
 DECODE_STEPS = 32
+INTERPRETED_STEPS = 6
 ALLOWED_RATIO = 2.5
 FLOAT_LIMIT = 1e-4
 ON_CPU = {"engine": "llamacpp", "gpu": "none"}
 
 
-def trace(path, tokens, settings):
-    """The logits after a prefill, and after each of the last 32 tokens fed one by one."""
+def trace(path, tokens, settings, steps=DECODE_STEPS):
+    """The logits after a prefill of all but the last 32 tokens, and after each of those, fed one by one."""
     with open_backend(path, {"context": 512, **settings}) as backend:
         rows = [backend.prefill(tokens[:-DECODE_STEPS])]
-        return np.stack(rows + [backend.step(token) for token in tokens[-DECODE_STEPS:]])
+        return np.stack(rows + [backend.step(token) for token in tokens[-DECODE_STEPS:][:steps]])
 
 
 def divergences(exact, other):
@@ -38,9 +41,9 @@ class Yardstick:
     limit: float
 
     def error(self, **settings):
-        error = float(
-            np.median(divergences(self.exact, trace(self.path, self.tokens, {"engine": "triton", **settings})))
-        )
+        steps = INTERPRETED_STEPS if interpreting() and not os.environ.get("REDKILN_TEST_ALL_LAYERS") else DECODE_STEPS
+        ours = trace(self.path, self.tokens, {"engine": "triton", **settings}, steps)
+        error = float(np.median(divergences(self.exact[: len(ours)], ours)))
         print(f"median KL {error:.2e}, limit {self.limit:.2e}")
         return error
 

@@ -68,7 +68,7 @@ class AttentionBlock:
         preset, arena, place = chunk.preset, chunk.arena, (self.layer, self._heads, chunk.start)
         qkv = chunk.multiply(self._qkv, normed)
         queries, attended = (arena.take(chunk.count, self.width) for _ in range(2))
-        scratch = arena.take(chunk.count, self._heads.QUERIES.value, kind=torch.float32)
+        scratch = arena.take(chunk.count, self._heads.QUERIES.value, 2, kind=torch.float32)
         span = max(int(chunk.launch_flops / (4 * self.width * chunk.count)) - chunk.count, 1)
         attention = vendor_attention if preset.prefill_attention == "vendor" else prefill_attention
         chunk.run(rope_cache, queries, qkv, *place, preset.rope)
