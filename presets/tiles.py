@@ -11,7 +11,7 @@ _MOST_LOADS = 32
 _WARPS, _STAGES = _POWERS[:6], (1, 2, 3, 4)
 # Bounded, because a shared file may hold a tile, and a huge one keeps the compiler busy for hours.
 _SIZES: dict[object, dict[str, tuple[int, ...] | range]] = {
-    MatvecTile: {"rows": _POWERS[:7], "groups": _POWERS[2:], "warps": _WARPS, "unroll": _POWERS[:4]},
+    MatvecTile: {"rows": _POWERS[:7], "groups": _POWERS[2:], "warps": _WARPS, "unroll": range(1, 9)},
     SplitTile: {"programs": range(2, 1025), "keys": _POWERS[4:8], "warps": _WARPS[:4], "stages": _STAGES},
     AttentionTile: {"queries": _POWERS[4:], "keys": _POWERS[4:8], "warps": _WARPS[:4], "stages": _STAGES},
     ScanTile: {"values": _POWERS[4:8], "warps": _WARPS[:5], "stages": _STAGES},
@@ -37,8 +37,8 @@ def parse_tile(name: str, text: str) -> dict[str, int]:
         if sizes[key] not in choices:
             listed = f"{choices[0]} to {choices[-1]}" if isinstance(choices, range) else ", ".join(map(str, choices))
             raise ValueError(f"Its {key} may be {listed}.")
-    if "groups" in sizes and sizes["groups"] > 32 * sizes["warps"]:
-        raise ValueError("It needs a thread, 32 to a warp, for each of its groups.")
+    if "groups" in sizes and sizes["groups"] > 64 * sizes["warps"]:
+        raise ValueError("It needs a thread for each of its groups: add warps.")
     if "groups" in sizes and sizes["rows"] * sizes["groups"] * sizes["unroll"] > _MOST_LOADS * 32 * sizes["warps"]:
         raise ValueError(f"It gives a thread over {_MOST_LOADS} groups at once: add warps.")
     return sizes

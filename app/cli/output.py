@@ -33,8 +33,10 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     click.echo("\n".join(aligned(rows)))
 
 
-def require_writable(path: Path | None) -> None:
+def require_writable(path: Path | None, *sources: Path) -> None:
     """Asked before a long job, not after it."""
+    if path and path.exists() and any(map(path.samefile, sources)):
+        raise RedkilnError(f"{path} is the record itself.", "Save under another name.")
     if path and (path.is_dir() or not os.access(path.absolute().parent, os.W_OK)):
         raise RedkilnError(f"Cannot save as {path}.", "Name a file in a folder that exists and may be written to.")
 

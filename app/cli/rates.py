@@ -6,7 +6,6 @@ from pathlib import Path
 import click
 
 from redkiln.app.cli.options import MINUTES, json_option, settings_option
-from redkiln.engine.errors import RedkilnError
 
 _FILE = click.Path(path_type=Path)
 _out_option = click.option("--out", "-o", type=_FILE, metavar="F", help="Also save to this file.")
@@ -33,18 +32,18 @@ def bench(
     from redkiln.app.cli.output import obtained, require_writable
     from redkiln.app.cli.sweep_view import follow_sweep
     from redkiln.app.config import parse_assignments
-    from redkiln.app.rates.borrowing import chosen_settings, read_checked
-    from redkiln.app.rates.export import exported, save
+    from redkiln.app.rates.borrowing import read_checked, same_setup
+    from redkiln.app.rates.export import exported, format_of, save
     from redkiln.app.rates.sweep import Sweep, SweepRequest
     from redkiln.app.rates.tiers import parse_tiers
 
     require_writable(out)
     extends = (extend, read_checked(extend)) if extend else None
-    overrides = (chosen_settings(extends[1]) if extends else {}) | parse_assignments(assignments)
+    overrides = (same_setup(extends[1]) if extends else {}) | parse_assignments(assignments)
     request = SweepRequest(None if tiers is None else parse_tiers(tiers), budget, extends)
     record = follow_sweep(Sweep(obtained(model), overrides, request)).record
     if out:
-        save(exported([record], "json"), out)
+        save(exported([record], format_of(out, "json")), out)
     click.echo(exported([record], "json" if as_json else "markdown"), nl=False)
 
 
@@ -90,12 +89,10 @@ def export(records: tuple[Path, ...], format_name: str | None, copy: bool, out: 
     from redkiln.app.rates.export import copy_to_clipboard, exported, format_of, save
     from redkiln.app.rates.record import read_rates
 
-    require_writable(out)
-    format_name = "json" if as_json else format_name or (format_of(out) if out else "markdown")
+    require_writable(out, *records)
+    format_name = "json" if as_json else format_name or (format_of(out, "markdown") if out else "markdown")
     text = exported([read_rates(path) for path in records], "markdown" if format_name == "md" else format_name)
     if out:
-        if out.exists() and any(map(out.samefile, records)):
-            raise RedkilnError(f"{out} is the record itself.", "Save under another name.")
         save(text, out)
         print_aside(f"Saved as {out}")
     if not (out and format_name == "svg"):
@@ -140,14 +137,14 @@ def reproduce(
     from redkiln.app.config import parse_assignments
     from redkiln.app.rates.borrowing import read_checked
     from redkiln.app.rates.compare import compare, describe_comparison, describe_differences, differences
-    from redkiln.app.rates.export import exported, save
+    from redkiln.app.rates.export import exported, format_of, save
     from redkiln.app.rates.reproduce import model_for, plan_reproduction
     from redkiln.app.rates.sweep import Sweep
 
     def may_download(source: str) -> bool:
         return yes or (sys.stdin.isatty() and click.confirm(f"Get {source}?", default=True, err=True))
 
-    require_writable(out)
+    require_writable(out, path)
     theirs, titles = read_checked(path), ("RECORD", "HERE")
     local = obtained(model or model_for(theirs, may_download))
     plan = plan_reproduction(theirs, local, parse_assignments(assignments))
@@ -158,7 +155,7 @@ def reproduce(
         lambda planned: print_aside(describe_differences(differences(theirs, planned.setup), titles)),
     ).record
     if out:
-        save(exported([ours], "json"), out)
+        save(exported([ours], format_of(out, "json")), out)
     if as_json:
         print_json(asdict(compare(theirs, ours)) | {"record": ours})
     else:

@@ -43,13 +43,13 @@ class TuneOptions:
 
 
 def run_tune(spec: str, overrides: Overrides, options: TuneOptions) -> None:
-    request = _request(options)
+    request = Request([]) if options.action in ("undo", "export") else _request(options)
     tuning = Tuning(obtained(spec), overrides)
     if options.action == "undo":
         undone = tuning.undo()
         _report(options, {"undone": undone.settings}, f"Undid the tune of {undone.created}.")
     elif options.action == "export":
-        command = server_command(tuning.latest_profile(), tuning.model.path)
+        command = server_command(tuning.profile_in_use(), tuning.model.path)
         _report(options, {"command": command}, command)
     elif options.action == "list":
         _list(showing_progress(tuning.offers(request)), request, options)
@@ -77,13 +77,8 @@ def _request(options: TuneOptions) -> Request:
         return not options.guided or click.confirm("Try it?", default=True, err=True)
 
     def accept(trial: Trial) -> bool:
-        if (
-            trial.knob in options.accepted
-            or trial.knob not in options.knob_ids
-            or options.yes
-            or not sys.stdin.isatty()
-        ):
-            return trial.knob in options.accepted
+        if trial.knob not in options.knob_ids or options.yes or not sys.stdin.isatty():
+            return False
         return click.confirm(printable(f"\n{trial.label} is faster, but: {trial.reason}\nKeep it anyway?"), err=True)
 
     return Request(
@@ -92,6 +87,7 @@ def _request(options: TuneOptions) -> Request:
         goal=options.goal,
         budget_s=None if options.thorough else options.budget,
         depth=options.depth,
+        accepted=options.accepted,
         consult=consult,
         accept=accept,
     )
@@ -139,8 +135,7 @@ def _conclude(tuning: Tuning, outcome: Outcome, options: TuneOptions) -> None:
 
     say(f"\n{wording.describe_outcome(outcome)}")
     trials, change = outcome.trials, outcome.result.change if outcome.result else {}
-    # A recheck that confirms nothing still has a result: a profile without those knobs.
-    is_offered = bool(change) or (options.action == "recheck" and not outcome.left_over)
+    is_offered = tuning.has_offer
     if replaced := tuning.config_to_replace(change):
         say(f"For this model, it replaces your config file's {describe_change(replaced)}.")
     is_adopted = is_offered and (
@@ -150,7 +145,7 @@ def _conclude(tuning: Tuning, outcome: Outcome, options: TuneOptions) -> None:
         trials = tuning.adopt()
         say("Adopted. `redkiln tune MODEL --undo` takes it back.")
     elif is_offered:
-        say("Not adopted. The same command with --yes adopts it without measuring again.")
+        say("Not adopted." + " The same command with --yes adopts it at once." * bool(change and not outcome.left_over))
     if options.as_json:
         result = asdict(outcome) | {"trials": [asdict(trial) for trial in trials]}
         print_json(result | {"adopted": change if is_adopted else {}})

@@ -1,5 +1,6 @@
 """Whether a timed run can be believed: what else went on around it, and whether its rate is possible."""
 
+import ctypes
 import sys
 import time
 from contextlib import suppress
@@ -32,6 +33,14 @@ class Moment:
     others_cpu_s: float
 
 
+def _awake_s() -> float:
+    if sys.platform == "win32":  # there the monotonic clock runs on through a sleep
+        ticks = ctypes.c_ulonglong()
+        ctypes.windll.kernel32.QueryUnbiasedInterruptTime(ctypes.byref(ticks))
+        return ticks.value / 1e7
+    return time.monotonic()
+
+
 class Vigil:
     """Each check returns a sentence on what is wrong, or None."""
 
@@ -54,7 +63,7 @@ class Vigil:
         for pid in (None, worker_pid) if worker_pid else (None,):
             with suppress(psutil.Error):
                 busy -= sum(psutil.Process(pid).cpu_times()[:2])
-        return Moment(time.time(), time.monotonic(), busy)
+        return Moment(time.time(), _awake_s(), busy)
 
     def since(self, start: Moment, worker_pid: int | None, loaded: Loaded, decode_tps: float) -> str | None:
         end = self.now(worker_pid)

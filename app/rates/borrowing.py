@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from redkiln.app.rates.record import Record, read_rates
+from redkiln.app.rates.tiers import GENERATED_TOKENS, tier_tokens
 from redkiln.app.tuner.allow_list import check_shared
 from redkiln.app.tuner.catalogue import knob_for
 from redkiln.engine.errors import RedkilnError
@@ -33,6 +34,20 @@ def chosen_settings(record: Record) -> Overrides:
     """The engine, and what was not left to the card's defaults."""
     keys = ("engine", *record.chosen)
     return {key: record.settings[key] for key in keys if key in record.settings and key != "runtime"}
+
+
+def same_setup(record: Record) -> Overrides:
+    """Those settings, on the same kind of device and runtime."""
+    where = {"gpu": "none"} if record.hardware.cpu_only else {"runtime": record.settings.get("runtime", "auto")}
+    return chosen_settings(record) | where
+
+
+def context_of(record: Record) -> Overrides:
+    """The context, where it was so short that the last tier was trimmed."""
+    last = record.clean_cells(record.measured_tiers[-1])[0] if record.measured_tiers else None
+    if last and last.prompt_tokens and last.prompt_tokens < tier_tokens(last.tier):
+        return {"context": max(last.prompt_tokens + GENERATED_TOKENS, tier_tokens(last.tier))}
+    return {}
 
 
 def knobs_of_record(path: Path, catalogue: list[Knob]) -> list[Knob]:

@@ -3,7 +3,7 @@
 import shlex
 
 from redkiln.app.display import ENGINE_TITLES, NOT_RECORDED, printable
-from redkiln.app.rates.borrowing import chosen_settings, source_of
+from redkiln.app.rates.borrowing import chosen_settings, context_of, same_setup, source_of
 from redkiln.app.rates.record import AdoptedKnob, Record
 from redkiln.app.rates.tiers import CLEAN_CELLS, GENERATED_TOKENS, tier_tokens
 from redkiln.app.tuner.allow_list import check_shared
@@ -88,16 +88,12 @@ def caption(record: Record) -> dict[str, str]:
 
 def reproduce_command(record: Record) -> str | None:
     """None where the settings fail the allow-list: people paste this into a shell."""
-    chosen = chosen_settings(record)
+    chosen = same_setup(record) | context_of(record) | {"profile": False}
     try:
-        check_shared(chosen)
+        check_shared(chosen_settings(record) | {"runtime": chosen.get("runtime", "auto")})
+        settings = parse_settings(chosen)
     except RedkilnError:
         return None
-    if record.hardware.cpu_only:
-        chosen["gpu"] = "none"
-    elif record.software.runtime in ("vulkan", "hip", "rocm"):
-        chosen["runtime"] = record.software.runtime
-    settings = parse_settings(chosen)
     words = ["redkiln", "bench", source_of(record) or "MODEL.gguf", "--tiers", ",".join(record.measured_tiers) or "1K"]
     return shlex.join(
         words + [word for key in chosen for word in ("--set", f"{key}={spelled(value_of(settings, key))}")]

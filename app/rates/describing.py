@@ -83,11 +83,7 @@ def describe_setup(runner: ModelRunner, model: Model) -> Record:
     asked = {key for key, value in runner.overrides().items() if value != "auto"}
     asked |= {key for key in settings if key.startswith("env.")}  # those that the shell passed on, too
     tuned = runner.tuned
-    in_force = [
-        trial
-        for trial in (tuned.profile.knobs if tuned else ())
-        if tuned and trial.change.keys().isdisjoint(tuned.overridden)
-    ]
+    in_force = tuned.knobs_in_force if tuned else []
     together = tuned.profile.result if tuned and not tuned.overridden else None
     return Record(
         created=date.today().isoformat(),
@@ -112,7 +108,7 @@ def describe_setup(runner: ModelRunner, model: Model) -> Record:
         settings=settings | ({} if on_gpu else {"runtime": "cpu"}),
         chosen=tuple(key for key in settings if key in asked and key not in ("engine", "runtime")),
         adopted=tuple(_graded(trial.knob, trial.change, trial.grade) for trial in in_force),
-        grade=_graded("together", together.change, together.grade) if together and len(together.winners) > 1 else None,
+        grade=_graded("together", {}, together.grade) if together and len(in_force) > 1 else None,
         cells=(),
     )
 

@@ -31,8 +31,8 @@ def exported(records: Sequence[Record], format_name: str) -> str:
     )
 
 
-def format_of(path: Path) -> str:
-    return next((name for name, suffix in SUFFIXES.items() if path.suffix.lower() == suffix), "markdown")
+def format_of(path: Path, otherwise: str) -> str:
+    return next((name for name, suffix in SUFFIXES.items() if path.suffix.lower() == suffix), otherwise)
 
 
 def to_csv(records: Sequence[Record]) -> str:

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from redkiln.app.config import layered_overrides
 from redkiln.app.library.store import LocalModel, find_model, spellings
-from redkiln.app.rates.borrowing import chosen_settings, source_of
+from redkiln.app.rates.borrowing import chosen_settings, context_of, source_of
 from redkiln.app.rates.record import Record
 from redkiln.app.rates.sweep import SweepRequest
-from redkiln.app.rates.tiers import GENERATED_TOKENS, tier_tokens
 from redkiln.app.tuner.allow_list import is_shared
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.placement import place
@@ -41,9 +40,7 @@ def plan_reproduction(record: Record, model: LocalModel, command_line: Overrides
     overrides: Overrides = {key: "auto" for key in config if is_shared(key) or key == "context"}
     overrides |= {f"env.{name}": UNSET for name in allowed_variables()}
     overrides |= {"profile": False} | chosen_settings(record) | ({"gpu": "none"} if record.hardware.cpu_only else {})
-    last = record.clean_cells(record.measured_tiers[-1])[0]
-    if last.prompt_tokens and last.prompt_tokens < tier_tokens(last.tier):  # it was trimmed to its context
-        overrides["context"] = max(last.prompt_tokens + GENERATED_TOKENS, tier_tokens(last.tier))
+    overrides |= context_of(record)
 
     notes, software = [], record.software
     gpu = place(parse_settings(config, {"gpu": overrides.get("gpu", config.get("gpu", "auto"))}, command_line)).gpu

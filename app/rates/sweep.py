@@ -50,6 +50,7 @@ class Swept(Event, frozen=True):
     path: str | None
     """None until there is a cell."""
     news: str = ""
+    is_failure: bool = False
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ class Sweep:
                     self._leave_out(
                         [tier], "the engine failed" if isinstance(failure, EngineFailure) else "does not fit"
                     )
-                yield self._saved(f"{tier}: {failure.cause}")
+                yield msgspec.structs.replace(self._saved(f"{tier}: {failure.cause}"), is_failure=True)
 
     def _run_tier(self, tier: str) -> Generator[Event, None, None]:
         assert self._arm and self._arm.runner.loaded

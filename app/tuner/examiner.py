@@ -99,8 +99,8 @@ class Examiner:
         trial = yield from self._timed(trial, duel, decide)
         return replace(trial, stage="grade") if trial.verdict == "waiting" else trial
 
-    def _grade(self, trial: Trial, _knob: Knob | None = None) -> Step:
-        grade = yield from self._lab.grade(trial.change, self._base)
+    def _grade(self, trial: Trial, knob: Knob | None = None) -> Step:
+        grade = yield from self._lab.grade(trial.change, self._base if knob else None)
         if grade.verdict in ("identical", "equivalent"):
             unseen = " Nothing confirms that it engaged." if trial.engaged == "unconfirmed" else ""
             return replace(trial, verdict="won", grade=grade, reason=f"{trial.reason} {grade.reason}{unseen}")
@@ -108,8 +108,8 @@ class Examiner:
         return replace(trial, verdict="failed" if grade.kl_mean is None else verdict, grade=grade, reason=grade.reason)
 
     def combine(self, together: Trial) -> Step:
-        """Measure and grade several winners as one trial."""
-        timed = yield from self._confirm(together)
+        """Measure winners as one trial, unless it has its speeds, and grade them with those of earlier tunes."""
+        timed = replace(together, verdict="waiting") if together.speeds else (yield from self._confirm(together))
         if timed.verdict != "waiting" and not together.fits_more_context:
             return timed
         return (yield from self._grade(timed))

@@ -10,6 +10,7 @@ from redkiln.engine.settings import Settings
 from redkiln.engine.storage import read_record, write_record
 
 _FORMAT_VERSION = 1
+_MOST_OTHERS = 4
 
 
 class Journal(msgspec.Struct, kw_only=True):
@@ -26,6 +27,8 @@ class Journal(msgspec.Struct, kw_only=True):
     running: str | None = None
     fatal: list[str] = []
     """The trials that were running when a tune ended unexpectedly."""
+    others: list["Journal"] = []
+    """Unfinished tunes that asked something else."""
 
     @property
     def is_finished(self) -> bool:
@@ -37,17 +40,25 @@ class Journal(msgspec.Struct, kw_only=True):
 
 
 def open_journal(path: Path, software: str, question: str, start_over: bool) -> Journal:
-    earlier = read_record(path, Journal, _FORMAT_VERSION) if path.exists() else Journal()
-    if earlier.software != software:
+    latest = read_record(path, Journal, _FORMAT_VERSION) if path.exists() else Journal()
+    if latest.software != software:
         return Journal(software=software, question=question)
-    is_resumed = earlier.question == question and not earlier.is_finished and not start_over
-    journal = earlier if is_resumed else Journal(software=software, question=question, fatal=earlier.fatal)
-    if label := earlier.running:
-        journal.running, journal.fatal = None, [*journal.fatal, label]
-        if label in journal.trials:
-            journal.results = [result for result in journal.results if label not in result.winners]
-            journal.trials[label] = as_fatal(journal.trials[label])
-    return journal
+    if label := latest.running:
+        latest.running, latest.fatal = None, [*latest.fatal, label]
+        if label in latest.trials:
+            latest.results = [result for result in latest.results if label not in result.winners]
+            latest.trials[label] = as_fatal(latest.trials[label])
+    unfinished = {one.question: one for one in (*latest.others, replace(latest, others=[])) if not one.is_finished}
+    earlier = unfinished.pop(question, None)
+    journal = earlier if earlier and not start_over else Journal(software=software, question=question)
+    return replace(journal, fatal=latest.fatal, others=list(unfinished.values())[-_MOST_OTHERS:])
+
+
+def forget_trials(path: Path) -> None:
+    """All but the memory of those that ended a tune."""
+    if path.exists():
+        latest = read_record(path, Journal, _FORMAT_VERSION)
+        Journal(software=latest.software, running=latest.running, fatal=latest.fatal).save(path)
 
 
 def as_fatal(trial: Trial) -> Trial:

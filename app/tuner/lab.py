@@ -11,9 +11,10 @@ from redkiln.app.library.store import LocalModel
 from redkiln.app.monitor.disturbance import Vigil
 from redkiln.app.tuner.arm import Arm
 from redkiln.app.tuner.grade import Effort, Grader
-from redkiln.app.tuner.offers import Situation
+from redkiln.app.tuner.offers import ENGINE_KEYS, Situation
 from redkiln.app.tuner.profiles import Layered
 from redkiln.app.tuner.speed import Sample
+from redkiln.app.tuner.trial import Trial
 from redkiln.app.tuner.verdict import Grade
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Loaded, Progress
@@ -47,6 +48,8 @@ class Lab(Protocol):
     """A `change` lies on top of the settings that the tune started from."""
 
     load_s: float
+    adopted: list[Trial]
+    """The knobs of earlier tunes, which the start includes."""
 
     def clock(self) -> float: ...
 
@@ -61,7 +64,8 @@ class Lab(Protocol):
 
     def reference_kl(self) -> Generator[Progress, None, float | None]: ...
 
-    def grade(self, change: Overrides, over: Overrides) -> Generator[Progress, None, Grade]: ...
+    def grade(self, change: Overrides, over: Overrides | None) -> Generator[Progress, None, Grade]:
+        """With no `over`, it and the adopted knobs against no tuning at all: losses add up from tune to tune."""
 
 
 class WorkerLab:
@@ -72,6 +76,7 @@ class WorkerLab:
         self._grader: Grader | None = None
         self._change: Overrides = {}
         self.load_s = 0.0
+        self.adopted: list[Trial] = []
 
     def __enter__(self) -> Self:
         return self
@@ -88,7 +93,9 @@ class WorkerLab:
         self.load_s = self.clock() - started
         runner = self._arm.runner
         chosen = {"engine": loaded.engine, "runtime": loaded.settings.runtime, "profile": False}
-        self._grader = Grader(self._model, self._effort, self._start, runner.overrides() | chosen, self._stop)
+        self._grader = Grader(self._model, self._effort, self._start, command_line | chosen, self._stop)
+        knobs = runner.tuned.knobs_in_force if runner.tuned else []
+        self.adopted = [trial for trial in knobs if ENGINE_KEYS.isdisjoint(trial.change)]
         self._origin = runner.overrides() | chosen | {"context": loaded.settings.context}
         self._gpu = place(runner.settings()).gpu
         self._vigil = Vigil(self._header, self._gpu)
@@ -126,10 +133,11 @@ class WorkerLab:
     def card_in_use(self) -> str | None:
         return self._vigil.card_in_use(self._loaded)
 
-    def grade(self, change: Overrides, over: Overrides) -> Generator[Progress, None, Grade]:
+    def grade(self, change: Overrides, over: Overrides | None) -> Generator[Progress, None, Grade]:
         assert self._grader
         self._close_worker()
-        return self._grader.grade(change, over)
+        tuned = {key: value for trial in self.adopted for key, value in trial.change.items()}
+        return self._grader.grade(tuned | change) if over is None else self._grader.grade(change, tuned | over)
 
     def reference_kl(self) -> Generator[Progress, None, float | None]:
         assert self._grader

@@ -48,6 +48,13 @@ class Situation:
         }
 
 
+def acts_on(key: str, runtime: Runtime) -> bool:
+    group, _, member = key.partition(".")
+    if group == "env":
+        return runtime.build in allowed_variables()[member].builds
+    return group not in (("load_mode", "gpu_layers") if runtime.engine == "triton" else (*TRITON_ONLY, "tiles"))
+
+
 def out_of_scope(knob: Knob, situation: Situation) -> str | None:
     """Why the knob does not apply here, if it does not."""
     facts = situation.facts()
@@ -70,7 +77,8 @@ def offered_changes(knob: Knob, situation: Situation) -> list[Overrides]:
     for change in changes:
         if all(value_of(settings, key) == value for key, value in change.items()):
             change = {key: UNSET for key in change if key.startswith("env.")}
-        if change and change not in offered and (change.get("prefill_chunk") or 0) <= (settings.context or 0) // 2:
+        is_too_long = isinstance(chunk := change.get("prefill_chunk"), int) and chunk > (settings.context or 0) // 2
+        if change and change not in offered and not is_too_long:
             offered.append(change)
     return offered
 

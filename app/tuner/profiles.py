@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from redkiln.app.library.store import LocalModel
-from redkiln.app.tuner.trial import Result, Trial
+from redkiln.app.tuner.trial import Goal, Result, Trial
 from redkiln.engine.cache import kernels_fingerprint
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.paths import profiles_dir
@@ -24,11 +24,13 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     engine: EngineName
     runtime: str
     chooses_engine: bool
-    """False where the user named the engine, which then was not compared with the others."""
+    """Whether its runtime was compared with the others."""
     software: dict[str, str]
     settings: Overrides
     replaces: Overrides = {}
     """Values of the config file that the user agreed to have replaced. Any other value there wins as usual."""
+    goal: Goal = "balanced"
+    depth: int | None = None
     knobs: tuple[Trial, ...] = ()
     """The trials behind `settings`, those of earlier tunes too."""
     refused: tuple[Trial, ...] = ()
@@ -92,6 +94,10 @@ class Layered:
     overrides: Overrides
     overridden: dict[str, str]
     """For each tuned key that has no effect, a sentence that says why."""
+
+    @property
+    def knobs_in_force(self) -> list[Trial]:
+        return [trial for trial in self.profile.knobs if trial.change.keys().isdisjoint(self.overridden)]
 
 
 def lay_under(profile: Profile, config: Overrides, command_line: Overrides) -> Layered:

@@ -27,17 +27,20 @@ class Request:
     depth: int | None = None
     own_keys: Collection[str] = ()
     """The settings that the user has changed."""
+    accepted: Collection[str] = ()
+    """Knobs to keep even if they are degraded."""
     consult: Callable[[Knob, list[Trial]], bool] = field(default=lambda *_: True)
     """Asked before each knob."""
     accept: Callable[[Trial], bool] = field(default=lambda _: False)
-    """Asked about a trial that is faster and degraded."""
+    """Asked about any other trial that is faster and degraded."""
 
 
 def plan_trials(request: Request, situation: Situation) -> list[Trial]:
     """The most promising first."""
     trials = []
     for knob in sorted(request.knobs, key=lambda knob: -_promise(knob, request)):
-        refusal = out_of_scope(knob, situation)
+        is_pinned = _keys(knob) & ENGINE_KEYS and not ENGINE_KEYS.isdisjoint(request.own_keys)
+        refusal = "Your settings name the engine or the runtime." if is_pinned else out_of_scope(knob, situation)
         changes = [] if refusal else offered_changes(knob, situation)
         if request.named or _serves(knob, request):
             trials += [Trial(knob=knob.id, value=_value_text(knob, change), change=change) for change in changes]
@@ -52,8 +55,6 @@ def _keys(knob: Knob) -> set[str]:
 
 
 def _serves(knob: Knob, request: Request) -> bool:
-    if _keys(knob) & ENGINE_KEYS and not ENGINE_KEYS.isdisjoint(request.own_keys):
-        return False
     return (request.goal, knob.moves) not in (("decode", "prefill"), ("prefill", "decode"), ("prefill", "long"))
 
 

@@ -56,8 +56,8 @@ class Search:
         journal = self._journal
         journal.running = None
         journal.save(self._path)
-        # Until they are combined, only the first winner is known to hold against the start.
-        result = journal.combined or next(iter(journal.results), None)
+        # Until they are combined, only the very first winner is known to hold.
+        result = journal.combined or (None if self._lab.adopted else next(iter(journal.results), None))
         yield Outcome(tuple(journal.trials.values()), result, self._elapsed_s, self._estimate_s, cancelled)
 
     @property
@@ -79,7 +79,8 @@ class Search:
         resumed = bool(journal.trials) and not self._steps_taken
         yield Progress("Sizing the trials")
         self._costs = yield from calibrate(self._lab, self._base, request.goal, request.depth)
-        situation, earlier = self._lab.situation(), journal.trials
+        situation = self._lab.situation()
+        earlier = {label: _reopened(trial, request) for label, trial in journal.trials.items()}
         settled = {trial.knob for trial in earlier.values() if trial.verdict in ("won", "adopted")}
         journal.trials = {label: trial for label, trial in earlier.items() if trial.verdict not in UNDECIDED}
         self._engines_run.append({"engine": situation.runtime.engine, "runtime": situation.runtime.id})
@@ -148,7 +149,10 @@ class Search:
         journal.running = None
         if examiner.effective:
             journal.effective[trial.label] = examiner.effective
-        if after.verdict == "degraded" and self._off_the_clock(lambda: self._request.accept(after)):
+        request = self._request
+        if after.verdict == "degraded" and (
+            after.knob in request.accepted or self._off_the_clock(lambda: request.accept(after))
+        ):
             after = replace(after, verdict="won", reason=f"{trial.reason} You accepted the harm. {after.reason}")
         if after.verdict == "won":
             assert after.speeds and after.grade
@@ -161,7 +165,7 @@ class Search:
     def _combine(self) -> Generator[Event, None, None]:
         """Gains do not add, and losses do. The latest winner is dropped until the rest hold together."""
         journal = self._journal
-        while len(journal.results) > 1 and not journal.combined:
+        while journal.results and len(journal.results) + len(self._lab.adopted) > 1 and not journal.combined:
             winners = [journal.trials[result.winners[0]] for result in journal.results]
             together = Trial(
                 knob="together",
@@ -170,6 +174,7 @@ class Search:
                 verdict="running",
                 reason="Measuring all winners against the start…",
                 rate=winners[0].rate,
+                speeds=winners[0].speeds if len(winners) == 1 else None,
                 fits_more_context=any(winner.fits_more_context for winner in winners),
             )
             journal.running = winners[-1].label
@@ -179,13 +184,15 @@ class Search:
             steps = examiner.guarded(examiner.combine(together), together)
             together = yield from _progress_only(steps)
             journal.running = None
-            if together.verdict == "won" or _within_accepted_harm(together, winners):
-                assert together.speeds and together.grade and examiner.effective
+            if together.verdict == "won" or _within_accepted_harm(together, [*self._lab.adopted, *winners]):
+                assert together.speeds and together.grade
                 labels = tuple(winner.label for winner in winners)
-                journal.combined = Result(labels, together.change, together.speeds, together.grade, examiner.effective)
+                journal.combined = Result(
+                    labels, together.change, together.speeds, together.grade, journal.results[-1].effective
+                )
             else:
                 journal.results.pop()
-                reason = f"Together with the other winners, against the start: {together.reason}"
+                reason = f"Together with the other winners: {together.reason}"
                 yield from self._record(replace(winners[-1], verdict=together.verdict, reason=reason))
 
     def _check_budget(self, trial: Trial | None) -> None:
@@ -225,12 +232,19 @@ class Search:
         yield trial
 
 
+def _reopened(trial: Trial, request: Request) -> Trial:
+    """If this request would decide it differently."""
+    may_add_pairs = (trial.verdict, trial.stage) == ("inconclusive", "confirm") and request.budget_s is None
+    is_accepted = trial.verdict == "degraded" and trial.knob in request.accepted
+    return replace(trial, verdict="waiting", reason="") if may_add_pairs or is_accepted else trial
+
+
 def _gain(trial: Trial) -> float:
     return trial.speeds.of(trial.rate).gain if trial.speeds else 0.0
 
 
 def _within_accepted_harm(together: Trial, winners: list[Trial]) -> bool:
-    accepted = [one.grade.kl_mean or 0 for one in winners if one.grade and one.grade.verdict == "degraded"]
+    accepted = [one.grade.kl_mean or 0 for one in winners if one.grade and one.harm_was_accepted]
     grade = together.grade if together.verdict == "degraded" else None
     return bool(accepted and grade and (grade.kl_mean or 0) <= sum(accepted) + (grade.limit or 0))
 

@@ -58,12 +58,16 @@ class Trial(Event, frozen=True, kw_only=True):
     fits_more_context: bool = False
 
     @property
+    def harm_was_accepted(self) -> bool:
+        return self.verdict in ("won", "adopted") and self.grade is not None and self.grade.verdict == "degraded"
+
+    @property
     def label(self) -> str:
         return f"{self.knob}={self.value}"
 
 
 class Result(msgspec.Struct, frozen=True):
-    """Winners together, against the settings that the tune started from."""
+    """Winners together: their speed against the tune's start, and their accuracy against no tuning at all."""
 
     winners: tuple[str, ...]
     change: Overrides

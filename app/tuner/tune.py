@@ -14,9 +14,9 @@ from redkiln.app.config import layered_overrides
 from redkiln.app.library.store import LocalModel, spellings
 from redkiln.app.tuner.catalogue import knob_for
 from redkiln.app.tuner.grade import Effort
-from redkiln.app.tuner.journal import Journal, open_journal
+from redkiln.app.tuner.journal import Journal, forget_trials, open_journal
 from redkiln.app.tuner.lab import WorkerLab
-from redkiln.app.tuner.offers import ENGINE_KEYS
+from redkiln.app.tuner.offers import ENGINE_KEYS, acts_on
 from redkiln.app.tuner.profiles import Profile, ProfileStore, software_of
 from redkiln.app.tuner.schedule import Request, plan_trials
 from redkiln.app.tuner.search import Search
@@ -29,16 +29,18 @@ from redkiln.engine.placement import place
 from redkiln.engine.runtimes.installed import Runtime, installed_runtimes
 from redkiln.engine.runtimes.race import WorkerStarter
 from redkiln.engine.runtimes.routes import start_worker
-from redkiln.engine.settings import Overrides, parse_settings
+from redkiln.engine.settings import Overrides, Sampling, parse_settings
 
 _LAB_PATIENCE_S = 180.0
 
 
 @dataclass(frozen=True)
 class _Run:
+    request: Request
     journal: Journal
     runtime: Runtime
     started_from: Profile | None
+    rechecked: Profile | None
     outcome: Outcome
 
 
@@ -61,15 +63,22 @@ class Tuning:
 
     def run(self, request: Request, stop: threading.Event | None = None, start_over: bool = False) -> Iterator[Event]:
         """Yield what `Search.run` does. Nothing is adopted yet."""
-        return self._run(request, self._command_line, stop, start_over)
+        return self._run(request, self._command_line, stop, start_over, None)
 
     def recheck(self, request: Request, stop: threading.Event | None = None) -> Iterator[Event]:
-        """Try only the latest profile's own knobs, from the settings under it."""
-        profile = self.latest_profile()
+        """Try only the profile's own knobs, from the settings under it, and for the goal that it was made for."""
+        profile = self.profile_in_use()
         own = [trial for trial in profile.knobs if ENGINE_KEYS.isdisjoint(trial.change)]
-        knobs = [knob_for(trial.knob, trial.change, request.knobs) for trial in own]
+        again = replace(
+            request,
+            knobs=[knob_for(trial.knob, trial.change, request.knobs) for trial in own],
+            named=True,
+            goal=profile.goal if request.goal == "balanced" else request.goal,
+            depth=profile.depth if request.depth is None else request.depth,
+            accepted=(*request.accepted, *(trial.knob for trial in own if trial.harm_was_accepted)),
+        )
         untuned = {"engine": profile.engine, "runtime": profile.runtime, **self._command_line, "profile": False}
-        return self._run(replace(request, knobs=knobs, named=True), untuned, stop, start_over=False)
+        return self._run(again, untuned, stop, False, profile)
 
     def offers(self, request: Request) -> Iterator[Event]:
         """Yield progress, then each `Trial` that a tune would take."""
@@ -77,14 +86,26 @@ class Tuning:
             yield from lab.open(self._command_line)
             yield from plan_trials(self._with_own_keys(request), lab.situation())
 
-    def latest_profile(self) -> Profile:
-        if not (history := self.profiles.history()):
+    def profile_in_use(self) -> Profile:
+        """That of the engine and runtime which the settings name, or else of those which a tune chose."""
+        engine, runtime = self._settings.engine, self._settings.runtime
+        history = [
+            one for one in self.profiles.history() if engine in (None, one.engine) and runtime in (None, one.runtime)
+        ]
+        if not history:
             raise RedkilnError(f"{self.model.name} has no tuned profile here.", "Make one with `redkiln tune MODEL`.")
-        return history[-1]
+        chosen = [one for one in history if one.chooses_engine] or history
+        return [one for one in history if (one.engine, one.runtime) == (chosen[-1].engine, chosen[-1].runtime)][-1]
 
     def is_stale(self, profile: Profile) -> bool:
         runtime = next(filter(profile.runs_on, installed_runtimes()), None)
         return runtime is None or bool(profile.updated_since(self._gpu, runtime))
+
+    @property
+    def has_offer(self) -> bool:
+        """A recheck's result is the whole new profile, so it may be empty, and must be complete."""
+        run = self._latest
+        return bool(run and (not run.outcome.left_over if run.rechecked else run.outcome.result))
 
     def config_to_replace(self, change: Overrides) -> Overrides:
         """What the config file says about keys that won."""
@@ -93,60 +114,86 @@ class Tuning:
     def adopt(self) -> tuple[Trial, ...]:
         """Make the latest run's result the profile. Return its trials, with the winners marked."""
         run = self._latest
-        assert run, "run() comes first"
-        result, before = run.outcome.result, run.started_from
-        change = result.change if result else {}
-        engine, runtime_id = (change.get(key) for key in ("engine", "runtime"))
-        runtime = next(
-            (one for one in installed_runtimes() if (one.engine, one.id) == (engine, runtime_id)), run.runtime
-        )
-        for label in result.winners if result else ():
-            run.journal.trials[label] = msgspec.structs.replace(run.journal.trials[label], verdict="adopted")
-        trials = tuple(run.journal.trials.values())
-        winners = [run.journal.trials[label] for label in (result.winners if result else ())]
-        kept = [trial for trial in (before.knobs if before else ()) if change.keys().isdisjoint(trial.change)]
-        self.profiles.adopt(
-            Profile(
-                created=date.today().isoformat(),
-                engine=runtime.engine,
-                runtime=runtime.id,
-                chooses_engine=self._settings.engine is None and self._settings.runtime is None,
-                software=software_of(self._gpu, runtime),
-                settings=(before.settings if before else {})
-                | {k: v for k, v in change.items() if k not in ENGINE_KEYS},
-                replaces=(before.replaces if before else {}) | self.config_to_replace(change),
-                knobs=(*kept, *winners),
-                refused=tuple(trial for trial in trials if trial.verdict not in (*UNDECIDED, "won", "adopted")),
-                result=result,
-            )
-        )
-        run.journal.results, run.journal.combined = run.journal.results[len(winners) :], None
-        run.journal.save(self._journal_path)
-        return trials
+        assert run and self.has_offer, "run() comes first"
+        journal, labels = run.journal, run.outcome.result.winners if run.outcome.result else ()
+        marked = {label: msgspec.structs.replace(journal.trials[label], verdict="adopted") for label in labels}
+        self.profiles.adopt(self._profile_from(run, list(marked.values())))
+        journal.trials |= marked
+        journal.results, journal.combined, journal.others = journal.results[len(labels) :], None, []
+        journal.save(self._journal_path)
+        self._latest = None
+        return tuple(journal.trials.values())
 
     def undo(self) -> Profile:
-        profile = self.latest_profile()
-        self._journal_path.unlink(missing_ok=True)  # its trials stood on that profile
-        self.profiles.undo()
+        if (profile := self.profiles.undo()) is None:
+            raise RedkilnError(f"{self.model.name} has no tuned profile here, so there is nothing to undo.")
+        forget_trials(self._journal_path)  # they stood on that profile
+        self._latest = None
         return profile
+
+    def _profile_from(self, run: _Run, winners: list[Trial]) -> Profile:
+        result, before, rechecked = run.outcome.result, run.started_from, run.rechecked
+        change, trials = result.change if result else {}, run.outcome.trials
+        won = change.get("engine"), change.get("runtime")
+        runtime = next((one for one in installed_runtimes() if (one.engine, one.id) == won), run.runtime)
+        settings = (before.settings if before else {}) | change
+        settings = {key: value for key, value in settings.items() if key not in ENGINE_KEYS and acts_on(key, runtime)}
+        kept = [
+            trial
+            for trial in (before.knobs if before else ())
+            if trial.change.keys() <= settings.keys() - change.keys()
+        ]
+        earlier = before or rechecked
+        engine_trials = [
+            trial
+            for trial in (earlier.knobs if earlier and runtime == run.runtime else ())
+            if ENGINE_KEYS & trial.change.keys()
+        ]
+        compared_engines = any(ENGINE_KEYS & trial.change.keys() and trial.speeds for trial in trials)
+        return Profile(
+            created=date.today().isoformat(),
+            engine=runtime.engine,
+            runtime=runtime.id,
+            chooses_engine=compared_engines
+            or bool(earlier and earlier.chooses_engine and self._is_the_choice(earlier)),
+            software=software_of(self._gpu, runtime),
+            settings=settings,
+            replaces=(before.replaces if before else {}) | self.config_to_replace(change),
+            goal=before.goal if before and run.request.goal == "balanced" else run.request.goal,
+            depth=run.request.depth,
+            knobs=(*engine_trials, *kept, *winners),
+            refused=tuple(trial for trial in trials if trial.verdict not in (*UNDECIDED, "won", "adopted")),
+            result=result,
+        )
+
+    def _is_the_choice(self, profile: Profile) -> bool:
+        return [one for one in self.profiles.history() if one.chooses_engine][-1:] == [profile]
 
     def _with_own_keys(self, request: Request) -> Request:
         own = self._config | self._command_line
         return replace(request, own_keys=[key for key, value in own.items() if value != "auto"])
 
     def _run(
-        self, request: Request, command_line: Overrides, stop: threading.Event | None, start_over: bool
+        self,
+        request: Request,
+        command_line: Overrides,
+        stop: threading.Event | None,
+        start_over: bool,
+        rechecked: Profile | None,
     ) -> Iterator[Event]:
-        request = self._with_own_keys(request)
+        request, self._latest = self._with_own_keys(request), None
         with _only_tune(), WorkerLab(self.model, self._start, self._effort, stop) as lab:
             tuned = yield from lab.open(command_line)
             runtime = lab.situation().runtime
             software = _digest(self._gpu and self._gpu.driver, installed_runtimes(), kernels_fingerprint())
-            question = _digest(self._config, command_line, request.knobs, request.goal, request.depth)
+            setup = sorted(
+                item for item in (self._config | command_line).items() if item[0] not in Sampling.__struct_fields__
+            )
+            question = _digest(setup, request.knobs, request.goal, request.depth)
             journal = open_journal(self._journal_path, software, question, start_over)
             for event in Search(lab, request, journal, self._journal_path).run():
                 if isinstance(event, Outcome):
-                    self._latest = _Run(journal, runtime, tuned.profile if tuned else None, event)
+                    self._latest = _Run(request, journal, runtime, tuned.profile if tuned else None, rechecked, event)
                 yield event
 
 

@@ -63,6 +63,8 @@ def describe_outcome(outcome: Outcome) -> str:
             change = f"{with_spread(effect.off)} before, {with_spread(effect.on)} after"
             lines.append(f"{name.title()}: {change} ({effect.gain:+.1%})")
         lines.append(f"Accuracy: {describe_grade(result.grade)}")
+    elif any(trial.verdict == "won" for trial in outcome.trials):
+        lines.append("The winners have yet to be graded together with your adopted knobs.")
     else:
         lines.append("Nothing was shown to be both faster and as accurate.")
     left = f" {outcome.left_over} left for the next tune." if outcome.left_over else ""

@@ -44,7 +44,7 @@ def start_worker(
 
 def allowed_runtimes(settings: Settings) -> list[Runtime]:
     installed = installed_runtimes()
-    named = [runtime for runtime in installed if settings.runtime in (None, runtime.id)]
+    named = [runtime for runtime in installed if settings.runtime in (None, runtime.id, runtime.build)]
     if not named:
         names = ", ".join(dict.fromkeys(runtime.id for runtime in installed))
         raise RedkilnError(

@@ -3,12 +3,15 @@ import os
 
 import pytest
 
+from redkiln.app.tuner.allow_list import check_shared
 from redkiln.app.tuner.catalogue import load_catalogue, parse_knobs
 from redkiln.app.tuner.schedule import Request, plan_trials
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.runtimes.installed import Runtime
-from redkiln.engine.settings import parse_settings
+from redkiln.engine.settings import flattened, parse_settings
 from redkiln.engine.variables import variables_in, variables_in_effect, with_variables
+from redkiln.presets.preset import load_preset, preset_files
+from redkiln.presets.tiles import tile_texts
 from support.commands import assert_clear_error, redkiln
 from support.simulated_lab import HIP, SimulatedLab
 
@@ -100,6 +103,16 @@ def test_the_command_refuses_before_it_loads_anything(tmp_path):
     (tmp_path / "bad.toml").write_text(LEAST.replace("GGML_VK_ALLOW_GRAPHICS_QUEUE", "LD_PRELOAD"))
     assert_clear_error(redkiln("tune", "no-model", "--knobs-file", tmp_path / "bad.toml"), "line 3", "LD_PRELOAD")
     assert_clear_error(redkiln("tune", "no-model", "--knob", "thread"), "Did you mean 'threads'")
+
+
+@pytest.mark.parametrize("name", sorted(preset_files().keys() - {"interpreter"}))
+def test_every_presets_own_tiles_may_be_shared(name):
+    check_shared(flattened({"tiles": tile_texts(load_preset(name))}))
+
+
+def test_auto_is_a_value_to_try():
+    knobs = parse_knobs("", '[[knob]]\nid = "c"\nsettings = { prefill_chunk = ["auto", 1024, 99999] }')
+    assert [trial.value for trial in plan_trials(Request(knobs), SimulatedLab(None).situation())] == ["auto", "1024"]
 
 
 def test_later_layers_change_one_member_of_a_group():

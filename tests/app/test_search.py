@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from redkiln.app.tuner.journal import Journal
+from redkiln.app.tuner.journal import Journal, forget_trials, open_journal
 from redkiln.app.tuner.lab import Cell
 from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.presets.knob import Knob
@@ -62,6 +62,35 @@ def test_harm_that_only_adds_up_is_caught_against_the_start():
     outcome = simulate(lab, start_up_knob(0), start_up_knob(1))
     assert outcome.result.change == {QUEUE: "1"}
     assert outcome.trials[1].verdict == "degraded" and "Together" in outcome.trials[1].reason
+
+
+def test_harm_that_adds_up_from_tune_to_tune_is_caught():
+    def second_tune(each):
+        first = simulate(SimulatedLab(gaining(0.3)), start_up_knob(0))
+        lab = SimulatedLab(gaining(0.3), harm=lambda change: each * len(change), adopted=list(first.trials))
+        return simulate(lab, start_up_knob(1))
+
+    assert second_tune(0.004).result.grade.kl_mean == 0.008
+    assert second_tune(0.009).result is None and verdicts(second_tune(0.009)) == {"start-up-1": "degraded"}
+
+
+def test_accepting_a_knob_later_reopens_its_trial():
+    journal, lab = Journal(), SimulatedLab(gaining(0.3), harm=lambda change: 0.05 * len(change))
+    assert simulate(lab, live_knob(), journal=journal).result is None
+    assert simulate(lab, live_knob(), journal=journal, accepted=["live"]).trials[0].harm_was_accepted
+
+
+def test_an_unfinished_tune_outlasts_another_and_an_undo_keeps_what_killed_one(tmp_path):
+    path, journal = tmp_path / "tune.json", Journal(software="1", question="first")
+    simulate(SimulatedLab(gaining(0.3)), live_knob(), journal=journal)
+    journal.save(path)
+    other = open_journal(path, "1", "second", start_over=False)
+    other.running = "hangs=1"
+    other.save(path)
+    assert not other.trials and open_journal(path, "1", "first", start_over=False).results == journal.results
+    forget_trials(path)
+    after = open_journal(path, "1", "first", start_over=False)
+    assert not after.trials and after.fatal == ["hangs=1"]
 
 
 def test_winners_stack_and_are_measured_together():

@@ -21,6 +21,7 @@ from redkiln.app.tuner.schedule import Request
 from redkiln.app.tuner.server_command import server_command
 from redkiln.app.tuner.trial import Trial
 from redkiln.app.tuner.tune import Tuning
+from redkiln.engine.errors import Stopped
 from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.presets.knob import Knob
 from support.commands import assert_clear_error, redkiln, redkiln_json, returned, wait_until
@@ -128,7 +129,11 @@ def test_a_killed_tune_leaves_the_profile_and_no_worker_and_resumes_past_that_kn
     assert [trial.verdict for trial in outcome.trials] == ["skipped", "won"]
     assert "ended unexpectedly" in outcome.trials[0].reason and not list(home.glob("grade-*"))
     tuning.adopt()
-    assert tuning.latest_profile().settings == {"prefill_chunk": 64, "threads": 2}
+    assert tuning.profile_in_use().settings == {"prefill_chunk": 64, "threads": 2}
+
+
+def cancel(*_):
+    raise Stopped
 
 
 def loaded_with(model, **overrides):
@@ -144,6 +149,8 @@ def test_a_stale_profile_says_so_and_a_recheck_drops_what_no_longer_wins(tiny):
     assert stale.settings.kv_type == "q8_0" and "stale: the runtime changed" in stale.notes[0]
     assert loaded_with(tiny, profile="off").settings.kv_type == "f16"
     tuning = Tuning(tiny, {}, faulty_starter(), QUICK)
+    list(tuning.recheck(Request(load_catalogue(), consult=cancel)))
+    assert not tuning.has_offer
     *_, outcome = tuning.recheck(Request(load_catalogue()))
     assert [(trial.label, trial.verdict) for trial in outcome.trials] == [("kv-type=q8_0", "no gain")]
     tuning.adopt()

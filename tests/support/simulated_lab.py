@@ -47,6 +47,7 @@ class SimulatedLab:
     now: float = 0.0
     change: dict = field(default_factory=dict)
     loads: int = 0
+    adopted: list = field(default_factory=list)
 
     def __post_init__(self):
         self._rng, self._is_loaded = random.Random(self.seed), True
@@ -94,7 +95,8 @@ class SimulatedLab:
     def grade(self, change, over):
         is_first = not getattr(self, "graded", False)
         self.now, self.graded, self._is_loaded = self.now + (4 if is_first else 1) * (self.load_s + 15), True, False
-        kl = self.harm(over | change) - self.harm(over)
+        tuned = {key: value for trial in self.adopted for key, value in trial.change.items()}
+        kl = self.harm(tuned | (over or {}) | change) - (0 if over is None else self.harm(tuned | over))
         yield Progress("Grading")
         verdict = "degraded" if kl > 0.01 else "equivalent"
         return Grade(verdict=verdict, reason=f"KL {kl:.3f}.", kl_mean=kl, top1=0.9, limit=0.01)

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import ClassVar
 
@@ -15,7 +16,7 @@ from textual.widgets import Footer, OptionList, Static
 
 from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.display import aligned, duration, printable
-from redkiln.app.rates.borrowing import chosen_settings
+from redkiln.app.rates.borrowing import read_checked, same_setup
 from redkiln.app.rates.caption import device_title, engine_title, model_title, one_line
 from redkiln.app.rates.compare import compare, describe_comparison
 from redkiln.app.rates.export import copy_to_clipboard, exported, save_all
@@ -25,7 +26,7 @@ from redkiln.app.tui.background import in_batches
 from redkiln.app.tui.widgets.activity import Activity
 from redkiln.app.tui.widgets.rate_chart import RateChart
 from redkiln.engine.errors import RedkilnError, Stopped
-from redkiln.engine.events import Progress
+from redkiln.engine.events import Event, Progress
 
 _EMPTY = "There is no rates row yet. Press b to measure one: it says first how long it will take."
 
@@ -136,25 +137,32 @@ class RatesScreen(Screen[None]):
         runner.close()
         self.refresh_bindings()
         try:
-            overrides = (chosen_settings(request.extends[1]) if request.extends else {}) | runner.command_line
-            async for batch in in_batches(Sweep(runner.model, overrides, request, runner.start).run(self._stop)):
-                for event in batch:
-                    if isinstance(event, Progress):
-                        self._activity.show(event)
-                    elif isinstance(event, SweepPlan):
-                        plan = f"Measuring {', '.join(event.tiers)}: about {duration(event.estimate_s)}."
-                        self._tell(f"{plan} Esc keeps the cells that are done." if event.tiers else "No tier is left.")
-                    elif isinstance(event, Swept):
-                        self._list_records(Path(event.path) if event.path else None)
-            if isinstance(event, Swept) and self._news.content != "No tier is left.":
-                self._tell(
-                    "Done. c copies the row, and s saves it with its card." if event.path else "No cell was finished."
-                )
-        except (Stopped, RedkilnError) as error:
-            self._tell(str(error) or "Cancelled.", is_bad=isinstance(error, RedkilnError))
+            overrides = (same_setup(read_checked(request.extends[0])) if request.extends else {}) | runner.command_line
+            await self._follow(Sweep(runner.model, overrides, request, runner.start).run(self._stop))
+        except (OSError, Stopped, RedkilnError) as error:
+            self._tell(str(error) or "Cancelled.", is_bad=not isinstance(error, Stopped))
         self._stop = None
         self._activity.show(None)
         self.refresh_bindings()
+
+    async def _follow(self, events: Iterable[Event]) -> None:
+        failures, ending = [], "No cell was finished."
+        async for batch in in_batches(events):
+            for event in batch:
+                if isinstance(event, Progress):
+                    self._activity.show(event)
+                elif isinstance(event, SweepPlan) and event.tiers:
+                    plan = f"Measuring {', '.join(event.tiers)}: about {duration(event.estimate_s)}."
+                    self._tell(f"{plan} Esc keeps the cells that are done.")
+                elif isinstance(event, SweepPlan):
+                    ending = "No tier is left that fits the context."
+                elif isinstance(event, Swept) and event.news:
+                    failures += [event.news] * event.is_failure
+                    ending = ending if event.is_failure else "Done. c copies the row, and s saves it with its card."
+                    self._list_records(Path(event.path) if event.path else None)
+        assert isinstance(event, Swept)
+        self._list_records(Path(event.path) if event.path else None)
+        self._tell("\n".join([*failures, ending]), is_bad=bool(failures))
 
     def _list_records(self, chosen: Path | None = None) -> None:
         self._records, problems = saved_records()

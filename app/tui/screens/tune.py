@@ -64,7 +64,7 @@ class TuneScreen(Screen[None]):
         self._runner, self._tuning = runner, tuning
         self._goals = cycle(get_args(Goal))
         self._goal: Goal = next(self._goals)
-        self._guided = self._thorough = self._is_recheck = False
+        self._guided = self._thorough = False
         self._stop: threading.Event | None = None
         self._offer: Outcome | None = None
         self._profile: Profile | None = None
@@ -105,10 +105,10 @@ class TuneScreen(Screen[None]):
         self._show_options()
 
     def action_start(self) -> None:
-        self._begin(self._tuning.run, is_recheck=False)
+        self._begin(self._tuning.run)
 
     def action_recheck(self) -> None:
-        self._begin(self._tuning.recheck, is_recheck=True)
+        self._begin(self._tuning.recheck)
 
     def action_cancel(self) -> None:
         if self._stop:
@@ -143,7 +143,7 @@ class TuneScreen(Screen[None]):
             self.notify("A row is measured with the adopted settings. Press a first to include these.")
         self.app.push_screen(RatesScreen(self._runner, measure_now=not self._offer))
 
-    def _begin(self, job: Callable[[Request, threading.Event], Iterable[Event]], is_recheck: bool) -> None:
+    def _begin(self, job: Callable[[Request, threading.Event], Iterable[Event]]) -> None:
         try:
             budget_s = None if self._thorough else DEFAULT_BUDGET_S
             request = Request(
@@ -154,7 +154,7 @@ class TuneScreen(Screen[None]):
             self._write("summary", str(error), is_bad=True)
             return
         self._runner.close()
-        self._stop, self._offer, self._is_recheck = stop, None, is_recheck
+        self._stop, self._offer = stop, None
         self._write("summary", "")
         self.refresh_bindings()
         self._follow(events)
@@ -182,7 +182,7 @@ class TuneScreen(Screen[None]):
         elif isinstance(event, Trial):
             self._trials.show(event)
         elif isinstance(event, Outcome):
-            self._offer = event if event.result or (self._is_recheck and not event.left_over) else None
+            self._offer = event if self._tuning.has_offer else None
             replaced = self._tuning.config_to_replace(event.result.change if event.result else {})
             warning = f" Adopting replaces your config file's {describe_change(replaced)}." if replaced else ""
             self._write("summary", wording.describe_outcome(event) + warning)
