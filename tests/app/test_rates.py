@@ -16,10 +16,12 @@ from redkiln.app.library.obtain import find_local
 from redkiln.app.rates.borrowing import knobs_of_record
 from redkiln.app.rates.compare import compare
 from redkiln.app.rates.export import SUFFIXES, exported
+from redkiln.app.rates.markdown import rate_table
 from redkiln.app.rates.record import read_rates
 from redkiln.app.rates.sweep import Sweep, SweepPlan, SweepRequest, Swept
 from redkiln.app.rates.tiers import parse_tiers
 from redkiln.app.tuner.catalogue import load_catalogue
+from redkiln.app.tuner.speed import RATES
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.profiling import bound_by
 from support.commands import assert_clear_error, redkiln, redkiln_json
@@ -170,6 +172,13 @@ def test_a_shared_record_passes_the_allow_list(tmp_path, tiny):
     local = replace(XTX_RECORD, model=replace(XTX_RECORD.model, source=tiny.path))
     assert_clear_error(redkiln("rates", "reproduce", saved(local, tmp_path)), "--model")
     assert_clear_error(redkiln("rates", "reproduce", saved(XTX_RECORD, tmp_path)), "not in your library")
+
+
+def test_the_docs_show_what_their_records_give():
+    docs = Path(__file__).parents[2] / "docs"
+    records = [read_rates(path) for path in sorted((docs / "rates").glob("*.json"))]
+    assert all(rate_table(records, rate) in (docs / "performance.md").read_text("utf-8") for rate in RATES)
+    assert exported(records[1:2], "svg") == (docs / "rates" / "qwen3-8b-h100-triton.svg").read_text("utf-8")
 
 
 def test_tiers_are_named_as_in_the_tables():

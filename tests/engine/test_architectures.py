@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from redkiln.engine import open_backend
+from redkiln.engine.events import ignore_progress
 from redkiln.engine.files.header import read_header
 from redkiln.engine.files.shapes import SHAPES
 from redkiln.engine.native import spec
+from redkiln.engine.settings import parse_settings
 from support import faults
 from support.models import rewrite, write_tiny
 from support.parity import divergences, trace, yardstick
@@ -80,6 +82,19 @@ def test_a_quantised_cache_stays_close_and_takes_half(tmp_path):
         assert (
             backend.loaded.memory_plan.cache == 2 * (layer.key_cache.nbytes + layer.key_scales.nbytes) == 1024 * 2 * 136
         )
+
+
+@pytest.mark.parametrize("engine", ["llamacpp", "triton"])
+@pytest.mark.parametrize("change", [{"kv_type": "q8_0"}, {"prefill_chunk": 16}, {"threads": 1}])
+def test_a_switch_over_loaded_weights_equals_a_fresh_load(tmp_path, engine, change):
+    path, settings = write_tiny(tmp_path, "gemma3", "F32"), {"engine": engine, "context": 512, **TWINS}
+    with open_backend(path, settings | change) as fresh:
+        expected = fresh.prefill(TOKENS)
+    with open_backend(path, settings) as backend:
+        backend.prefill(TOKENS[:64])
+        backend.adjust(parse_settings(settings, change), ignore_progress)
+        assert backend.settings == fresh.settings and len(backend.tokens) == (0 if "kv_type" in change else 64)
+        assert np.allclose(backend.prefill(TOKENS[len(backend.tokens) :]), expected, atol=0.02)
 
 
 def test_a_windows_ring_wraps_and_a_rewind_past_it_starts_over(tmp_path, monkeypatch):

@@ -82,8 +82,7 @@ def test_a_wrong_state_fails_that_comparison(hybrid, settings, fault):
         (other,) = backend.checkpoints._states.values()
         chat.send(FIRST)
         (length,) = backend.checkpoints._states
-        if fault == "stale":  # the state of two tokens too many, under the checkpoint's own position
-            backend.rewind(length)
+        if fault == "stale":  # as it is two tokens later, but at this position, or llama.cpp would refuse it
             backend.reset()
             backend.prefill(chat.prompt.token_ids[2 : length + 2])
             other = backend._copy_state()

@@ -40,7 +40,7 @@ class TuneScreen(Screen[None]):
     TuneScreen > Static, TuneScreen > Columns, TuneScreen > Trials { padding: 0 1; }
     TuneScreen #title { color: $primary; text-style: bold; }
     TuneScreen #options { color: $text-muted; }
-    TuneScreen > Columns { margin-top: 1; padding-right: 2; color: $text-muted; text-style: bold; }
+    TuneScreen > Columns { margin-top: 1; padding: 0 2 0 1; color: $text-muted; text-style: bold; }
     TuneScreen #summary { border-top: solid $panel-lighten-2; }
     TuneScreen #summary.bad { color: $text-error; }
     """

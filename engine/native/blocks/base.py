@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -24,6 +25,7 @@ LAUNCH_FLOPS = 1e12
 """A home GPU also draws the desktop, and its driver resets it after a long launch."""
 _SHORT_TILES = 2
 _ALIGNMENT = 256
+_KEPT_VIEWS = 128
 
 
 @dataclass(frozen=True)
@@ -105,19 +107,26 @@ class Arena:
     """Prefill's scratch, in one piece that every block uses from its start. With no `memory` it only measures."""
 
     def __init__(self, memory: torch.Tensor | None = None) -> None:
-        self._memory = memory
         self.used = self.most_used = 0
+        # Making a view takes microseconds, and every layer asks for the same ones.
+        self._view = lru_cache(_KEPT_VIEWS)(partial(_view, memory))
 
     def take(self, *shape: int, kind: torch.dtype = torch.float16) -> torch.Tensor:
         start, size = self.used, math.prod(shape) * kind.itemsize
         self.used += ceil_div(size, _ALIGNMENT) * _ALIGNMENT
         self.most_used = max(self.most_used, self.used)
-        if self._memory is None:
-            return torch.empty(shape, dtype=kind, device="meta")
-        return self._memory[start : start + size].view(kind).view(shape)
+        return self._view(start, size, shape, kind)
 
     def rows(self, count: int, columns: int) -> Rows:
         return Rows(self.take(count, columns), self.take(count, kind=torch.float32))
+
+
+def _view(
+    memory: torch.Tensor | None, start: int, size: int, shape: tuple[int, ...], kind: torch.dtype
+) -> torch.Tensor:
+    if memory is None:
+        return torch.empty(shape, dtype=kind, device="meta")
+    return memory[start : start + size].view(kind).view(shape)
 
 
 def longest_short_chunk(preset: Preset) -> int:
