@@ -33,6 +33,8 @@ class MemoryPlan(msgspec.Struct, frozen=True):
     runtime: int
     host: int
     """RAM beside the GPU's share."""
+    offloaded_experts: int = 0
+    """Of a mixture's experts, what the GPU does not hold at any one time."""
 
     @property
     def total(self) -> int:
