@@ -2,14 +2,22 @@
 
 import tomllib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from redkiln.app.preferences import PREFERENCE_FIELDS, Preferences, parse_preferences
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.paths import config_file
-from redkiln.engine.settings import Overrides, Settings, flattened, parse_settings
+from redkiln.engine.settings import Overrides, Settings, flattened, nearest, parse_settings
 from redkiln.engine.storage import check_version, read_text
 
 _FORMAT_VERSION = 1
+
+
+class Config(NamedTuple):
+    settings: Overrides
+    per_model: dict[str, Overrides]
+    """By the table's name, in lower case."""
+    preferences: Preferences
 
 
 def parse_assignments(assignments: Iterable[str]) -> Overrides:
@@ -21,13 +29,13 @@ def parse_assignments(assignments: Iterable[str]) -> Overrides:
             raise RedkilnError(f"--set takes KEY=VALUE, not {assignment!r}.", "For example: --set context=4096.")
         key = key.strip()
         overrides[key] = [*overrides.get(key, []), value] if key == "stop" else value
-    parse_settings(overrides)
+    _check_settings(overrides)
     return overrides
 
 
 def layered_overrides(model_names: Iterable[str], command_line: Mapping[str, Any]) -> Overrides:
     """`model_names` are the spellings under which the config file may know the model."""
-    overrides, per_model = _read_config()
+    overrides, per_model, _ = read_config()
     for name in model_names:
         overrides |= per_model.get(name.lower(), {})
     return overrides | dict(command_line)
@@ -38,12 +46,22 @@ def machine_settings(command_line: Mapping[str, Any]) -> Settings:
     return parse_settings(layered_overrides([], command_line))
 
 
-def _read_config() -> tuple[Overrides, dict[str, Overrides]]:
+def preferences() -> Preferences:
+    return read_config().preferences
+
+
+def read_config() -> Config:
+    try:
+        return parse_config(read_text(config_file()))
+    except FileNotFoundError:
+        return Config({}, {}, Preferences())
+
+
+def parse_config(text: str) -> Config:
+    """`text` is what the config file holds, or is about to."""
     path = config_file()
     try:
-        table = tomllib.loads(read_text(path))
-    except FileNotFoundError:
-        return {}, {}
+        table = tomllib.loads(text)
     except ValueError as error:
         raise RedkilnError(f"{path} is not valid TOML: {error}.") from error
     version, models = table.pop("format_version", _FORMAT_VERSION), table.pop("models", {})
@@ -53,7 +71,19 @@ def _read_config() -> tuple[Overrides, dict[str, Overrides]]:
     if not isinstance(models, dict) or not all(isinstance(entry, dict) for entry in models.values()):
         raise RedkilnError(f'In {path}, a model\'s settings go in a table named [models."NAME"].')
     try:
-        parse_settings(table, *models.values())
+        chosen = parse_preferences({key: table.pop(key) for key in PREFERENCE_FIELDS if key in table}, path.parent)
+        _check_settings(table, *models.values())
     except RedkilnError as error:
         raise RedkilnError(f"In {path}: {error.cause}", error.fix) from error
-    return flattened(table), {name.lower(): flattened(entry) for name, entry in models.items()}
+    return Config(flattened(table), {name.lower(): flattened(entry) for name, entry in models.items()}, chosen)
+
+
+def _check_settings(*layers: Mapping[str, Any]) -> None:
+    """The engine's check, which knows nothing of the app's own keys."""
+    for key in (key for layer in layers for key in layer if key.partition(".")[0] not in Settings.__struct_fields__):
+        meant = nearest(key, [*Settings.__struct_fields__, *PREFERENCE_FIELDS])
+        if key in PREFERENCE_FIELDS:
+            raise RedkilnError(f"{key!r} is a setting of the whole app.", "Put it at the top of the config file.")
+        if meant in PREFERENCE_FIELDS:
+            raise RedkilnError(f"Unknown setting {key!r}.", f"Did you mean {meant!r}?")
+    parse_settings(*layers)

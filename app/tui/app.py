@@ -1,35 +1,22 @@
 """The application: which screen is shown, and what outlives a screen."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 from textual.app import App
 from textual.binding import Binding, BindingType
-from textual.theme import Theme
 
 from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.config import machine_settings
 from redkiln.app.library.store import list_models
 from redkiln.app.tui.screens.chat import ChatScreen
 from redkiln.app.tui.screens.start import StartScreen
+from redkiln.app.tui.themes import REDKILN
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.placement import place
 from redkiln.engine.runtimes import routes
 from redkiln.engine.runtimes.race import WorkerStarter
 from redkiln.engine.settings import Overrides
-
-_THEME = Theme(
-    name="redkiln",
-    primary="#e5533d",
-    secondary="#b8412f",
-    accent="#f2a541",
-    warning="#f2a541",
-    error="#ff6b6b",
-    success="#7fb069",
-    foreground="#e8e2dc",
-    background="#161312",
-    surface="#211c1a",
-    panel="#2e2724",
-)
 
 
 class RedkilnApp(App[None]):
@@ -49,16 +36,20 @@ class RedkilnApp(App[None]):
         self._system = system
         self._start_worker = start_worker
         self.runner: ModelRunner | None = None
-        self.register_theme(_THEME)
-        self.theme = _THEME.name
+        self.register_theme(REDKILN)
+        self.theme = REDKILN.name
 
     def on_mount(self) -> None:
         if self._has_unused_radeon():
             from redkiln.app.tui.screens.setup import SetupScreen  # kept out of the first paint's imports
 
-            self.push_screen(SetupScreen(self._overrides), lambda _: self._choose_model())
+            self.push_screen(SetupScreen(self._overrides), lambda _: self._open_first_model())
         else:
-            self._choose_model()
+            self._open_first_model()
+
+    def choose_model(self, callback: Callable[[str | None], object]) -> None:
+        """Show the Models screen. `callback` gets the chosen MODEL, or None if the user went back."""
+        self.push_screen(StartScreen(list_models()[0]), callback)
 
     def action_doctor(self) -> None:
         from redkiln.app.tui.screens.doctor import DoctorScreen
@@ -71,7 +62,7 @@ class RedkilnApp(App[None]):
         except RedkilnError:  # the load reports it
             return False
 
-    def _choose_model(self) -> None:
+    def _open_first_model(self) -> None:
         if self._model:
             self._open_chat(self._model)
         else:
