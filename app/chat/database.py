@@ -1,0 +1,141 @@
+"""The SQLite file that holds the chats: its schema, and its failures in plain words."""
+
+import shutil
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from redkiln.engine.errors import RedkilnError, from_os_error
+from redkiln.engine.storage import check_version
+from redkiln.engine.units import MIB
+
+SCHEMA_VERSION = 1
+_SCHEMA = (
+    """CREATE TABLE chats (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL, title TEXT NOT NULL, model TEXT NOT NULL,
+        model_path TEXT NOT NULL, options TEXT NOT NULL, created REAL NOT NULL, updated REAL NOT NULL)""",
+    """CREATE TABLE messages (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, chat INTEGER NOT NULL REFERENCES chats ON DELETE CASCADE,
+        role TEXT NOT NULL, created REAL NOT NULL, model TEXT NOT NULL, finished TEXT NOT NULL,
+        text TEXT NOT NULL, reasoning TEXT NOT NULL, attachments TEXT NOT NULL)""",
+    "CREATE INDEX messages_by_chat ON messages (chat)",
+    "CREATE VIRTUAL TABLE words USING fts5 (body, tokenize = 'unicode61 remove_diacritics 2')",
+    "CREATE TRIGGER forget_words AFTER DELETE ON messages BEGIN DELETE FROM words WHERE rowid = old.id; END",
+    f"PRAGMA user_version = {SCHEMA_VERSION}",
+)
+_DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+class _Damaged(Exception):
+    pass
+
+
+class Database:
+    """For any thread. A read never waits for a write, and the first write makes the file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._writer: sqlite3.Connection | None = None
+        self._write_lock = threading.RLock()
+
+    @contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        with self._explained("read"), closing(self._open_to_read()) as connection:
+            yield connection
+
+    @contextmanager
+    def writing(self, durable: bool = True) -> Iterator[sqlite3.Connection]:
+        """One transaction. Any outlasts the process; a durable one also outlasts a power cut."""
+        with self._write_lock, self._explained("saved"):
+            try:
+                self._writer = writer = self._writer or self._open_to_write()
+                writer.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+                with writer:
+                    writer.execute("BEGIN IMMEDIATE")
+                    if not self._has_schema(writer):
+                        for statement in _SCHEMA:
+                            writer.execute(statement)
+                    yield writer
+            except sqlite3.Error:
+                self.close()  # so that the next write checks the file again
+                raise
+
+    def check(self) -> None:
+        """Read every page. SQLite alone would go on writing to a file whose damage it has not come across."""
+        with self.reading() as connection:
+            if (verdict := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise _Damaged(verdict.splitlines()[-1])
+
+    def close(self) -> None:
+        with self._write_lock:
+            if self._writer:
+                self._writer.close()
+                self._writer = None
+
+    def _open_to_read(self) -> sqlite3.Connection:
+        if self.path.exists():
+            connection = sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)
+            try:
+                connection.execute("BEGIN")  # one snapshot, whatever is written meanwhile
+                if self._has_schema(connection):
+                    return connection
+            except BaseException:
+                connection.close()
+                raise
+            connection.close()
+        empty = sqlite3.connect(":memory:")
+        empty.executescript(";".join(_SCHEMA))
+        return empty
+
+    def _open_to_write(self) -> sqlite3.Connection:
+        self.check()
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        if not self.path.exists():
+            self.path.touch(mode=0o600)
+        connection = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
+        try:
+            for pragma in ("journal_mode = WAL", "foreign_keys = ON", "secure_delete = ON"):
+                connection.execute(f"PRAGMA {pragma}")
+        except sqlite3.Error:
+            connection.close()
+            raise
+        return connection
+
+    def _has_schema(self, connection: sqlite3.Connection) -> bool:
+        version = connection.execute("PRAGMA user_version").fetchone()[0]
+        check_version(self.path, version, SCHEMA_VERSION)
+        if version < 1 and connection.execute("SELECT 1 FROM sqlite_master").fetchone():
+            raise _Damaged("it holds another program's tables")
+        return bool(version)
+
+    @contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, _Damaged, msgspec.DecodeError, UnicodeError, OSError) as error:
+            raise self._explain(error, f"Chats cannot be {verb}") from error
+
+    def _explain(self, error: Exception, effect: str) -> RedkilnError:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if isinstance(error, UnicodeEncodeError):
+            return RedkilnError(f"{effect}: {error.object[:80]!a} holds bytes that are not text.")
+        if code in _DAMAGE_CODES or isinstance(error, _Damaged | msgspec.DecodeError | UnicodeDecodeError):
+            fix = "It is left as it is. Restore it from a backup, or move it away to start a new one."
+            return RedkilnError(f"{self.path} is damaged: {error}.", fix)
+        if code == sqlite3.SQLITE_BUSY:
+            return RedkilnError(f"{effect}: another program has locked {self.path}.", "Close it, then try again.")
+        if code == sqlite3.SQLITE_FULL or self._is_disk_full():
+            fix = "Free some space. What was saved before is unharmed."
+            return RedkilnError(f"{effect}: the disk that holds {self.path} is full.", fix)
+        cause = from_os_error(error).cause if isinstance(error, OSError) else f"{self.path}: {error}."
+        return RedkilnError(f"{effect}: {cause}", "Check the file's and its folder's permissions, and the disk.")
+
+    def _is_disk_full(self) -> bool:
+        # With no room for its side files, SQLite reports only an I/O error.
+        with suppress(OSError):
+            return shutil.disk_usage(next(filter(Path.exists, self.path.absolute().parents))).free < MIB
+        return False
