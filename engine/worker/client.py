@@ -18,7 +18,7 @@ from redkiln.engine.memory.watchdog import watch_ram
 from redkiln.engine.paths import worker_log
 from redkiln.engine.worker import messages
 from redkiln.engine.worker.messages import Cancel, Chat, Done, Failed, Job, Measure, Request, Response, Started
-from redkiln.engine.worker.serving import LIFELINE_VARIABLE
+from redkiln.engine.worker.serving import APP_VARIABLE, LIFELINE_VARIABLE
 
 _STOP_POLL_S = 0.05
 _LOG_LIMIT_BYTES = 4 * 2**20
@@ -35,6 +35,7 @@ class Worker:
     def __init__(self, command: Sequence[str] = (), environment: Mapping[str, str] | None = None) -> None:
         variables = dict(os.environ if environment is None else environment)
         variables |= {} if "OMP_WAIT_POLICY" in variables else OPENMP_WAITING
+        variables[APP_VARIABLE] = str(os.getpid())
         lifeline, own_end = os.pipe()
         self._lifeline = os.fdopen(own_end, "wb")
         if sys.platform == "linux":

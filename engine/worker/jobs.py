@@ -1,16 +1,13 @@
 """What a worker does for each request."""
 
-import os
 import threading
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import msgspec
-from filelock import FileLock, Timeout
 
-from redkiln.engine import paths
 from redkiln.engine.backend import Backend, too_long
-from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Progress
 from redkiln.engine.files.checkpoint import convert_checkpoint
 from redkiln.engine.files.header import Header, read_header
@@ -27,8 +24,12 @@ from redkiln.engine.reply import shared_prefix, stream_reply
 from redkiln.engine.runtimes.verify import verify_runtime
 from redkiln.engine.settings import parse_settings
 from redkiln.engine.text.prompt import Prompt, PromptBuilder
+from redkiln.engine.text.recommended import recommended_sampling
 from redkiln.engine.text.tokenizer import Tokenizer
+from redkiln.engine.text.turns import Turn
+from redkiln.engine.text.window import Fitted, turns_to_drop, without_oldest
 from redkiln.engine.timing import Prose, random_tokens, time_bare_steps
+from redkiln.engine.worker.lock import GpuLock
 from redkiln.engine.worker.messages import (
     Adjust,
     Chat,
@@ -45,8 +46,6 @@ from redkiln.engine.worker.messages import (
 )
 from redkiln.engine.worker.serving import Send
 
-_LOCK_PATIENCE_S = 2.0  # a worker that was just killed needs a moment to let go
-
 
 @dataclass(frozen=True)
 class _Model:
@@ -62,7 +61,7 @@ class Jobs:
 
     def __init__(self) -> None:
         log.echo = True
-        self._lock = FileLock(paths.worker_lock())
+        self._lock = GpuLock()
         self._model: _Model | None = None
 
     def __call__(self, job: Job, send: Send, cancel: threading.Event) -> None:
@@ -73,10 +72,7 @@ class Jobs:
                 self._held.backend.adjust(parse_settings(job.settings), send)
                 send(self._held.backend.loaded)
             case Chat():
-                model = self._held
-                prompt = model.prompts.build(job.turns)
-                for event in stream_reply(model.backend, model.tokenizer, prompt, job.sampling, cancel):
-                    send(event)
+                _chat(self._held, job, send, cancel)
             case Measure():
                 _measure(self._held, job, send, cancel)
             case Probe():
@@ -95,7 +91,7 @@ class Jobs:
                 if isinstance(job, CompileKernels):
                     kernel_jobs.compile_kernels(job, send)
                 else:
-                    self._take_lock()
+                    self._lock.take("a run of its kernels")
                     kernel_jobs.run_kernels(job, send)
 
     @property
@@ -106,7 +102,7 @@ class Jobs:
     def _load(self, job: Load, send: Send) -> None:
         assert self._model is None, "a worker loads one model"
         header = read_header(Path(job.path))
-        self._take_lock()
+        self._lock.take(Path(job.path).name)
         send(Progress("Loading the tokenizer"))
         tokenizer = Tokenizer(header.path)
         prompts = PromptBuilder(tokenizer)
@@ -117,16 +113,8 @@ class Jobs:
             notes.append("This model has no chat template, so ChatML is used; replies may be poor.")
         if backend.context > (trained := header.hyperparameter("context_length", backend.context)):
             notes.append(f"The model was trained on {trained:,} tokens of context; past that, replies degrade.")
-        send(msgspec.structs.replace(backend.loaded, notes=tuple(notes)))
-
-    def _take_lock(self) -> None:
-        holder = paths.worker_lock().with_suffix(".pid")
-        try:
-            self._lock.acquire(timeout=_LOCK_PATIENCE_S)
-        except Timeout as error:
-            who = f" (worker process {holder.read_text()})" if holder.exists() else ""
-            raise RedkilnError(f"Another redkiln has a model loaded{who}.", "Close it, then try again.") from error
-        holder.write_text(str(os.getpid()))
+        recommended = recommended_sampling(header.metadata)
+        send(msgspec.structs.replace(backend.loaded, notes=tuple(notes), recommended_sampling=recommended))
 
 
 def _measure(model: _Model, job: Measure, send: Send, cancel: threading.Event) -> None:

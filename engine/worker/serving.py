@@ -18,6 +18,8 @@ Send = Callable[[Event], None]
 Handler = Callable[[Job, Send, threading.Event], None]
 
 LIFELINE_VARIABLE = "REDKILN_LIFELINE_FD"
+APP_VARIABLE = "REDKILN_APP_PID"
+"""On Windows a worker's parent is a virtual environment's launcher, so the app names itself."""
 
 
 def serve(handle: Handler) -> NoReturn:

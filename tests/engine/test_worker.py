@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import threading
@@ -54,7 +55,7 @@ def test_a_worker_outlives_the_thread_that_started_it(tiny_model):
 def test_only_one_worker_holds_a_model(tiny_model):
     with Worker() as first, Worker() as second:
         list(first.run(Load(str(tiny_model), {})))
-        with pytest.raises(RedkilnError, match=f"Another redkiln.*{first.pid}"):
+        with pytest.raises(RedkilnError, match=f"Another redkiln.*tiny.gguf: process {os.getpid()}.*{first.pid}"):
             list(second.run(Load(str(tiny_model), {})))
         first.close()
         assert list(second.run(Load(str(tiny_model), {})))[-1].engine
