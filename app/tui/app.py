@@ -1,17 +1,13 @@
 """The application: which screen is shown, and what outlives a screen."""
 
 from collections.abc import Callable
-from typing import ClassVar
-
-from textual.app import App
-from textual.binding import Binding, BindingType
 
 from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.config import machine_settings
 from redkiln.app.library.store import list_models
 from redkiln.app.tui.screens.chat import ChatScreen
 from redkiln.app.tui.screens.start import StartScreen
-from redkiln.app.tui.themes import REDKILN
+from redkiln.app.tui.shell import Shell
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.placement import place
 from redkiln.engine.runtimes import routes
@@ -19,9 +15,8 @@ from redkiln.engine.runtimes.race import WorkerStarter
 from redkiln.engine.settings import Overrides
 
 
-class RedkilnApp(App[None]):
+class RedkilnApp(Shell):
     TITLE = "redkiln"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+q", "quit", "Quit", priority=True, id="quit")]
 
     def __init__(
         self,
@@ -30,14 +25,10 @@ class RedkilnApp(App[None]):
         system: str | None = None,
         start_worker: WorkerStarter = routes.start_worker,
     ) -> None:
-        super().__init__()
+        super().__init__(overrides or {})
         self._model = model
-        self._overrides = overrides or {}
         self._system = system
         self._start_worker = start_worker
-        self.runner: ModelRunner | None = None
-        self.register_theme(REDKILN)
-        self.theme = REDKILN.name
 
     def on_mount(self) -> None:
         if self._has_unused_radeon():

@@ -15,3 +15,19 @@ REDKILN = Theme(
     surface="#211c1a",
     panel="#2e2724",
 )
+REDKILN_LIGHT = Theme(
+    name="redkiln-light",
+    primary="#b8341f",
+    secondary="#8f2f20",
+    accent="#9a5a00",
+    warning="#9a5a00",
+    error="#c02626",
+    success="#3b7326",
+    foreground="#2a2320",
+    background="#faf6f1",
+    surface="#f1eae2",
+    panel="#e2d8cd",
+    dark=False,
+)
+WITHOUT_COLOUR = "ansi-dark"
+"""Under NO_COLOR. It paints no backgrounds, so the terminal's own shows."""

@@ -9,12 +9,13 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.screen import Screen
-from textual.widgets import Footer, Static
+from textual.widgets import Static
 
 from redkiln.app.config import machine_settings
 from redkiln.app.display import printable
 from redkiln.app.setup.doctor import Diagnosis, diagnose, write_report
 from redkiln.app.tui.screens.setup import SetupScreen
+from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.paths import data_dir
 from redkiln.engine.settings import Overrides
@@ -29,9 +30,9 @@ class DoctorScreen(Screen[None]):
     DoctorScreen .fix { padding-left: 2; margin-bottom: 1; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape,f3", "dismiss", "Back", key_display="esc", id="back"),
-        Binding("s", "setup", "Set up runtimes", id="setup"),
-        Binding("r", "report", "Write a report", id="report"),
+        Binding("escape,f3", "dismiss", "Back", id="back", tooltip="Go back"),
+        Binding("s", "setup", "Set up runtimes", id="setup", tooltip="Install the engines for this card"),
+        Binding("r", "report", "Write a report", id="report", tooltip="Save what was found, for a bug report"),
     ]
 
     def __init__(self, overrides: Overrides) -> None:
@@ -40,7 +41,7 @@ class DoctorScreen(Screen[None]):
         self._page = VerticalScroll(Static("Looking at this machine…", classes="heading"))
 
     def compose(self) -> ComposeResult:
-        yield from (self._page, Footer())
+        yield from (self._page, KeyBar())
 
     def on_screen_resume(self) -> None:
         self._examine()

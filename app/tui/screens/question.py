@@ -9,6 +9,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Static
 
 from redkiln.app.display import printable
+from redkiln.app.tui.keys import with_keys
 
 
 class Question(ModalScreen[bool]):
@@ -21,8 +22,8 @@ class Question(ModalScreen[bool]):
     Question #keys { margin-top: 1; color: $text-accent; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("y", "dismiss(True)", "Yes", id="yes"),
-        Binding("n,escape", "dismiss(False)", "No", id="no"),
+        Binding("y", "dismiss(True)", "Yes", id="yes", tooltip="Answer a question with yes"),
+        Binding("n,escape", "dismiss(False)", "No", id="no", tooltip="Answer a question with no"),
     ]
 
     def __init__(self, text: str, question: str) -> None:
@@ -32,4 +33,4 @@ class Question(ModalScreen[bool]):
     def compose(self) -> ComposeResult:
         with VerticalScroll():
             yield Static(printable(self._text), markup=False)
-            yield Static(f"{self._question}  y: yes   n: no", id="keys", markup=False)
+            yield Static(self._question + with_keys(self, "  {yes}: yes   {no}: no"), id="keys", markup=False)

@@ -12,7 +12,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.screen import Screen
-from textual.widgets import Footer, OptionList, Static
+from textual.widgets import OptionList, Static
 
 from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.display import aligned, duration, printable
@@ -23,12 +23,17 @@ from redkiln.app.rates.export import copy_to_clipboard, exported, save_all
 from redkiln.app.rates.record import Record, saved_records
 from redkiln.app.rates.sweep import Sweep, SweepPlan, SweepRequest, Swept
 from redkiln.app.tui.background import in_batches
+from redkiln.app.tui.keys import key_for, with_keys
 from redkiln.app.tui.widgets.activity import Activity
+from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.app.tui.widgets.rate_chart import RateChart
 from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.engine.events import Event, Progress
 
-_EMPTY = "There is no rates row yet. Press b to measure one: it says first how long it will take."
+_EMPTY = "There is no rates row yet. Press {rates_bench} to measure one: it says first how long it will take."
+_MARKED = "Marked as A. Move to another row to compare; {rates_mark} here clears the mark."
+_SENT = "Sent the Markdown to the terminal's clipboard. If it does not paste, press {rates_save} to save it."
+_DONE = "Done. {rates_copy} copies the row, and {rates_save} saves it with its card."
 
 
 class RatesScreen(Screen[None]):
@@ -47,13 +52,13 @@ class RatesScreen(Screen[None]):
     RatesScreen #news.bad { color: $text-error; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("b", "bench", "Measure", id="rates_bench"),
-        Binding("a", "extend", "Add tiers", id="rates_extend"),
-        Binding("c", "copy", "Copy", id="rates_copy"),
-        Binding("s", "save", "Save", id="rates_save"),
-        Binding("m", "mark", "Mark to compare", id="rates_mark"),
-        Binding("escape", "cancel", "Cancel", id="rates_cancel"),
-        Binding("escape", "dismiss", "Back", id="back"),
+        Binding("b", "bench", "Measure", id="rates_bench", tooltip="Measure a new rates row for this model"),
+        Binding("c", "copy", "Copy", id="rates_copy", tooltip="Copy this row as Markdown"),
+        Binding("s", "save", "Save", id="rates_save", tooltip="Save this row as Markdown, CSV, JSON and a card"),
+        Binding("escape", "cancel", "Cancel", id="rates_cancel", tooltip="Stop measuring, and keep what is done"),
+        Binding("escape", "dismiss", "Back", id="back", tooltip="Go back"),
+        Binding("m", "mark", "Compare", id="rates_mark", tooltip="Mark this row, to compare the others with it"),
+        Binding("a", "extend", "Add tiers", id="rates_extend", tooltip="Measure longer prompts for this row"),
     ]
 
     def __init__(self, runner: ModelRunner, measure_now: bool = False) -> None:
@@ -69,7 +74,7 @@ class RatesScreen(Screen[None]):
 
     def compose(self) -> ComposeResult:
         yield from (self._history, self._chart, self._pane, self._news, self._activity)
-        yield Footer(show_command_palette=False)
+        yield KeyBar()
 
     def on_mount(self) -> None:
         self._history.border_title = "Rates rows"
@@ -110,7 +115,7 @@ class RatesScreen(Screen[None]):
 
     def action_mark(self) -> None:
         self._marked = None if self._marked == self._selected else self._selected
-        self._tell("Marked as A. Move to another row to compare; m here clears the mark." if self._marked else "")
+        self._tell(with_keys(self, _MARKED) if self._marked else "")
         self._list_records(self._selected and self._selected[0])
 
     async def action_copy(self) -> None:
@@ -121,7 +126,7 @@ class RatesScreen(Screen[None]):
             await asyncio.to_thread(copy_to_clipboard, text)
             self._tell("Copied the Markdown.")
         except RedkilnError:  # a terminal does not say whether it took the text
-            self._tell("Sent the Markdown to the terminal's clipboard. If it does not paste, press s to save it.")
+            self._tell(with_keys(self, _SENT))
 
     def action_save(self) -> None:
         assert self._selected
@@ -153,12 +158,12 @@ class RatesScreen(Screen[None]):
                     self._activity.show(event)
                 elif isinstance(event, SweepPlan) and event.tiers:
                     plan = f"Measuring {', '.join(event.tiers)}: about {duration(event.estimate_s)}."
-                    self._tell(f"{plan} Esc keeps the cells that are done.")
+                    self._tell(f"{plan} {key_for(self, 'rates_cancel')} keeps the cells that are done.")
                 elif isinstance(event, SweepPlan):
                     ending = "No tier is left that fits the context."
                 elif isinstance(event, Swept) and event.news:
                     failures += [event.news] * event.is_failure
-                    ending = ending if event.is_failure else "Done. c copies the row, and s saves it with its card."
+                    ending = ending if event.is_failure else with_keys(self, _DONE)
                     self._list_records(Path(event.path) if event.path else None)
         assert isinstance(event, Swept)
         self._list_records(Path(event.path) if event.path else None)
@@ -187,9 +192,11 @@ class RatesScreen(Screen[None]):
         self._chart.show(selected and selected[1])
         if selected and marked and selected[0] != marked[0]:
             title, text = "A, against this row as B", describe_comparison(compare(marked[1], selected[1]), ("A", "B"))
+        elif selected:
+            title, text = with_keys(self, "What {rates_copy} copies"), exported([selected[1]], "markdown")
         else:
-            title, text = ("What c copies", exported([selected[1]], "markdown")) if selected else ("Rates rows", _EMPTY)
-        self._pane.border_title = title
+            title, text = "Rates rows", with_keys(self, _EMPTY)
+        self._pane.border_title = Content(title)
         self._text.update(text)
 
     def _tell(self, text: str, is_bad: bool = False) -> None:

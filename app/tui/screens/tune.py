@@ -10,14 +10,16 @@ from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
-from textual.widgets import Footer, Static
+from textual.widgets import Static
 
 from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.display import duration, printable
 from redkiln.app.tui.background import in_batches
+from redkiln.app.tui.keys import key_for, with_keys
 from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.screens.rates import RatesScreen
 from redkiln.app.tui.widgets.activity import Activity
+from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.app.tui.widgets.trials import Columns, Trials
 from redkiln.app.tuner import wording
 from redkiln.app.tuner.catalogue import load_catalogue
@@ -30,7 +32,7 @@ from redkiln.engine.events import Event, Progress
 from redkiln.presets.knob import Knob
 
 _INTRODUCTION = (
-    "Press Enter to try the switches that others recommend for this machine. One is kept only if it is really "
+    "Press {tune_start} to try the switches that others recommend for this machine. One is kept only if it is really "
     "faster and as accurate. Nothing changes until you adopt. Close busy programs first."
 )
 
@@ -45,16 +47,16 @@ class TuneScreen(Screen[None]):
     TuneScreen #summary.bad { color: $text-error; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "start", "Start", priority=True, id="tune_start"),
-        Binding("a", "adopt", "Adopt", id="tune_adopt"),
-        Binding("u", "undo", "Undo", id="tune_undo"),
-        Binding("r", "recheck", "Recheck", id="tune_recheck"),
-        Binding("x", "rates", "Export rates row", id="tune_rates"),
-        Binding("g", "next_goal", "Goal", show=False, id="tune_goal"),
-        Binding("e", "toggle_guided", "Guided", show=False, id="tune_guided"),
-        Binding("t", "toggle_thorough", "Thorough", show=False, id="tune_thorough"),
-        Binding("escape", "cancel", "Cancel", id="tune_cancel"),
-        Binding("escape", "dismiss", "Back", id="back"),
+        Binding("enter", "start", "Start", priority=True, id="tune_start", tooltip="Try the switches on this machine"),
+        Binding("a", "adopt", "Adopt", id="tune_adopt", tooltip="Keep what won, for this model on this card"),
+        Binding("u", "undo", "Undo", id="tune_undo", tooltip="Go back to the settings before the last tune"),
+        Binding("r", "recheck", "Recheck", id="tune_recheck", tooltip="Try the adopted switches again after an update"),
+        Binding("x", "rates", "Rates row", id="tune_rates", tooltip="Measure a rates row with the adopted settings"),
+        Binding("g", "next_goal", "Goal", show=False, id="tune_goal", tooltip="Choose which speed matters most"),
+        Binding("t", "toggle_thorough", "Thorough", show=False, id="tune_thorough", tooltip="Lift the time limit"),
+        Binding("e", "toggle_guided", "Guided", show=False, id="tune_guided", tooltip="Explain each switch, and ask"),
+        Binding("escape", "cancel", "Cancel", id="tune_cancel", tooltip="Stop the tune; the next one resumes it"),
+        Binding("escape", "dismiss", "Back", id="back", tooltip="Go back"),
     ]
 
     def __init__(self, runner: ModelRunner, tuning: Tuning) -> None:
@@ -74,11 +76,11 @@ class TuneScreen(Screen[None]):
     def compose(self) -> ComposeResult:
         title, options, plan, summary = self._texts.values()
         yield from (title, options, plan, self._header, self._trials, summary, self._activity)
-        yield Footer(show_command_palette=False)
+        yield KeyBar()
 
     async def on_mount(self) -> None:
         self._write("title", f"Tune {self._tuning.model.short_name}")
-        self._write("plan", _INTRODUCTION)
+        self._write("plan", with_keys(self, _INTRODUCTION))
         self._show_options()
         self._show_profile()
         await self._show_trials((*self._profile.knobs, *self._profile.refused) if self._profile else ())
@@ -140,7 +142,10 @@ class TuneScreen(Screen[None]):
 
     def action_rates(self) -> None:
         if self._offer:
-            self.notify("A row is measured with the adopted settings. Press a first to include these.")
+            key = key_for(self, "tune_adopt")
+            self.notify(
+                f"A row is measured with the adopted settings. Press {key} first to include these.", markup=False
+            )
         self.app.push_screen(RatesScreen(self._runner, measure_now=not self._offer))
 
     def _begin(self, job: Callable[[Request, threading.Event], Iterable[Event]]) -> None:
@@ -211,10 +216,12 @@ class TuneScreen(Screen[None]):
 
     def _show_options(self) -> None:
         budget = "every knob" if self._thorough else f"at most {duration(DEFAULT_BUDGET_S)}"
-        self._write(
-            "options",
-            f"[g] goal: {self._goal}   [t] time: {budget}   [e] explain and ask: {'on' if self._guided else 'off'}",
-        )
+        options = {
+            "tune_goal": f"goal: {self._goal}",
+            "tune_thorough": f"time: {budget}",
+            "tune_guided": f"explain and ask: {'on' if self._guided else 'off'}",
+        }
+        self._write("options", "   ".join(f"[{key_for(self, name)}] {text}" for name, text in options.items()))
 
     def _show_profile(self, news: str = "") -> None:
         try:
@@ -223,7 +230,8 @@ class TuneScreen(Screen[None]):
             self._write("summary", str(error), is_bad=True)
             return
         if profile := self._profile:
-            stale = " It is stale after an update: r rechecks it." * self._tuning.is_stale(profile)
+            stale = f" It is stale after an update: {key_for(self, 'tune_recheck')} rechecks it."
+            stale *= self._tuning.is_stale(profile)
             news += f"Tuned on {profile.created}: {describe_change(profile.settings) or 'the defaults'}.{stale}"
         self._write("summary", news)
         self.refresh_bindings()

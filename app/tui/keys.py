@@ -1,0 +1,56 @@
+"""The keys in force: what they are called, and which apply now."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from textual import actions
+from textual.binding import Binding
+from textual.dom import DOMNode
+from textual.keys import format_key
+from textual.screen import Screen
+
+_NAMES = {"escape": "Esc", "enter": "Enter", "pageup": "PageUp", "pagedown": "PageDown", "delete": "Del"}
+
+
+class Command(NamedTuple):
+    node: DOMNode
+    binding: Binding
+
+
+def declared(owner: type[DOMNode]) -> list[Binding]:
+    """Ours, as against those that it inherits from Textual."""
+    ours = (base for base in owner.__mro__ if base.__module__.startswith("redkiln."))
+    return [binding for base in ours for binding in vars(base).get("BINDINGS", ()) if isinstance(binding, Binding)]
+
+
+def spelled_key(key: str) -> str:
+    *modifiers, name = key.strip().split("+")
+    name = _NAMES.get(name) or (name if len(name) == 1 else format_key(name).capitalize())
+    return "+".join([*map(str.capitalize, modifiers), name.upper() if modifiers and len(name) == 1 else name])
+
+
+def keys_of(node: DOMNode, binding: Binding) -> list[str]:
+    """As the user has mapped them."""
+    keymap: dict[str, str] = getattr(node.app, "keymap", {})
+    return [spelled_key(key) for key in keymap.get(binding.id or "", binding.key).split(",")]
+
+
+def key_for(node: DOMNode, binding_id: str) -> str:
+    """For a sentence that tells the user what to press."""
+    bindings = (binding for owner in (node, node.screen, node.app) for binding in declared(type(owner)))
+    return keys_of(node, next(binding for binding in bindings if binding.id == binding_id))[0]
+
+
+def with_keys(node: DOMNode, text: str) -> str:
+    """Each {ID} in `text` becomes that binding's key."""
+    return re.sub(r"\{(\w+)\}", lambda match: key_for(node, match[1]), text)
+
+
+def commands_now(screen: Screen[Any]) -> Iterator[Command]:
+    """The focused widget's, the screen's, then the app's."""
+    for node in (screen.focused or screen).ancestors_with_self:
+        for binding in declared(type(node)):
+            namespace, name, parameters = actions.parse(binding.action)
+            if {"app": screen.app, "screen": screen}.get(namespace, node).check_action(name, parameters):
+                yield Command(node, binding)

@@ -1,0 +1,264 @@
+"""Every setting, with what it does. A change is written to the config file at once."""
+
+from functools import partial
+from itertools import groupby
+from typing import TYPE_CHECKING, ClassVar
+
+import click
+from textual.app import ComposeResult, SuspendNotSupported
+from textual.binding import Binding, BindingType
+from textual.content import Content
+from textual.events import Key
+from textual.screen import Screen
+from textual.widgets import Input, OptionList, Static
+from textual.widgets.option_list import Option
+
+from redkiln.app.config import Config, read_config
+from redkiln.app.config_edit import save_setting
+from redkiln.app.display import printable
+from redkiln.app.library.store import spellings
+from redkiln.app.setting_rows import Row, as_text, from_text, setting_rows, stored_value
+from redkiln.app.tui.keymap import bindings_by_id, checked_keymap
+from redkiln.app.tui.keys import key_for
+from redkiln.app.tui.screens.setting_editor import SettingEditor
+from redkiln.app.tui.widgets.key_bar import KeyBar
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.paths import config_file
+from redkiln.engine.settings import Overrides, Sampling, spelled, value_of
+
+if TYPE_CHECKING:
+    from redkiln.app.tui.shell import Shell
+
+_KEY_WIDTH, _VALUE_WIDTH = 24, 22
+
+
+class SettingsScreen(Screen[None]):
+    DEFAULT_CSS = """
+    SettingsScreen > Static, SettingsScreen > Input { padding: 0 1; }
+    SettingsScreen > Input { display: none; }
+    SettingsScreen > OptionList, SettingsScreen > OptionList:focus {
+        height: 1fr; max-height: 100%; border: none; background: $background; background-tint: 0%;
+        text-wrap: nowrap; text-overflow: ellipsis;
+    }
+    SettingsScreen > OptionList > .option-list--option-disabled { color: $primary; text-style: bold; }
+    SettingsScreen #about { min-height: 5; border-top: solid $panel-lighten-2; }
+    """
+    AUTO_FOCUS = "OptionList"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "edit", "Change", id="settings_edit", tooltip="Give this setting a value"),
+        Binding("r", "reset", "Reset", id="settings_reset", tooltip="Take this setting out of the config file"),
+        Binding("slash", "search", "Search", id="settings_search", tooltip="Find a setting by its name or purpose"),
+        Binding("m", "scope", "Scope", id="settings_scope", tooltip="Set values for all models, or only this one"),
+        Binding("escape", "back", "Back", id="back", tooltip="Go back"),
+        Binding("e", "open_file", "Edit file", id="settings_file", tooltip="Open the config file in your editor"),
+    ]
+
+    def __init__(self, shell: "Shell", command_line: Overrides) -> None:
+        super().__init__()
+        self._shell, self._command_line = shell, command_line
+        self._model = shell.runner.model if shell.runner else None
+        self._scope: list[str] = []
+        """The model's names, or none for all models."""
+        self._config: Config | None = None
+        bindings = bindings_by_id(type(shell)).items()
+        keys = {name: (one.key, f"{(one.tooltip or one.description).rstrip('.')}.") for name, one in bindings}
+        themes = sorted(shell.available_themes, key=lambda name: (not name.startswith("redkiln"), name))
+        self._rows = {row.key: row for row in setting_rows(themes, keys)}
+        self._title, self._list, self._about = Static(), OptionList(), Static(id="about")
+        self._search = Input(placeholder="Search the settings", compact=True)
+
+    def compose(self) -> ComposeResult:
+        yield from (self._title, self._search, self._list, self._about, KeyBar())
+
+    def on_mount(self) -> None:
+        self._reload(None)
+
+    def edit(self, key: str) -> None:
+        self._scope = []
+        self._end_search(key)
+        self.action_edit()
+
+    @property
+    def _key(self) -> str | None:
+        return option.id if (option := self._list.highlighted_option) else None
+
+    @property
+    def _row(self) -> Row | None:
+        return self._rows.get(self._key or "")
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        row, may_type = self._row, not self._search.has_focus
+        allowed = {"edit": row, "reset": row and self._stored(row) is not None, "scope": self._model and self._config}
+        allowed |= {"search": self._config, "open_file": True}
+        return action not in allowed or bool(may_type and allowed[action])
+
+    def on_option_list_option_highlighted(self) -> None:
+        self._explain()
+
+    def on_option_list_option_selected(self) -> None:
+        self.action_edit()
+
+    def on_input_changed(self) -> None:
+        self._fill(None)
+
+    def on_input_submitted(self) -> None:
+        self._list.focus()
+
+    def on_key(self, event: Key) -> None:
+        if event.key == "down" and self._search.has_focus:
+            event.prevent_default().stop()
+            self._list.focus()
+
+    def action_search(self) -> None:
+        self._search.display = True
+        self._search.focus()
+
+    def action_back(self) -> None:
+        if self._search.display:
+            self._end_search(self._key)
+        else:
+            self.dismiss()
+
+    def action_scope(self) -> None:
+        assert self._model
+        self._scope = [] if self._scope else spellings(self._model.name)
+        self._reload(self._key)
+
+    def action_edit(self) -> None:
+        if row := self._row:
+            preview = self._shell.show_theme if row.key == "theme" else None
+            editor = SettingEditor(row, as_text(row, self._stored(row)), partial(self._save, row), preview)
+            self.app.push_screen(editor, lambda saved: self._changed(row, bool(saved)))
+
+    def action_reset(self) -> None:
+        row = self._row
+        assert row
+        try:
+            self._save(row, "")
+        except RedkilnError as error:
+            self._shell.complain(error)
+        else:
+            self._changed(row, True)
+
+    def action_open_file(self) -> None:
+        try:
+            config_file().parent.mkdir(parents=True, exist_ok=True)
+            with self.app.suspend():
+                failure = _run_editor()
+        except (OSError, SuspendNotSupported) as error:
+            failure = str(error)
+        if failure:
+            self._shell.complain(RedkilnError(f"{failure}.", f"Set EDITOR, or open {config_file()} yourself."))
+        self._shell.apply_preferences()
+        self._reload(self._key)
+
+    def _end_search(self, chosen: str | None) -> None:
+        with self._search.prevent(Input.Changed):
+            self._search.value, self._search.display = "", False
+        self._reload(chosen)
+        self._list.focus()
+
+    def _save(self, row: Row, text: str) -> None:
+        value = from_text(row, text)
+        if row.key.startswith("keys.") and isinstance(value, str) and self._config:
+            name = row.key.removeprefix("keys.")
+            wanted = self._config.preferences.keys | {name: value}
+            before = checked_keymap(type(self.app), self._config.preferences.keys)[1]
+            for other, problem in checked_keymap(type(self.app), wanted)[1].items():
+                if other == name or other not in before:
+                    raise problem
+        save_setting(row.key, value, self._scope)
+
+    def _changed(self, row: Row, is_saved: bool) -> None:
+        if is_saved or row.key == "theme":  # a cancelled preview is taken back
+            self._shell.apply_preferences()
+        self._reload(row.key)
+        if is_saved:
+            reloads = not row.is_preference and row.key not in Sampling.__struct_fields__
+            self._explain("Saved. The next message loads the model with it." if reloads else "Saved.")
+
+    def _stored(self, row: Row) -> object:
+        return stored_value(self._config, row.key, self._scope) if self._config else None
+
+    def _reload(self, key: str | None) -> None:
+        scope = f"only for {self._model.short_name}" if self._scope and self._model else "for all models"
+        self._title.update(Content.assemble(("Settings ", "bold $primary"), printable(scope)))
+        try:
+            self._config = read_config()
+        except (RedkilnError, OSError) as error:
+            self._config = None
+            self._list.clear_options()
+            text = f"{error}\nPress {key_for(self, 'settings_file')} to mend the file in your editor."
+            self._about.update(Content.styled(printable(text), "$text-error"))
+            self.refresh_bindings()
+        else:
+            self._fill(key)
+
+    def _fill(self, chosen: str | None) -> None:
+        words = self._search.value.casefold().split()
+        rows = [
+            row
+            for row in self._rows.values()
+            if not (self._scope and row.is_preference)
+            and all(word in f"{row.key} {row.section} {row.explanation}".casefold() for word in words)
+        ]
+        options = []
+        for section, members in groupby(rows, lambda row: row.section):
+            options += [Option(section, disabled=True), *(Option(self._line(row), row.key) for row in members)]
+        self._list.set_options(options)
+        if rows:
+            named = [row.key for row in rows if row.key == chosen or (words and words[0] in row.key.casefold())]
+            self._list.highlighted = self._list.get_option_index(
+                chosen if chosen in named else [*named, rows[0].key][0]
+            )
+        self._explain()
+
+    def _line(self, row: Row) -> Content:
+        assert self._config
+        stored = self._stored(row)
+        inherited = stored_value(self._config, row.key) if self._scope else None
+        value = as_text(row, inherited if stored is None else stored).replace("\n", ", ") or row.default
+        name = row.key.partition(".")[2] or row.key
+        return Content.assemble(
+            f"{' ' if stored is None else '•'} {name:<{_KEY_WIDTH + 12 * row.key.startswith('env.')}} ",
+            (printable(value).ljust(_VALUE_WIDTH), "dim" if stored is None else "bold"),
+        )
+
+    def _explain(self, news: str = "") -> None:
+        if not self._config:
+            return
+        row = self._row
+        text = [(f"{news} ", "$text-success")] if news else []
+        if row:
+            text = [(f"{row.explanation}\n", ""), *text, (printable(" ".join(self._remarks(row))), "$text-muted")]
+        self._about.update(Content.assemble(*text) if row else "No setting has those words.")
+        self.refresh_bindings()
+
+    def _remarks(self, row: Row) -> list[str]:
+        """Why the value in this row may not be the one in force."""
+        assert self._config
+        remarks = [f"Default: {row.default}."] if self._stored(row) is not None else []
+        if row.key == "theme" and self.app.no_color:
+            remarks.append("NO_COLOR is set, so no theme is shown.")
+        if row.is_preference:
+            return remarks
+        own = self._model and not self._scope and stored_value(self._config, row.key, spellings(self._model.name))
+        if row.key in self._command_line:
+            remarks.append(f"Until you quit, --set {row.key}={as_text(row, self._command_line[row.key])} wins.")
+        elif self._model and not self._scope and own is not None:
+            remarks.append(f"This model has its own, {as_text(row, own)}: {key_for(self, 'settings_scope')} shows it.")
+        loaded = self._shell.runner and self._shell.runner.loaded
+        if row.key in Sampling.__struct_fields__:
+            remarks.append("A chat's own value wins.")
+        elif loaded and row.kind == "single" and (value := value_of(loaded.settings, row.key)) is not None:
+            remarks.append(f"The loaded model has {spelled(value)}.")
+        return remarks
+
+
+def _run_editor() -> str | None:
+    """Returns the failure: one raised inside `suspend` would leave the app suspended."""
+    try:
+        click.edit(filename=str(config_file()))
+    except click.ClickException as error:
+        return error.message
+    return None

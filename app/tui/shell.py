@@ -1,0 +1,179 @@
+"""What every screen has: help, settings, the log, the palette, and the user's theme and keys."""
+
+import os
+import time
+from typing import Any, ClassVar, TypeVar
+
+from textual import events
+from textual.app import App
+from textual.binding import Binding, BindingType
+from textual.notifications import Notify
+from textual.screen import Screen
+
+from redkiln.app.chat.runner import ModelRunner
+from redkiln.app.config import preferences
+from redkiln.app.display import duration, printable
+from redkiln.app.preferences import Preferences
+from redkiln.app.tui.keys import key_for
+from redkiln.app.tui.screens.chat import ChatScreen
+from redkiln.app.tui.themes import REDKILN, REDKILN_LIGHT, WITHOUT_COLOUR
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.paths import config_file
+from redkiln.engine.settings import Overrides, nearest
+
+_IDLE_CHECK_S = 1.0
+_Screen = TypeVar("_Screen", bound=Screen[Any])
+
+
+class Shell(App[None]):
+    CSS = """
+    * { scrollbar-size-vertical: 1; scrollbar-size-horizontal: 1; }
+    Toast { max-width: 76%; }
+    OptionList:nocolor > .option-list--option-highlighted, DataTable:nocolor > .datatable--cursor,
+    Input:nocolor > .input--cursor, Input:nocolor > .input--selection,
+    TextArea:nocolor .text-area--cursor, TextArea:nocolor .text-area--selection { text-style: reverse; }
+    """
+    # With priority, because a text field has its own uses for F6 and F7.
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("ctrl+p", "command_palette", "Commands", priority=True, id="palette",
+                tooltip="Search the commands, the models and the chats"),
+        Binding("f1", "help", "Help", priority=True, id="help", tooltip="Show what redkiln does, and every key"),
+        Binding("f6", "settings", "Settings", priority=True, id="settings", tooltip="Change settings, theme and keys"),
+        Binding("f7", "log", "Log", priority=True, id="log", tooltip="Read what the engine and the app reported"),
+        Binding("ctrl+q", "quit", "Quit", priority=True, id="quit", tooltip="Leave redkiln"),
+    ]  # fmt: skip
+
+    def __init__(self, overrides: Overrides) -> None:
+        super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
+        self._overrides = overrides
+        self.runner: ModelRunner | None = None
+        self.keymap: dict[str, str] = {}
+        self.notices: list[str] = []
+        """Every toast so far, for the log view."""
+        self._preferences = Preferences()
+        self._active_at = time.monotonic()
+        for theme in (REDKILN, REDKILN_LIGHT):
+            self.register_theme(theme)
+        self.show_theme(REDKILN.name)
+
+    def on_load(self) -> None:
+        self.apply_preferences()
+
+    def on_mount(self) -> None:
+        self.set_interval(_IDLE_CHECK_S, self._unload_if_idle)
+
+    @property
+    def chat(self) -> ChatScreen | None:
+        return self._opened(ChatScreen)
+
+    def apply_preferences(self) -> None:
+        try:
+            self._preferences = preferences()
+        except (RedkilnError, OSError) as error:
+            self.complain(error)
+            return
+        if (theme := self._preferences.theme) in self.available_themes:
+            self.show_theme(theme)
+        else:
+            hint = f"Did you mean {nearest(theme, list(self.available_themes))!r}?"
+            self.complain(RedkilnError(f"In {config_file()}: there is no theme {theme!r}.", hint))
+        if self._preferences.keys or self.keymap:
+            self.call_after_refresh(self._apply_keys)
+
+    def show_theme(self, name: str) -> None:
+        """Without saving it."""
+        self.theme = WITHOUT_COLOUR if self.no_color else name
+
+    def complain(self, error: Exception) -> None:
+        self.notify(printable(str(error)), severity="error", markup=False, timeout=15)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """A dialog is answered before anything opens over it."""
+        return action not in ("command_palette", "help", "settings", "log") or not self.screen.is_modal
+
+    def action_command_palette(self) -> None:
+        from redkiln.app.tui.palette import Palette  # like those below, kept out of the first paint's imports
+
+        self.push_screen(Palette())
+
+    def action_help(self) -> None:
+        from redkiln.app.tui.screens.help import HelpScreen
+
+        self._toggle(HelpScreen(type(self.screen)))
+
+    def action_settings(self) -> None:
+        from redkiln.app.tui.screens.settings import SettingsScreen
+
+        self._toggle(SettingsScreen(self, self._overrides))
+
+    def edit_setting(self, key: str) -> None:
+        from redkiln.app.tui.screens.settings import SettingsScreen
+
+        if not (opened := self._opened(SettingsScreen)):
+            self.push_screen(opened := SettingsScreen(self, self._overrides))
+        opened.pop_until_active()
+        opened.call_after_refresh(opened.edit, key)
+
+    async def use_model(self, spec: str) -> None:
+        if chat := await self._back_to_the_chat():
+            chat.switch_model(spec)
+
+    async def open_chat(self, chat_id: int) -> None:
+        if chat := await self._back_to_the_chat():
+            chat.open_conversation(chat_id)
+
+    def action_log(self) -> None:
+        from redkiln.app.tui.screens.log import LogScreen
+
+        self._toggle(LogScreen(self.notices))
+
+    def action_help_quit(self) -> None:
+        self.notify(f"Press {key_for(self.screen, 'quit')} to quit.", markup=False)
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key | events.Paste | events.MouseDown):
+            self._active_at = time.monotonic()
+        await super().on_event(event)
+
+    def on_notify(self, event: Notify) -> None:
+        self.notices.append(f"{time.strftime('%H:%M:%S')} {event.notification.message}")
+
+    def _opened(self, kind: type[_Screen]) -> _Screen | None:
+        return next((screen for screen in self.screen_stack if isinstance(screen, kind)), None)
+
+    async def _back_to_the_chat(self) -> ChatScreen | None:
+        """Leaves the screens above it, unless one is at work."""
+        chat = self.chat
+        above = self.screen_stack[self.screen_stack.index(chat) + 1 :] if chat else []
+        if not chat or not all(screen.check_action("dismiss", ()) for screen in above):
+            self.notify("Finish or cancel what is under way here first.")
+            return None
+        for screen in reversed(above):
+            await screen.dismiss()
+        return chat
+
+    def _toggle(self, screen: Screen[Any]) -> None:
+        """The key that opened a screen closes it, and never opens a second one."""
+        opened = self._opened(type(screen))
+        if opened is self.screen:
+            opened.dismiss()
+        elif opened:
+            opened.pop_until_active()
+        else:
+            self.push_screen(screen)
+
+    def _apply_keys(self) -> None:
+        from redkiln.app.tui.keymap import checked_keymap
+
+        self.keymap, problems = checked_keymap(type(self), self._preferences.keys)
+        self.set_keymap(self.keymap)
+        for name, problem in problems.items():
+            self.complain(RedkilnError(f"The config file's keys.{name} is not used. {problem.cause}", problem.fix))
+
+    async def _unload_if_idle(self) -> None:
+        minutes, chat = self._preferences.idle_unload_minutes, self.chat
+        if not (minutes and chat and self.runner and self.runner.loaded and chat.check_action("unload", ())):
+            self._active_at = time.monotonic()
+        elif time.monotonic() - self._active_at >= minutes * 60:
+            await chat.run_action("unload")
+            self.notify(f"The model was unloaded after {duration(minutes * 60)} idle.")
