@@ -21,6 +21,8 @@ class Progress(Event, frozen=True):
     done: int = 0
     total: int = 0
     unit: Literal["bytes", "tokens", "steps"] = "steps"
+    bytes_per_s: float | None = None
+    """Of a download, lately."""
 
 
 class MemoryPlan(msgspec.Struct, frozen=True):
@@ -57,6 +59,8 @@ class Loaded(Event, frozen=True):
     launch_digest: str | None = None
     """Equal where two settings launch the very same kernels."""
     versions: dict[str, str] = {}
+    recommended_sampling: dict[str, int | float] = {}
+    """From the model's file. A chat starts from these; `settings` does not hold them."""
 
 
 class PromptRead(Event, frozen=True):
@@ -84,6 +88,12 @@ class Finished(Event, frozen=True):
     ttft_s: float | None
     distinct_experts: float | None = None
     """That a layer used, on average. Counted only where given tokens are timed."""
+    tokens_per_step: float | None = None
+    draft_acceptance: float | None = None
+    """The share of drafted tokens that were kept."""
+    expert_hit_rate: float | None = None
+    """The share of the experts that decoding ran which the GPU held already."""
+    missed_bytes_per_token: float | None = None
 
 
 Report = Callable[[Progress], None]

@@ -1,30 +1,50 @@
 """The turns of one chat. They live in the app, so they outlast any worker."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from msgspec.structs import asdict, replace
+
+from redkiln.app.chat.records import ChatOptions
 from redkiln.app.chat.runner import ModelRunner
-from redkiln.engine.events import Event, Fragment
+from redkiln.app.chat.sampling import sampling_for
+from redkiln.engine.events import Event, Fragment, Loaded
 from redkiln.engine.text.turns import Turn
+from redkiln.engine.text.window import Fitted
 from redkiln.engine.worker.messages import Chat
 
 
 class Conversation:
-    def __init__(self, runner: ModelRunner, system: str | None = None) -> None:
+    def __init__(self, runner: ModelRunner, system: str | None = None, reasoning: bool | None = None) -> None:
         self.runner = runner
         self.turns: list[Turn] = [Turn("system", system)] if system else []
+        self.options = ChatOptions(system or "", {}, reasoning)
+        self._fitted: tuple[Loaded | None, int] = None, 0
+        """How many old turns were dropped, and for which load: another may have room for them."""
 
     def send(self, text: str, stop: threading.Event | None = None) -> Iterator[Event]:
         """Yield the reply's events. The exchange is kept once the reply has begun, however it then ends."""
-        yield from self.runner.load(stop)
-        assert self.runner.loaded
         asked = Turn("user", text)
         answer: list[str] = []
         try:
-            for event in self.runner.run(Chat((*self.turns, asked), self.runner.loaded.settings.sampling()), stop):
+            for event in self._reply_to([*self.turns, asked], stop):
                 if isinstance(event, Fragment):
                     answer.append(event.answer)
                 yield event
         finally:
             if answer:
                 self.turns += [asked, Turn("assistant", "".join(answer))]
+
+    def _reply_to(self, turns: Sequence[Turn], stop: threading.Event | None) -> Iterator[Event]:
+        for event in self.runner.load(stop):
+            if isinstance(event, Loaded):
+                in_force = asdict(sampling_for(self.runner, self.options.sampling))
+                event = replace(event, settings=replace(event.settings, **in_force))
+            yield event
+        loaded = self.runner.loaded
+        dropped = self._fitted[1] if self._fitted[0] is loaded else 0
+        job = Chat(tuple(turns), sampling_for(self.runner, self.options.sampling), self.options.reasoning, dropped)
+        for event in self.runner.run(job, stop):
+            if isinstance(event, Fitted):
+                self._fitted = loaded, event.dropped_turns
+            yield event

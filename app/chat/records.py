@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
@@ -78,6 +79,10 @@ class ChatSummary:
     excerpt: str = ""
     """From the message that a search found."""
     message_id: int | None = None
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
 
 
 def one_line(text: str, length: int) -> str:

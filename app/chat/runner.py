@@ -1,9 +1,10 @@
 """One model, kept ready: obtained, loaded in a worker, and loaded again if that worker dies."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Self
 
+from redkiln.app.chat.remembered import find_again
 from redkiln.app.chat.tuned import TunedSettings
 from redkiln.app.config import layered_overrides
 from redkiln.app.library.obtain import obtain
@@ -29,6 +30,8 @@ class ModelRunner:
         self.runtime: Runtime | None = None
         self.tuned: Layered | None = None
         """The profile that the load used."""
+        self.recommended_sampling: Overrides = {}
+        """The model's own. Known from its first load on."""
         self.command_line = overrides
         self.start = start
         self._launch: Launch | None = None
@@ -43,6 +46,14 @@ class ModelRunner:
     def worker_pid(self) -> int | None:
         worker = self._launch and self._launch.worker
         return worker.pid if worker and worker.alive else None
+
+    def for_model(self, spec: str, path: str = "") -> "ModelRunner":
+        """One like this for another model, or this one. `path` is where that model last was."""
+        if (self.model.path == path) if self.model and path else (spec == self.spec):
+            return self
+        runner = ModelRunner(spec, self.command_line, self.start)
+        runner.model = LocalModel(spec, path, 0) if path else None
+        return runner
 
     def settings(self) -> Settings:
         """What the user asked for. What took effect is in `loaded`."""
@@ -61,7 +72,7 @@ class ModelRunner:
         if self.loaded and not self.worker_pid:
             yield Progress("The engine's process had ended; loading the model again")
         self.close()
-        for event in obtain(self._given, stop) if isinstance(self._given, str) else [self._given]:
+        for event in self._obtain(stop):
             if isinstance(event, LocalModel):
                 self.model = event
             yield event
@@ -73,6 +84,7 @@ class ModelRunner:
             for event in self._launch.run(stop):
                 if isinstance(event, Loaded) and (runtime := self._launch.runtime):
                     self.runtime, self.tuned = runtime, settings.by_runtime.get(runtime)
+                    self.recommended_sampling = dict(event.recommended_sampling)
                     event = self.loaded = settings.explained(event, runtime)
                 yield event
         except RedkilnError as error:
@@ -80,6 +92,12 @@ class ModelRunner:
                 raise
             fix = f"{error.fix} The model has a tuned profile, which --set profile=off leaves out."
             raise RedkilnError(error.cause, fix.strip()) from error
+
+    def _obtain(self, stop: threading.Event | None) -> Iterable[Event]:
+        if not isinstance(self._given, str):
+            return [self._given]
+        # A model that was here once is not downloaded again unasked.
+        return [find_again(self.model.name, self.model.path)] if self.model else obtain(self._given, stop)
 
     def run(self, job: ModelJob, stop: threading.Event | None = None) -> Iterator[Event]:
         assert self._launch and self._launch.worker, "load() comes first"

@@ -1,6 +1,7 @@
 """`chat` and `ask`."""
 
 import sys
+from pathlib import Path
 
 import click
 
@@ -37,12 +38,22 @@ def chat(model: str | None, system: str | None, assignments: tuple[str, ...]) ->
 @click.option("--max-tokens", metavar="N", help="End the reply after N tokens.")
 @click.option("--temperature", metavar="T", help="0 always takes the likeliest token.")
 @click.option("--system", help="A system prompt.")
+@click.option("--attach", multiple=True, type=click.Path(path_type=Path), help="A text file. May be repeated.")
+@click.option("--reasoning/--no-reasoning", default=None, help="Turn reasoning on or off, where the model allows it.")
 @settings_option
 @json_option
 def ask(
-    model: str, prompt: str, system: str | None, assignments: tuple[str, ...], as_json: bool, **flags: str | None
+    model: str,
+    prompt: str,
+    system: str | None,
+    assignments: tuple[str, ...],
+    as_json: bool,
+    attach: tuple[Path, ...] = (),
+    reasoning: bool | None = None,
+    **flags: str | None,
 ) -> None:
     """Print one reply. Piped input joins the prompt."""
+    from redkiln.app.chat.attachments import read_attachment, with_attachments
     from redkiln.app.chat.conversation import Conversation
     from redkiln.app.chat.runner import ModelRunner
     from redkiln.app.cli.reply_view import print_reply, print_reply_json
@@ -50,10 +61,11 @@ def ask(
 
     overrides = parse_assignments([*assignments, *(f"{key}={value}" for key, value in flags.items() if value)])
     text = "\n\n".join(part for part in (prompt, _piped_input()) if part.strip())
+    text = with_attachments(text, [read_attachment(path) for path in attach])
     if not text:
         raise RedkilnError("There is no prompt.", "Give it after the model, or pipe it in.")
     with ModelRunner(model, overrides) as runner:
-        (print_reply_json if as_json else print_reply)(Conversation(runner, system).send(text))
+        (print_reply_json if as_json else print_reply)(Conversation(runner, system, reasoning).send(text))
 
 
 def _piped_input() -> str:

@@ -22,6 +22,7 @@ from redkiln.engine.files.convertible import (
 )
 from redkiln.engine.files.vocabulary import tokenizer_metadata
 from redkiln.engine.files.writing import PlannedTensor, write_gguf
+from redkiln.engine.text.recommended import sampling_metadata
 
 _ROPE_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings", "finetuned"}
 # What both engines assume.
@@ -42,6 +43,7 @@ def convert_checkpoint(folder: Path, target: Path, name: str, report: Report) ->
         metadata |= {f"{family}.{key}": value for key, value in (_hyperparameters(config) | rope_metadata).items()}
         tensors = plan_tensors(folder, config) + rope_tensors
         metadata |= tokenizer_metadata(folder, config)
+        metadata |= sampling_metadata(read_json(folder / "generation_config.json", required=False))
     except KeyError as error:
         raise RedkilnError(f"The checkpoint lacks the setting {error}.", USE_A_GGUF) from error
     except (TypeError, ValueError, AttributeError) as error:

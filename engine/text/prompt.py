@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 
 from redkiln.engine.errors import RedkilnError
+from redkiln.engine.text.dialect import Dialect
 from redkiln.engine.text.stream import opened_reasoning
 from redkiln.engine.text.template import CHATML, ChatTemplate
 from redkiln.engine.text.tokenizer import Tokenizer
@@ -31,18 +32,19 @@ class PromptBuilder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         bos, eos = tokenizer.spelling(tokenizer.bos), tokenizer.spelling(tokenizer.eos)
-        self._template = ChatTemplate(tokenizer.chat_template or CHATML, bos, eos)
+        self._dialect = Dialect(ChatTemplate(tokenizer.chat_template or CHATML, bos, eos))
         self._special = _any_of(tokenizer.specials)
         self._always_parsed = _any_of(text for text, token in tokenizer.specials.items() if token.always_parsed)
         # Put after a special token's first character, this hides the token from the template and from the split.
         self._shield = f"\ue000{secrets.randbits(64)}\ue001"
 
-    def build(self, turns: Sequence[Turn]) -> Prompt:
-        messages = [{"role": turn.role, "content": self._hide(turn.content)} for turn in turns]
-        rendered = self._template.render(messages)
+    def build(self, turns: Sequence[Turn], reasoning: bool | None = None) -> Prompt:
+        """With `reasoning` None, the template decides."""
+        hidden = [Turn(turn.role, self._hide(turn.content)) for turn in turns]
+        rendered = self._dialect.render(hidden, reasoning)
         token_ids = self._encode(rendered)
         try:
-            conversation = commonprefix([rendered, self._template.render(messages, opens_reply=False)])  # noqa: RUF071
+            conversation = commonprefix([rendered, self._dialect.render(hidden, reasoning, opens_reply=False)])  # noqa: RUF071
         except RedkilnError:
             conversation = rendered
         opening = self._encode(rendered[len(conversation) :], is_start=False)

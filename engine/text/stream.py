@@ -10,6 +10,10 @@ _REASONING_TAGS = {
     "<think>": "</think>",
     "[THINK]": "[/THINK]",
     "<seed:think>": "</seed:think>",
+    "<mm:think>": "</mm:think>",
+    "<ifm|think>": "</ifm|think>",
+    "<ifm|think_faster>": "</ifm|think_faster>",
+    "<think:opensource>": "</think:opensource>",
     "<|channel>thought": "<channel|>",
     "<|START_THINKING|>": "<|END_THINKING|>",
 }

@@ -40,6 +40,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 class ChatTemplate:
     def __init__(self, source: str, bos_token: str, eos_token: str) -> None:
+        self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -49,14 +50,22 @@ class ChatTemplate:
             "strftime_now": lambda layout: datetime.now().strftime(layout),
             "bos_token": bos_token,
             "eos_token": eos_token,
+            # Firefunction's template takes these for granted.
+            "functions": "",
+            "datetime": datetime.now().strftime("%b %d %Y"),
         }
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateError as error:
             raise RedkilnError(f"The model's chat template cannot be read: {error}.") from error
 
-    def render(self, messages: Sequence[Mapping[str, str]], opens_reply: bool = True) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        opens_reply: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=opens_reply)
+            return self._template.render(variables or {}, messages=messages, add_generation_prompt=opens_reply)
         except Exception as error:  # a template is a stranger's program, and can raise anything
             raise RedkilnError(f"The model's chat template refused this conversation: {error}") from error

@@ -117,6 +117,23 @@ class Jobs:
         send(msgspec.structs.replace(backend.loaded, notes=tuple(notes), recommended_sampling=recommended))
 
 
+def _chat(model: _Model, job: Chat, send: Send, cancel: threading.Event) -> None:
+    @cache
+    def built(*turns: Turn) -> Prompt:
+        return model.prompts.build(turns, job.reasoning)
+
+    context, dropped = model.backend.context, job.dropped_turns
+    if dropped is not None:
+        dropped = turns_to_drop(
+            job.turns, dropped, lambda turns: len(built(*turns).token_ids), context, job.sampling.max_tokens
+        )
+    prompt = built(*without_oldest(job.turns, dropped or 0))
+    if dropped is not None and len(prompt.token_ids) < context:  # otherwise the reply refuses it
+        send(Fitted(len(prompt.token_ids), context, dropped))
+    for event in stream_reply(model.backend, model.tokenizer, prompt, job.sampling, cancel):
+        send(event)
+
+
 def _measure(model: _Model, job: Measure, send: Send, cancel: threading.Event) -> None:
     backend, length = model.backend, job.depth + job.prompt_tokens
     if job.bare:

@@ -11,6 +11,7 @@ from redkiln.engine.kernel_reports import CompiledKernel, KernelBench, SelfCheck
 from redkiln.engine.passages import Passage, Probed
 from redkiln.engine.settings import Overrides, Sampling
 from redkiln.engine.text.turns import Turn
+from redkiln.engine.text.window import Fitted
 
 
 class _Request(msgspec.Struct, frozen=True, tag=True):
@@ -31,6 +32,10 @@ class Adjust(_Request, frozen=True):
 class Chat(_Request, frozen=True):
     turns: tuple[Turn, ...]
     sampling: Sampling
+    reasoning: bool | None = None
+    """None leaves it to the model's template."""
+    dropped_turns: int | None = None
+    """As in the last `Fitted`, or 0. With None, no turn is dropped and no `Fitted` is sent."""
 
 
 class Measure(_Request, frozen=True):
@@ -122,6 +127,7 @@ Response = (
     Started
     | Progress
     | Loaded
+    | Fitted
     | PromptRead
     | Fragment
     | Finished

@@ -1,0 +1,135 @@
+"""A conversation that saves itself as it goes, and can answer a message again."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from redkiln.app.chat.attachments import Attachment
+from redkiln.app.chat.conversation import Conversation
+from redkiln.app.chat.records import ChatMessage, ChatOptions, SavedChat
+from redkiln.app.chat.runner import ModelRunner
+from redkiln.app.chat.store import ChatStore
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.events import Event, Finished, Fragment
+from redkiln.engine.text.turns import Turn
+
+_SAVE_INTERVAL_S = 0.4
+
+
+@dataclass
+class Exchange:
+    asked: ChatMessage
+    replaces: list[ChatMessage]
+    """These go only once the new reply has begun."""
+    is_new: bool
+    """False where an earlier message is answered again."""
+    reply: ChatMessage | None = None
+
+
+class RecordedConversation(Conversation):
+    """A failure to save never ends a reply: it is kept in `save_failure`, and the next save tries all again."""
+
+    def __init__(self, runner: ModelRunner, store: ChatStore, chat: SavedChat) -> None:
+        super().__init__(runner)
+        self.store, self.chat = store, chat
+        self.save_failure: RedkilnError | None = None
+        self._taken_back: list[ChatMessage] = []
+        self.set_options(chat.options)
+
+    @classmethod
+    def new(cls, runner: ModelRunner, store: ChatStore, options: ChatOptions) -> "RecordedConversation":
+        return cls(runner, store, SavedChat(runner.spec, options=options))
+
+    def set_options(self, options: ChatOptions) -> None:
+        self.options = self.chat.options = options
+        self.turns = self._as_turns(self.chat.messages)
+
+    def is_latest_question(self, message: ChatMessage) -> bool:
+        return message is self._latest_question()
+
+    def branch_before(self, message: ChatMessage) -> "RecordedConversation":
+        """A new chat with all that came before `message`. This one stays as it is."""
+        earlier = self.chat.messages[: self.chat.messages.index(message)]
+        copies = [replace(one, id=None, saved_state=None) for one in earlier]
+        name = f"{self.chat.title.removesuffix(' (edited)')} (edited)" if earlier else ""
+        branch = RecordedConversation(
+            self.runner, self.store, SavedChat(self.chat.model, "", self.options, copies, name)
+        )
+        branch._fitted = self._fitted if self._fitted[1] < len(earlier) else (None, 0)
+        return branch
+
+    def ask(self, text: str, attachments: Sequence[Attachment] = (), instead_of: ChatMessage | None = None) -> Exchange:
+        """Add a message. `save` it at once: its reply may have to wait for a load."""
+        replaces = self.chat.messages[self.chat.messages.index(instead_of) :] if instead_of else []
+        self._forget_taken_back()
+        self.chat.messages.append(asked := ChatMessage("user", text, attachments=tuple(attachments)))
+        return Exchange(asked, replaces, is_new=True)
+
+    def ask_again(self) -> Exchange | None:
+        if not (asked := self._latest_question()):
+            return None
+        self._forget_taken_back()
+        return Exchange(asked, self.chat.messages[self.chat.messages.index(asked) + 1 :], is_new=False)
+
+    def leading_to(self, exchange: Exchange) -> list[ChatMessage]:
+        return [message for message in self.chat.messages if message not in exchange.replaces]
+
+    def send(self, text: str, stop: threading.Event | None = None) -> Iterator[Event]:
+        exchange = self.ask(text)
+        self.save()
+        yield from self.answer(exchange, stop)
+
+    def answer(self, exchange: Exchange, stop: threading.Event | None = None) -> Iterator[Event]:
+        """Yield the reply's events. A new message that gets no reply is taken back."""
+        saved_at = 0.0
+        try:
+            for event in self._reply_to(self._as_turns(self.leading_to(exchange)), stop):
+                if isinstance(event, Fragment):
+                    reply = exchange.reply or self._begin_reply(exchange)
+                    reply.text += event.answer
+                    reply.reasoning += event.reasoning
+                    if time.monotonic() - saved_at >= _SAVE_INTERVAL_S:
+                        self.save(durable=False)
+                        saved_at = time.monotonic()
+                elif isinstance(event, Finished) and exchange.reply:
+                    exchange.reply.finished = event
+                yield event
+        finally:
+            if exchange.reply:
+                self.save()
+            elif exchange.is_new:
+                # It stays in the store until the next one is sent, so that quitting now does not lose it.
+                self.chat.messages.remove(exchange.asked)
+                self._taken_back.append(exchange.asked)
+            self.turns = self._as_turns(self.chat.messages)
+
+    def save(self, durable: bool = True) -> None:
+        if model := self.runner.model:
+            self.chat.model, self.chat.model_path = model.name, model.path
+        else:
+            self.chat.model, self.chat.model_path = self.runner.spec, ""
+        try:
+            if self.chat.messages:
+                self.store.save(self.chat, durable)
+            self.save_failure = None
+        except RedkilnError as failure:
+            self.save_failure = failure
+
+    def _begin_reply(self, exchange: Exchange) -> ChatMessage:
+        assert self.runner.model
+        exchange.reply = ChatMessage("assistant", "", model=self.runner.model.name)
+        self.chat.messages = [*self.leading_to(exchange), exchange.reply]
+        self.chat.discarded += exchange.replaces
+        return exchange.reply
+
+    def _forget_taken_back(self) -> None:
+        self.chat.discarded += self._taken_back
+        self._taken_back = []
+
+    def _latest_question(self) -> ChatMessage | None:
+        return next((message for message in reversed(self.chat.messages) if message.role == "user"), None)
+
+    def _as_turns(self, messages: Sequence[ChatMessage]) -> list[Turn]:
+        system = [Turn("system", self.options.system)] if self.options.system else []
+        return system + [message.turn for message in messages]

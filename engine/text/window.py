@@ -1,0 +1,52 @@
+"""Which old turns a long chat leaves out. Any change makes the model read all the rest again, so changes are rare."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+
+from redkiln.engine.events import Event
+from redkiln.engine.text.turns import Turn
+
+_LONGEST_RESERVE = 8192
+_EXCHANGES_BETWEEN_DROPS = 12
+
+
+class Fitted(Event, frozen=True):
+    """What the model is about to read."""
+
+    prompt_tokens: int
+    context: int
+    dropped_turns: int
+    """The oldest ones after the system prompt."""
+
+
+def without_oldest(turns: Sequence[Turn], dropped: int) -> list[Turn]:
+    start = _system_turns(turns)
+    return [*turns[:start], *turns[start + dropped :]]
+
+
+def turns_to_drop(
+    turns: Sequence[Turn], dropped: int, count_tokens: Callable[[list[Turn]], int], context: int, max_tokens: int | None
+) -> int:
+    """`dropped` is the last answer, which stands for as long as the prompt leaves room for a reply."""
+
+    def length(cut: int) -> int:
+        return count_tokens(without_oldest(turns, cut))
+
+    questions = [at for at, turn in enumerate(turns[_system_turns(turns) :]) if turn.role == "user"]
+    dropped = min(dropped, max(questions, default=0))
+    cuts = [at for at in questions if at > dropped]
+    limit = context - min(max_tokens or _LONGEST_RESERVE, context // 4)
+    if not cuts or (whole := length(dropped)) <= limit:
+        return dropped
+    least = length(cuts[-1])
+    # Half goes, or more if half would not hold a dozen exchanges like those so far.
+    target = min((least + limit) // 2, limit - _EXCHANGES_BETWEEN_DROPS * (whole - least) // len(cuts))
+    first_short = bisect_left(cuts, True, key=lambda cut: length(cut) <= target)
+    if first_short < len(cuts) - 1:
+        return cuts[first_short]
+    # A follow-up makes no sense without the exchange before it, so that stays if it can.
+    return cuts[-2] if len(cuts) > 1 and length(cuts[-2]) <= limit else cuts[-1]
+
+
+def _system_turns(turns: Sequence[Turn]) -> int:
+    return next((at for at, turn in enumerate(turns) if turn.role != "system"), len(turns))
