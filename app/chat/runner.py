@@ -15,8 +15,12 @@ from redkiln.engine.events import Event, Loaded, Progress
 from redkiln.engine.runtimes.installed import Runtime
 from redkiln.engine.runtimes.race import Launch, WorkerStarter
 from redkiln.engine.runtimes.routes import start_worker
-from redkiln.engine.settings import Overrides, Settings, parse_settings
+from redkiln.engine.settings import Overrides, Sampling, Settings, parse_settings
 from redkiln.engine.worker.messages import ModelJob
+
+
+def _for_loading(overrides: Overrides) -> Overrides:
+    return {key: value for key, value in overrides.items() if key not in Sampling.__struct_fields__}
 
 
 class ModelRunner:
@@ -35,6 +39,7 @@ class ModelRunner:
         self.command_line = overrides
         self.start = start
         self._launch: Launch | None = None
+        self._asked: Overrides = {}
 
     def __enter__(self) -> Self:
         return self
@@ -67,7 +72,8 @@ class ModelRunner:
 
     def load(self, stop: threading.Event | None = None) -> Iterator[Event]:
         """Yield nothing if the model is loaded; else progress, the `LocalModel` and at last `Loaded`."""
-        if self.loaded and self.worker_pid and self._launch and not self._launch.is_outdated():
+        is_running = self.loaded and self.worker_pid and self._launch and not self._launch.is_outdated()
+        if is_running and not self._has_new_settings():
             return
         if self.loaded and not self.worker_pid:
             yield Progress("The engine's process had ended; loading the model again")
@@ -78,6 +84,7 @@ class ModelRunner:
             yield event
         assert self.model
         settings = TunedSettings(self.model, self.command_line)
+        self._asked = _for_loading(settings.untuned)
         tuned = {runtime: layered.overrides for runtime, layered in settings.by_runtime.items()}
         try:
             self._launch = Launch(self.model.path, settings.untuned | settings.choice, self.start, tuned)
@@ -92,6 +99,10 @@ class ModelRunner:
                 raise
             fix = f"{error.fix} The model has a tuned profile, which --set profile=off leaves out."
             raise RedkilnError(error.cause, fix.strip()) from error
+
+    def _has_new_settings(self) -> bool:
+        assert self.model
+        return _for_loading(layered_overrides(spellings(self.model.name), self.command_line)) != self._asked
 
     def _obtain(self, stop: threading.Event | None) -> Iterable[Event]:
         if not isinstance(self._given, str):
