@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from redkiln.engine.events import Finished, Loaded, Progress
-from redkiln.engine.units import GIB, MISSING, size
+from redkiln.engine.units import GIB, MIB, MISSING, size
 
 NOT_RECORDED = "not recorded"
 ENGINE_TITLES: dict[str, str] = {"llamacpp": "llama.cpp", "triton": "Triton"}
@@ -74,7 +74,16 @@ def describe_progress(progress: Progress) -> str:
         "tokens": f"{progress.done:,} of {progress.total:,} tokens",
         "steps": f"{progress.done / progress.total:.0%}",
     }
-    return f"{progress.stage}: {amounts[progress.unit]}"
+    return ", ".join(filter(None, [f"{progress.stage}: {amounts[progress.unit]}", describe_pace(progress)]))
+
+
+def describe_pace(progress: Progress) -> str:
+    """A download's speed and time left."""
+    if not progress.bytes_per_s:
+        return "" if progress.bytes_per_s is None else "stalled"
+    speed, left_s = progress.bytes_per_s / MIB, (progress.total - progress.done) / progress.bytes_per_s
+    left = f"{left_s / 3600:.1f} h" if left_s >= 7200 else duration(left_s)
+    return f"{speed:.{0 if speed >= 10 else 1 if speed >= 1 else 2}f} MiB/s, {left} left"
 
 
 def describe_engine(loaded: Loaded) -> str:

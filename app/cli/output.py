@@ -87,4 +87,5 @@ def showing_progress(events: Iterable[Event]) -> Iterator[Event]:
 def _progress_line(progress: Progress) -> str:
     filled = _BAR_WIDTH * progress.done // progress.total if progress.total else 0
     bar = f"[{'#' * filled:-<{_BAR_WIDTH}}] " if progress.total else ""
-    return printable(bar + describe_progress(progress))[: shutil.get_terminal_size().columns - 1]
+    text, width = printable(describe_progress(progress)), shutil.get_terminal_size().columns - 1
+    return bar + text if len(bar + text) <= width else text[-width:]

@@ -6,7 +6,7 @@ import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from redkiln.engine.errors import RedkilnError
 
@@ -16,6 +16,18 @@ _LONGEST_KEPT_ARRAY = 512
 _MOST_ENTRIES = 1 << 20
 _LONGEST_STRING = 1 << 26
 _LENGTH = struct.Struct("<Q")
+_WINDOW_BYTES, _SAMPLE_BYTES = 1 << 16, 1 << 10
+
+Vocabularies = dict[tuple[int, bytes], tuple[int, bytes]]
+"""Long arrays of strings that were walked before: from their count and first bytes, to their size and last bytes."""
+
+
+class FileBytes(Protocol):
+    """A file's content, mapped or fetched as it is asked for."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> bytes: ...
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,9 @@ class Header:
     path: Path
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
+    file_bytes: int = 0
+    known_parts: tuple["Header", ...] | None = None
+    """The further parts, where they cannot be read from beside `path`."""
 
     @property
     def architecture(self) -> str:
@@ -51,9 +66,16 @@ class Header:
 
     def further_parts(self) -> list["Header"]:
         """The other files of a model that is split as `NAME-00001-of-0000N.gguf`."""
-        first = re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", self.path.name)
-        names = (f"{first[1]}-{part:05}-of-{first[2]}.gguf" for part in range(2, int(first[2]) + 1)) if first else ()
-        return [read_header(self.path.with_name(name)) for name in names]
+        if self.known_parts is not None:
+            return list(self.known_parts)
+        return [read_header(path) for path in part_paths(self.path)[1:]]
+
+
+def part_paths(path: Path) -> list[Path]:
+    """`path`, and if it is the first part of a split model, the others."""
+    first = re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", path.name)
+    names = (f"{first[1]}-{part:05}-of-{first[2]}.gguf" for part in range(2, int(first[2]) + 1)) if first else ()
+    return [path, *map(path.with_name, names)]
 
 
 class _Malformed(Exception):
@@ -61,8 +83,9 @@ class _Malformed(Exception):
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: FileBytes, vocabularies: Vocabularies) -> None:
         self.data = data
+        self._vocabularies = vocabularies
         self.at = 0
 
     def skip(self, size: int) -> int:
@@ -73,7 +96,8 @@ class _Cursor:
         return start
 
     def scalar(self, code: str) -> Any:
-        return struct.unpack_from("<" + code, self.data, self.skip(struct.calcsize(code)))[0]
+        start = self.skip(struct.calcsize(code))
+        return struct.unpack("<" + code, self.data[start : self.at])[0]
 
     def bounded(self, code: str, limit: int, what: str) -> int:
         number: int = self.scalar(code)
@@ -101,11 +125,27 @@ class _Cursor:
         if length <= _LONGEST_KEPT_ARRAY:
             return [self.value(kind) for _ in range(length)]
         if kind == _STRING:
-            for _ in range(length):
-                self.skip(_LENGTH.unpack_from(self.data, self.skip(8))[0])
+            self._skip_strings(length)
         else:
             self.skip(length * struct.calcsize(_SCALAR_CODES[kind]))
         return SkippedArray(length)
+
+    def _skip_strings(self, count: int) -> None:
+        """A vocabulary is megabytes of a header, and a model's quants share it: walk it once, then jump it."""
+        start = self.at
+        key = count, self.data[start : start + _SAMPLE_BYTES]
+        size, ending = self._vocabularies.get(key, (0, b""))
+        if size and self.data[start + size - _SAMPLE_BYTES : start + size] == ending:
+            self.skip(size)
+            return
+        while count:
+            window, offset = self.data[self.at : self.at + _WINDOW_BYTES], 0
+            last = len(window) - _LENGTH.size
+            while count and offset <= last:
+                offset += _LENGTH.size + _LENGTH.unpack_from(window, offset)[0]
+                count -= 1
+            self.skip(offset or _LENGTH.size)
+        self._vocabularies[key] = self.at - start, self.data[self.at - _SAMPLE_BYTES : self.at]
 
 
 def require_gguf(path: Path) -> None:
@@ -121,10 +161,17 @@ def require_gguf(path: Path) -> None:
 def read_header(path: Path) -> Header:
     require_gguf(path)
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        try:
-            return Header(path, *_parse(_Cursor(data)))
-        except _Malformed as error:
-            raise RedkilnError(f"{path} is a damaged GGUF file: {error}.", "Download it again.") from error
+        return parse_header(path, data, {})
+
+
+def parse_header(path: Path, data: FileBytes, vocabularies: Vocabularies) -> Header:
+    """Asks `data` for the header's bytes only, so the file may be elsewhere. Adds to `vocabularies`."""
+    if data[0:4] != b"GGUF":
+        raise RedkilnError(f"{path} is not a GGUF file.")
+    try:
+        return Header(path, *_parse(_Cursor(data, vocabularies)), len(data))
+    except _Malformed as error:
+        raise RedkilnError(f"{path} is a damaged GGUF file: {error}.", "Download it again.") from error
 
 
 def _parse(cursor: _Cursor) -> tuple[dict[str, Any], dict[str, TensorInfo]]:

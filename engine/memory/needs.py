@@ -3,8 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from redkiln.engine.events import MemoryPlan
 from redkiln.engine.files.header import Header
+from redkiln.engine.memory.offload import LOADING_PIECE, ExpertSizes, Offload
 from redkiln.engine.native.spec import Attention, DeltaNet, FeedForward, ModelSpec, Part
 from redkiln.engine.native.support import is_drafting_tensor, read_spec
 from redkiln.engine.settings import EngineName, Settings
@@ -35,6 +38,8 @@ class _Layer:
     cached_values: int
     """For each token."""
     state: int
+    experts: int
+    """The part of `weights` that can be offloaded."""
 
 
 class Footprint:
@@ -42,15 +47,20 @@ class Footprint:
 
     def __init__(self, header: Header, engine: EngineName, settings: Settings, preset: Preset) -> None:
         self._header, self._engine, self._settings, self._preset = header, engine, settings, preset
-        self._sizes = _tensor_sizes(header, repacked=engine == "triton")
+        self._drafts = settings.speculation == "mtp" and bool(self._number("nextn_predict_layers"))
+        self._sizes = _tensor_sizes(header, engine == "triton", self._drafts)
         self._layers = [self._layer(index) for index in range(min(self._number("block_count"), len(self._sizes)))]
-        self._spec = read_spec(header) if engine == "triton" else None
+        self._spec = read_spec(header, self._drafts) if engine == "triton" else None
         self._vocabulary = len(header.metadata.get("tokenizer.ggml.tokens", ()))
         self.trained_context = self._number("context_length")
         self.all_layers = len(self._layers) + 1
         """As llama.cpp counts them: the output is one more."""
+        own = self._layers[: len(self._layers) - self._number("nextn_predict_layers")]
+        count, layer_bytes = self._number("expert_count"), tuple(layer.experts for layer in own)
+        each_step = min(self._number("expert_used_count") * settings.step_tokens, count)
+        self.experts = ExpertSizes(count, each_step, layer_bytes) if each_step and any(layer_bytes) else None
 
-    def plan(self, context: int, gpu_layers: int | None) -> MemoryPlan:
+    def plan(self, context: int, gpu_layers: int | None, offload: Offload | None = None) -> MemoryPlan:
         """`gpu_layers` is None where no GPU is used."""
         first = 0 if gpu_layers is None else max(self.all_layers - gpu_layers, 0)
         here, elsewhere = self._layers[first:], self._layers[:first]
@@ -71,15 +81,32 @@ class Footprint:
             cache = sum(values) * _BYTES_PER_VALUE[self._settings.kv_type]
         if state := sum(layer.state for layer in self._layers):
             host += min(self._settings.checkpoint_budget, _USUAL_CHECKPOINTS * state)
-        return MemoryPlan(
+        scratch = _triton_scratch(self._spec, self._preset, context) if self._spec else self._llamacpp_scratch(context)
+        plan = MemoryPlan(
             weights=weights,
             cache=int(cache),
-            recurrent_state=sum(layer.state for layer in here),
-            scratch=_triton_scratch(self._spec, self._preset, context)
-            if self._spec
-            else self._llamacpp_scratch(context),
+            # A draft keeps the state after each of its tokens, to go back to.
+            recurrent_state=sum(layer.state for layer in here) * self._settings.step_tokens,
+            scratch=scratch * (1 + self._drafts),
             runtime=0 if gpu_layers is None else self._preset.runtime_mib * MIB,
             host=host,
+        )
+        return self._offloaded(plan, offload, first) if offload and offload.layers else plan
+
+    def _offloaded(self, plan: MemoryPlan, offload: Offload, first_on_gpu: int) -> MemoryPlan:
+        experts = [layer.experts for layer in self._layers[: offload.layers]]
+        moved, mapped = sum(experts[first_on_gpu:]), sum(experts[offload.pinned_layers :])
+        if self._spec:  # pieces of the file are repacked on the GPU
+            scratch = 4 * min(LOADING_PIECE, max(experts))
+        else:  # for a prompt, a layer's experts are copied to the GPU; a mapped table of n-grams is read by the row
+            scratch = max(experts)
+            mapped += self._sizes.get("per_layer_token_embd.weight", 0) if mapped and plan.runtime else 0
+        return replace(
+            plan,
+            weights=plan.weights - moved + offload.cache_bytes,
+            scratch=plan.scratch + scratch,
+            host=plan.host + moved - mapped,
+            offloaded_experts=max(sum(experts) - offload.cache_bytes, 0),
         )
 
     def _number(self, key: str, layer: int | None = None, default: int = 0) -> int:
@@ -95,18 +122,19 @@ class Footprint:
 
     def _layer(self, index: int) -> _Layer:
         parts = {name.split(".")[2] for name in self._sizes if name.startswith(f"blk.{index}.")}
-        weights = sum(size for name, size in self._sizes.items() if name.startswith(f"blk.{index}."))
+        own = {name: size for name, size in self._sizes.items() if name.startswith(f"blk.{index}.")}
+        weights, experts = sum(own.values()), sum(size for name, size in own.items() if "_exps." in name)
         state = 0
         if "ssm_conv1d" in parts:
             inner, state_size = self._number("ssm.inner_size"), self._number("ssm.state_size")
             channels = inner + 2 * self._number("ssm.group_count") * state_size
             state = 4 * (inner * state_size + (self._number("ssm.conv_kernel") - 1) * channels)
         if state and "attn_k" not in parts:
-            return _Layer(weights, 0, state)
+            return _Layer(weights, 0, state, experts)
         kv_heads = self._number("attention.head_count_kv", index, self._number("attention.head_count", index))
         # Latent attention keeps one vector that serves as key and value.
         value_size = 0 if "attn_k_b" in parts else self._number("attention.value_length", default=self._head_size())
-        return _Layer(weights, kv_heads * (self._head_size() + value_size), state)
+        return _Layer(weights, kv_heads * (self._head_size() + value_size), state, experts)
 
     def _llamacpp_scratch(self, context: int) -> int:
         chunk = min(self._settings.prefill_chunk or self._preset.llamacpp_prefill_chunk, context)
@@ -136,7 +164,7 @@ def _triton_scratch(spec: ModelSpec, preset: Preset, context: int) -> int:
     return chunk * (6 * spec.hidden + max(map(bytes_a_token, parts))) + dequantised + rotations
 
 
-def _tensor_sizes(header: Header, repacked: bool) -> dict[str, int]:
+def _tensor_sizes(header: Header, repacked: bool, drafts: bool) -> dict[str, int]:
     sizes = {}
     for part in (header, *header.further_parts()):
         # A tensor of a type that only llama.cpp knows reaches up to the next one.
@@ -144,9 +172,9 @@ def _tensor_sizes(header: Header, repacked: bool) -> dict[str, int]:
         for index, (name, tensor) in enumerate(ordered):
             if (size := tensor.size) is None:
                 size = (
-                    ordered[index + 1][1].offset if ordered[index + 1 :] else part.path.stat().st_size
+                    ordered[index + 1][1].offset if ordered[index + 1 :] else part.file_bytes
                 ) - tensor.offset
-            if repacked and is_drafting_tensor(name, header):
+            if not drafts and is_drafting_tensor(name, header):
                 continue
             sizes[name] = int(size * (_REPACKED.get(tensor.format, 1) if repacked else 1))
     return sizes
