@@ -4,18 +4,22 @@ import codecs
 import os
 import re
 import shutil
+import tomllib
 from collections import Counter
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import tomlkit
+from tomlkit.exceptions import TOMLKitError
 
 from redkiln.app.config import parse_config
 from redkiln.engine.errors import RedkilnError, from_os_error
 from redkiln.engine.paths import config_file
 from redkiln.engine.storage import read_text, replacing
 
-_Table = MutableMapping[str, Any]
+_Path = tuple[str, ...]
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 # Strings are matched only so that a # inside one is not taken for a comment.
 _STRING_OR_COMMENT = re.compile(
@@ -47,51 +51,77 @@ def save_setting(key: str, value: object, model_names: Sequence[str] = ()) -> No
 
 
 def _edited(text: str, key: str, value: object, model_names: Sequence[str]) -> str:
-    document = tomlkit.parse(text)
-    table = _model_table(document, key, value, model_names) if model_names else document
-    table, name = _holder(table, key)
-    if value is not None:
-        table[name] = value
-    elif name in table:
-        del table[name]
-    else:
+    stored = _leaves(tomllib.loads(text))
+    path = _path_of(key, model_names, stored, is_removal=value is None)
+    wanted = {place: one for place, one in (stored | {path: value}).items() if one is not None}
+    if wanted == stored:
         return text
-    return _with_lost_comments(text, tomlkit.dumps(document))
+    # Among dotted keys and inline tables, tomlkit may put a new table in the wrong place.
+    for write in (_in_place, _as_dotted_key):
+        with suppress(ValueError, TOMLKitError):
+            if _leaves(tomllib.loads(edited := _with_lost_comments(text, write(text, path, value)))) == wanted:
+                return edited
+    raise RedkilnError(f"The layout of {config_file()} leaves no safe place for {key}.", "Change it by hand.")
 
 
-def _model_table(document: _Table, key: str, value: object, names: Sequence[str]) -> _Table:
-    """The most exact table that names the model; to remove a key, the most exact one that has it."""
-    models = document.setdefault("models", tomlkit.table(is_super_table=True))
-    tables: list[_Table] = [models[title] for name in names for title in models if title.lower() == name.lower()]
+def _leaves(table: Mapping[str, Any], above: _Path = ()) -> dict[_Path, Any]:
+    leaves: dict[_Path, Any] = {}
+    for name, value in table.items():
+        leaves |= _leaves(value, (*above, name)) if isinstance(value, dict) else {(*above, name): value}
+    return leaves
+
+
+def _path_of(key: str, model_names: Sequence[str], stored: Collection[_Path], is_removal: bool) -> _Path:
+    """In the most exact table that names the model; for a removal, the most exact one that has the key."""
+    titles = dict.fromkeys(path[1] for path in stored if path[0] == "models")
+    tables: list[_Path] = [
+        ("models", title) for name in model_names for title in titles if title.lower() == name.lower()
+    ]
+    tables = tables or [("models", model_names[-1]) if model_names else ()]
+    # A group's member is either a key of the group's table, or one quoted key.
+    paths = [(*table, *form) for table in tables for form in ((key,), key.split(".", 1))]
+    return next((path for path in reversed(paths if is_removal else paths[-2:]) if path in stored), paths[-1])
+
+
+def _in_place(text: str, path: _Path, value: object) -> str:
+    document = tomlkit.parse(text)
+    table: Any = document
+    while len(path) > 1 and path[0] in table:
+        table, path = table[path[0]], path[1:]
     if value is None:
-        tables = [table for table in tables if _has(table, key)] or [{}]
-    if tables:
-        return tables[-1]
-    models[names[-1]] = {}
-    created: _Table = models[names[-1]]
-    return created
+        del table[path[0]]
+    else:
+        table[path[0]] = reduce(lambda inner, name: {name: inner}, reversed(path[1:]), value)
+    return _above_the_next_heading(text, tomlkit.dumps(document))
 
 
-def _has(table: _Table, key: str) -> bool:
-    group, _, member = key.partition(".")
-    return key in table or bool(member and member in table.get(group, ()))
+def _above_the_next_heading(before: str, after: str) -> str:
+    """tomlkit adds a key last, which parts the next table from the comment over it."""
+    old, new = before.split("\n"), after.split("\n")
+    place = _first_difference(old, new)
+    added = list(filter(None, new[place : place + len(new) - len(old)]))
+    if len(added) != 1 or len(new) <= len(old) or not old[place].startswith("["):
+        return after
+    while place and old[place - 1].startswith("#"):
+        place -= 1
+    while place and not old[place - 1].strip():
+        place -= 1
+    return "\n".join([*old[:place], *added, *old[place:]])
 
 
-def _holder(table: _Table, key: str) -> tuple[_Table, str]:
-    """A group's member is either one quoted key, or a key of the group's table."""
-    group, _, member = key.partition(".")
-    if not member or key in table:
-        return table, key
-    if group not in table:
-        table[group] = {}
-    return table[group], member
+def _first_difference(old: list[str], new: list[str]) -> int:
+    return next((at for at, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), -1)
+
+
+def _as_dotted_key(text: str, path: _Path, value: Any) -> str:
+    return f"{tomlkit.key(path).as_string()} = {tomlkit.item(value).as_string()}\n{text}"
 
 
 def _with_lost_comments(before: str, after: str) -> str:
     """A comment on a removed line, or inside a replaced list, gets a line of its own in that place."""
     lost = Counter(_comments(before)) - Counter(_comments(after))
     lines = after.split("\n")
-    place = next((at for at, (old, new) in enumerate(zip(before.split("\n"), lines, strict=False)) if old != new), -1)
+    place = _first_difference(before.split("\n"), lines)
     return "\n".join([*lines[:place], *lost.elements(), *lines[place:]])
 
 

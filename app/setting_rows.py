@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
+from msgspec import inspect
 
 from redkiln.app.config import Config
 from redkiln.app.explanations import SECTIONS
 from redkiln.app.preferences import PREFERENCE_FIELDS, Preferences, parse_preferences
+from redkiln.engine.errors import RedkilnError
 from redkiln.engine.paths import config_file
 from redkiln.engine.settings import ByteCount, Settings, parse_settings, spelled, value_of
 from redkiln.engine.units import size
@@ -28,6 +30,8 @@ class Row:
     choices: tuple[str, ...] = ()
     """Empty where the value is typed."""
     kind: Literal["single", "size", "list"] = "single"
+    limits: str = ""
+    """For a number, what it may be."""
 
     @property
     def is_preference(self) -> bool:
@@ -69,7 +73,17 @@ def _rows_of(
     else:
         choices = [str(choice) for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
         choices += ["on", "off"] if bool in kinds else themes if field.name == "theme" else []
-        yield Row(field.name, section, text, spelled(field.default), tuple(choices))
+        yield Row(field.name, section, text, spelled(field.default), tuple(choices), limits=_limits(field.type))
+
+
+def _limits(annotation: object) -> str:
+    whole = inspect.type_info(annotation)
+    for kind in whole.types if isinstance(whole, inspect.UnionType) else (whole,):
+        if isinstance(kind, inspect.IntType | inspect.FloatType):
+            bounds = {"from": kind.ge, "above": kind.gt, "up to": kind.le, "below": kind.lt}
+            words = [f"{word} {bound}" for word, bound in bounds.items() if bound is not None]
+            return " ".join(["a whole number" if isinstance(kind, inspect.IntType) else "a number", *words])
+    return ""
 
 
 def stored_value(config: Config, key: str, model_names: Sequence[str] = ()) -> Any:
@@ -100,10 +114,13 @@ def from_text(row: Row, text: str) -> object:
         return None
     if row.key.startswith("keys."):
         return value
-    if row.is_preference:
-        parsed = getattr(parse_preferences({row.key: value}, config_file().parent), row.key)
-    else:
-        parsed = value_of(parse_settings({row.key: value}), row.key)
+    try:
+        if row.is_preference:
+            parsed = getattr(parse_preferences({row.key: value}, config_file().parent), row.key)
+        else:
+            parsed = value_of(parse_settings({row.key: value}), row.key)
+    except RedkilnError as error:
+        raise RedkilnError(error.cause, f"Give {row.limits}, or auto." if row.limits else error.fix) from error
     # Sizes and folders stay as they were typed: "12GiB" and "~/models" read better than what they stand for.
     return parsed if isinstance(parsed, int | float) and row.kind == "single" else value
 

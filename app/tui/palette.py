@@ -76,6 +76,8 @@ class ModelsAndChats(Provider):
 
     async def search(self, query: str) -> Hits:
         shell = cast("Shell", self.app)
+        if not shell.chat:
+            return
         for model in self._models:
             if _has_words(f"model {model.name}", query):
                 yield _Entry(model.short_name, "model", size(model.bytes), partial(shell.use_model, model.name)).hit(

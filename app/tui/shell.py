@@ -8,7 +8,7 @@ from textual import events
 from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.notifications import Notify
-from textual.screen import Screen
+from textual.screen import Screen, SystemModalScreen
 
 from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.config import preferences
@@ -27,10 +27,11 @@ _Screen = TypeVar("_Screen", bound=Screen[Any])
 
 class Shell(App[None]):
     CSS = """
-    * { scrollbar-size-vertical: 1; scrollbar-size-horizontal: 1; }
+    * { scrollbar-size-vertical: 1; scrollbar-background: $surface; }
     Toast { max-width: 76%; }
-    OptionList:nocolor > .option-list--option-highlighted, DataTable:nocolor > .datatable--cursor,
-    Input:nocolor > .input--cursor, Input:nocolor > .input--selection,
+    Input.-textual-compact { padding: 0 1; }
+    OptionList:nocolor > .option-list--option-highlighted { text-style: bold underline; }  /* it ignores reverse */
+    DataTable:nocolor > .datatable--cursor, Input:nocolor > .input--cursor, Input:nocolor > .input--selection,
     TextArea:nocolor .text-area--cursor, TextArea:nocolor .text-area--selection { text-style: reverse; }
     """
     # With priority, because a text field has its own uses for F6 and F7.
@@ -87,45 +88,42 @@ class Shell(App[None]):
     def complain(self, error: Exception) -> None:
         self.notify(printable(str(error)), severity="error", markup=False, timeout=15)
 
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        """A dialog is answered before anything opens over it."""
-        return action not in ("command_palette", "help", "settings", "log") or not self.screen.is_modal
-
     def action_command_palette(self) -> None:
         from redkiln.app.tui.palette import Palette  # like those below, kept out of the first paint's imports
 
-        self.push_screen(Palette())
+        if not self.screen.is_modal:
+            self.push_screen(Palette())
 
-    def action_help(self) -> None:
+    async def action_help(self) -> None:
         from redkiln.app.tui.screens.help import HelpScreen
 
-        self._toggle(HelpScreen(type(self.screen)))
+        await self._toggle(HelpScreen, type(self.screen))
 
-    def action_settings(self) -> None:
+    async def action_settings(self) -> None:
         from redkiln.app.tui.screens.settings import SettingsScreen
 
-        self._toggle(SettingsScreen(self, self._overrides))
+        await self._toggle(SettingsScreen, self, self._overrides)
 
-    def edit_setting(self, key: str) -> None:
+    async def action_log(self) -> None:
+        from redkiln.app.tui.screens.log import LogScreen
+
+        await self._toggle(LogScreen, self.notices)
+
+    async def edit_setting(self, key: str) -> None:
         from redkiln.app.tui.screens.settings import SettingsScreen
 
-        if not (opened := self._opened(SettingsScreen)):
-            self.push_screen(opened := SettingsScreen(self, self._overrides))
-        opened.pop_until_active()
-        opened.call_after_refresh(opened.edit, key)
+        if not isinstance(self.screen, SettingsScreen):
+            await self.action_settings()
+        if isinstance(self.screen, SettingsScreen):
+            self.screen.edit(key)
 
     async def use_model(self, spec: str) -> None:
-        if chat := await self._back_to_the_chat():
+        if (chat := self.chat) and await self._return_to(chat):
             chat.switch_model(spec)
 
     async def open_chat(self, chat_id: int) -> None:
-        if chat := await self._back_to_the_chat():
+        if (chat := self.chat) and await self._return_to(chat):
             chat.open_conversation(chat_id)
-
-    def action_log(self) -> None:
-        from redkiln.app.tui.screens.log import LogScreen
-
-        self._toggle(LogScreen(self.notices))
 
     def action_help_quit(self) -> None:
         self.notify(f"Press {key_for(self.screen, 'quit')} to quit.", markup=False)
@@ -141,26 +139,24 @@ class Shell(App[None]):
     def _opened(self, kind: type[_Screen]) -> _Screen | None:
         return next((screen for screen in self.screen_stack if isinstance(screen, kind)), None)
 
-    async def _back_to_the_chat(self) -> ChatScreen | None:
-        """Leaves the screens above it, unless one is at work."""
-        chat = self.chat
-        above = self.screen_stack[self.screen_stack.index(chat) + 1 :] if chat else []
-        if not chat or not all(screen.check_action("dismiss", ()) for screen in above):
+    async def _return_to(self, screen: Screen[Any]) -> bool:
+        """Leaves the screens above it, unless one is at work or waits for an answer."""
+        above = self.screen_stack[self.screen_stack.index(screen) + 1 :]
+        if any(one.is_modal or not one.check_action("dismiss", ()) for one in above):
             self.notify("Finish or cancel what is under way here first.")
-            return None
-        for screen in reversed(above):
-            await screen.dismiss()
-        return chat
+            return False
+        for one in reversed(above):
+            await one.dismiss()
+        return True
 
-    def _toggle(self, screen: Screen[Any]) -> None:
+    async def _toggle(self, kind: type[Screen[Any]], *arguments: Any) -> None:
         """The key that opened a screen closes it, and never opens a second one."""
-        opened = self._opened(type(screen))
-        if opened is self.screen:
-            opened.dismiss()
-        elif opened:
-            opened.pop_until_active()
-        else:
-            self.push_screen(screen)
+        if isinstance(self.screen, kind):
+            self.screen.dismiss()
+        elif opened := self._opened(kind):
+            await self._return_to(opened)
+        elif not isinstance(self.screen, SystemModalScreen):
+            await self.push_screen(kind(*arguments))
 
     def _apply_keys(self) -> None:
         from redkiln.app.tui.keymap import checked_keymap

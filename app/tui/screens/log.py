@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from rich.cells import chop_cells
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.content import Content
@@ -17,15 +18,16 @@ from redkiln.engine.paths import worker_log
 
 _FOLLOW_S = 0.5
 _MOST_LINES = 5000
-_SOURCES = {"Engine": worker_log().name, "Setup": "setup.log", "Notices": None}
+_LEAST_WIDTH = 20
+_SOURCES = {"Engine": "worker.log", "Setup": "setup.log", "Notices": None}
 
 
 class LogScreen(Screen[None]):
     DEFAULT_CSS = """
     LogScreen #sources { padding: 0 1; }
     LogScreen #where { padding: 0 1; color: $text-muted; }
-    LogScreen Log { height: 1fr; padding-left: 1; background: $surface; overflow: auto scroll; }
-    LogScreen Input { padding: 0 1; display: none; }
+    LogScreen Log { height: 1fr; padding-left: 1; background: $surface; overflow: hidden scroll; }
+    LogScreen Input { display: none; }
     """
     AUTO_FOCUS = "Log"
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -75,6 +77,9 @@ class LogScreen(Screen[None]):
         else:
             self.dismiss()
 
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._redraw, to_end=True)
+
     def on_input_changed(self) -> None:
         self._redraw(to_end=True)
 
@@ -110,6 +115,8 @@ class LogScreen(Screen[None]):
     def _redraw(self, to_end: bool) -> None:
         place = self._view.scroll_offset
         lines = self._lines() or ["No line has that text." if self._text else "Nothing has been reported yet."]
-        self._view.clear().write_lines(lines, scroll_end=to_end)
+        width = max(self._view.scrollable_content_region.width, _LEAST_WIDTH)
+        rows = [row for line in lines for row in chop_cells(line.expandtabs(), width) or [""]]
+        self._view.clear().write_lines(rows, scroll_end=to_end)
         if not to_end:
             self._view.scroll_to(*place, animate=False, immediate=True)

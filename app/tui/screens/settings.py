@@ -25,6 +25,7 @@ from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.paths import config_file
 from redkiln.engine.settings import Overrides, Sampling, spelled, value_of
+from redkiln.engine.units import size
 
 if TYPE_CHECKING:
     from redkiln.app.tui.shell import Shell
@@ -34,7 +35,7 @@ _KEY_WIDTH, _VALUE_WIDTH = 24, 22
 
 class SettingsScreen(Screen[None]):
     DEFAULT_CSS = """
-    SettingsScreen > Static, SettingsScreen > Input { padding: 0 1; }
+    SettingsScreen > Static { padding: 0 1; }
     SettingsScreen > Input { display: none; }
     SettingsScreen > OptionList, SettingsScreen > OptionList:focus {
         height: 1fr; max-height: 100%; border: none; background: $background; background-tint: 0%;
@@ -247,12 +248,16 @@ class SettingsScreen(Screen[None]):
             remarks.append(f"Until you quit, --set {row.key}={as_text(row, self._command_line[row.key])} wins.")
         elif self._model and not self._scope and own is not None:
             remarks.append(f"This model has its own, {as_text(row, own)}: {key_for(self, 'settings_scope')} shows it.")
-        loaded = self._shell.runner and self._shell.runner.loaded
+        return [*remarks, self._in_force(row)]
+
+    def _in_force(self, row: Row) -> str:
+        runner = self._shell.runner
         if row.key in Sampling.__struct_fields__:
-            remarks.append("A chat's own value wins.")
-        elif loaded and row.kind == "single" and (value := value_of(loaded.settings, row.key)) is not None:
-            remarks.append(f"The loaded model has {spelled(value)}.")
-        return remarks
+            advised = runner.recommended_sampling.get(row.key) if runner else None
+            advice = "" if advised is None else f"Unless you set it, this model uses its own {advised}. "
+            return f"{advice}A chat's own value wins."
+        value = value_of(runner.loaded.settings, row.key) if runner and runner.loaded else None
+        return "" if value is None else f"Loaded now: {size(value) if row.kind == 'size' else spelled(value)}."
 
 
 def _run_editor() -> str | None:

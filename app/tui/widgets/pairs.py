@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 from textual.widgets import Static
 
-_TERM_WIDTH = 14
+_TERM_WIDTH = 12
 
 
 class Pairs(Static):
