@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Iterable
+from itertools import cycle
 from pathlib import Path
 from typing import ClassVar
 
@@ -21,7 +22,7 @@ from redkiln.app.rates.caption import device_title, engine_title, model_title, o
 from redkiln.app.rates.compare import compare, describe_comparison
 from redkiln.app.rates.export import copy_to_clipboard, exported, save_all
 from redkiln.app.rates.record import Record, saved_records
-from redkiln.app.rates.sweep import Sweep, SweepPlan, SweepRequest, Swept
+from redkiln.app.rates.sweep import DEFAULT_BUDGET_S, Sweep, SweepPlan, SweepRequest, Swept
 from redkiln.app.tui.background import in_batches
 from redkiln.app.tui.keys import key_for, with_keys
 from redkiln.app.tui.widgets.activity import Activity
@@ -30,7 +31,11 @@ from redkiln.app.tui.widgets.rate_chart import RateChart
 from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.engine.events import Event, Progress
 
-_EMPTY = "There is no rates row yet. Press {rates_bench} to measure one: it says first how long it will take."
+_EMPTY = """There is no rates row yet. Press {rates_bench} to measure one.
+
+A row says how fast this PC reads a prompt and writes a reply, at several prompt lengths. It names the card, the model \
+and the settings, and holds no user name or path. You see it here before you share it."""
+_TIERS = (None, ["1K"], ["1K", "4K"])
 _MARKED = "Marked as A. Move to another row to compare; {rates_mark} here clears the mark."
 _SENT = "Sent the Markdown to the terminal's clipboard. If it does not paste, press {rates_save} to save it."
 _DONE = "Done. {rates_copy} copies the row, and {rates_save} saves it with its card."
@@ -42,13 +47,13 @@ class RatesScreen(Screen[None]):
         height: auto; max-height: 30%; border: round $panel-lighten-2; border-title-color: $primary;
         background: $background; text-wrap: nowrap; text-overflow: ellipsis; scrollbar-size-vertical: 1;
     }
-    RatesScreen RateChart { padding: 0 2; }
+    RatesScreen > RateChart { padding: 0 2; }
     RatesScreen VerticalScroll {
         height: 1fr; padding: 0 1; border: round $panel-lighten-2; border-title-color: $primary;
         scrollbar-size-vertical: 1;
     }
     RatesScreen OptionList:focus, RatesScreen VerticalScroll:focus { border: round $primary; }
-    RatesScreen #news { padding: 0 1; }
+    RatesScreen > Static { padding: 0 1; }
     RatesScreen #news.bad { color: $text-error; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -58,6 +63,7 @@ class RatesScreen(Screen[None]):
         Binding("escape", "cancel", "Cancel", id="rates_cancel", tooltip="Stop measuring, and keep what is done"),
         Binding("escape", "dismiss", "Back", id="back", tooltip="Go back"),
         Binding("m", "mark", "Compare", id="rates_mark", tooltip="Mark this row, to compare the others with it"),
+        Binding("t", "next_tiers", "Tiers", show=False, id="rates_tiers", tooltip="Choose the prompt lengths"),
         Binding("a", "extend", "Add tiers", id="rates_extend", tooltip="Measure longer prompts for this row"),
     ]
 
@@ -70,14 +76,17 @@ class RatesScreen(Screen[None]):
         self._stop: threading.Event | None = None
         self._history, self._chart, self._activity = OptionList(), RateChart(), Activity()
         self._text, self._news = Static(markup=False), Static(id="news", markup=False)
-        self._pane = VerticalScroll(self._text)
+        self._pane, self._options = VerticalScroll(self._text), Static()
+        self._tier_choices = cycle(_TIERS)
+        self._tiers: list[str] | None = None
 
     def compose(self) -> ComposeResult:
-        yield from (self._history, self._chart, self._pane, self._news, self._activity)
+        yield from (self._options, self._history, self._chart, self._pane, self._news, self._activity)
         yield KeyBar()
 
     def on_mount(self) -> None:
-        self._history.border_title = "Rates rows"
+        self._history.border_title = "Your rows"
+        self.action_next_tiers()
         self._tell("")
         self._list_records()
         if self._measure_now:
@@ -96,6 +105,7 @@ class RatesScreen(Screen[None]):
             "cancel": is_busy,
             "dismiss": not is_busy,
             "bench": not is_busy,
+            "next_tiers": not is_busy,
             "extend": has_record and not is_busy,
         }
         return (allowed | {"copy": has_record, "save": has_record, "mark": len(self._records) > 1}).get(action, True)
@@ -104,10 +114,16 @@ class RatesScreen(Screen[None]):
         self._show_selected()
 
     def action_bench(self) -> None:
-        self._sweep(SweepRequest())
+        self._sweep(SweepRequest(self._tiers))
+
+    def action_next_tiers(self) -> None:
+        self._tiers = next(self._tier_choices)
+        tiers = ", ".join(self._tiers) if self._tiers else f"all that fit in {duration(DEFAULT_BUDGET_S)}"
+        option = f"   [{key_for(self, 'rates_tiers')}] prompt lengths: {tiers}"
+        self._options.update(Content.assemble(("Rates", "bold $primary"), (option, "$text-muted")))
 
     def action_extend(self) -> None:
-        self._sweep(SweepRequest(extends=self._selected))
+        self._sweep(SweepRequest(self._tiers, extends=self._selected))
 
     def action_cancel(self) -> None:
         if self._stop:
@@ -155,7 +171,7 @@ class RatesScreen(Screen[None]):
         async for batch in in_batches(events):
             for event in batch:
                 if isinstance(event, Progress):
-                    self._activity.show(event)
+                    self._activity.show(Progress("Stopping") if self._stop and self._stop.is_set() else event)
                 elif isinstance(event, SweepPlan) and event.tiers:
                     plan = f"Measuring {', '.join(event.tiers)}: about {duration(event.estimate_s)}."
                     self._tell(f"{plan} {key_for(self, 'rates_cancel')} keeps the cells that are done.")
@@ -195,7 +211,7 @@ class RatesScreen(Screen[None]):
         elif selected:
             title, text = with_keys(self, "What {rates_copy} copies"), exported([selected[1]], "markdown")
         else:
-            title, text = "Rates rows", with_keys(self, _EMPTY)
+            title, text = "Your rows", with_keys(self, _EMPTY)
         self._pane.border_title = Content(title)
         self._text.update(text)
 

@@ -13,7 +13,7 @@ from textual.screen import Screen
 from textual.widgets import Static
 
 from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.display import duration, printable
+from redkiln.app.display import printable
 from redkiln.app.tui.background import in_batches
 from redkiln.app.tui.keys import key_for, with_keys
 from redkiln.app.tui.screens.question import Question
@@ -31,10 +31,15 @@ from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.engine.events import Event, Progress
 from redkiln.presets.knob import Knob
 
-_INTRODUCTION = (
-    "Press {tune_start} to try the switches that others recommend for this machine. One is kept only if it is really "
-    "faster and as accurate. Nothing changes until you adopt. Close busy programs first."
-)
+_INTRODUCTION = """
+Press {tune_start} to try the switches that others recommend for this machine.
+
+1. Each switch is timed off and on, several times.
+2. One that is really faster is graded for accuracy.
+3. You are offered those that pass. Nothing changes until you adopt them.
+
+Close busy programs first: a disturbed timing does not count."""
+_BUDGETS_S = (DEFAULT_BUDGET_S, None, 3 * 60.0)
 
 
 class TuneScreen(Screen[None]):
@@ -53,10 +58,10 @@ class TuneScreen(Screen[None]):
         Binding("r", "recheck", "Recheck", id="tune_recheck", tooltip="Try the adopted switches again after an update"),
         Binding("x", "rates", "Rates row", id="tune_rates", tooltip="Measure a rates row with the adopted settings"),
         Binding("g", "next_goal", "Goal", show=False, id="tune_goal", tooltip="Choose which speed matters most"),
-        Binding("t", "toggle_thorough", "Thorough", show=False, id="tune_thorough", tooltip="Lift the time limit"),
+        Binding("t", "next_budget", "Time", show=False, id="tune_thorough", tooltip="Choose how long a tune may take"),
         Binding("e", "toggle_guided", "Guided", show=False, id="tune_guided", tooltip="Explain each switch, and ask"),
         Binding("escape", "cancel", "Cancel", id="tune_cancel", tooltip="Stop the tune; the next one resumes it"),
-        Binding("escape", "dismiss", "Back", id="back", tooltip="Go back"),
+        Binding("escape", "leave", "Back", id="back", tooltip="Go back"),
     ]
 
     def __init__(self, runner: ModelRunner, tuning: Tuning) -> None:
@@ -66,7 +71,9 @@ class TuneScreen(Screen[None]):
         self._runner, self._tuning = runner, tuning
         self._goals = cycle(get_args(Goal))
         self._goal: Goal = next(self._goals)
-        self._guided = self._thorough = False
+        self._budgets = cycle(_BUDGETS_S)
+        self._budget_s = next(self._budgets)
+        self._guided = False
         self._stop: threading.Event | None = None
         self._offer: Outcome | None = None
         self._profile: Profile | None = None
@@ -80,9 +87,9 @@ class TuneScreen(Screen[None]):
 
     async def on_mount(self) -> None:
         self._write("title", f"Tune {self._tuning.model.short_name}")
-        self._write("plan", with_keys(self, _INTRODUCTION))
         self._show_options()
         self._show_profile()
+        self._write("plan", with_keys(self, "{tune_start} tunes again." if self._profile else _INTRODUCTION))
         await self._show_trials((*self._profile.knobs, *self._profile.refused) if self._profile else ())
 
     def on_unmount(self) -> None:
@@ -92,7 +99,8 @@ class TuneScreen(Screen[None]):
         if self._stop or action == "cancel":
             return bool(self._stop) and action == "cancel"
         is_stale = bool(self._profile and self._tuning.is_stale(self._profile)) if action == "recheck" else False
-        return {"adopt": bool(self._offer), "undo": bool(self._profile), "recheck": is_stale}.get(action, True)
+        allowed = {"adopt": self._offer, "dismiss": not self._offer, "undo": self._profile, "recheck": is_stale}
+        return bool(allowed.get(action, True))
 
     def action_next_goal(self) -> None:
         self._goal = next(self._goals)
@@ -102,8 +110,8 @@ class TuneScreen(Screen[None]):
         self._guided = not self._guided
         self._show_options()
 
-    def action_toggle_thorough(self) -> None:
-        self._thorough = not self._thorough
+    def action_next_budget(self) -> None:
+        self._budget_s = next(self._budgets)
         self._show_options()
 
     def action_start(self) -> None:
@@ -115,6 +123,16 @@ class TuneScreen(Screen[None]):
     def action_cancel(self) -> None:
         if self._stop:
             self._stop.set()
+
+    def action_leave(self) -> None:
+        def leave(is_wanted: bool | None) -> None:
+            if is_wanted:
+                self.dismiss()
+
+        if self._offer:
+            self._pose(Question("What this tune found has not been adopted.", "Leave without it?"), leave)
+        else:
+            self.dismiss()
 
     def action_adopt(self) -> None:
         assert self._offer
@@ -150,9 +168,8 @@ class TuneScreen(Screen[None]):
 
     def _begin(self, job: Callable[[Request, threading.Event], Iterable[Event]]) -> None:
         try:
-            budget_s = None if self._thorough else DEFAULT_BUDGET_S
             request = Request(
-                load_catalogue(), goal=self._goal, budget_s=budget_s, consult=self._consult, accept=self._accept
+                load_catalogue(), goal=self._goal, budget_s=self._budget_s, consult=self._consult, accept=self._accept
             )
             events = job(request, stop := threading.Event())
         except (RedkilnError, OSError) as error:
@@ -180,7 +197,7 @@ class TuneScreen(Screen[None]):
 
     async def _show(self, event: Event) -> None:
         if isinstance(event, Progress):
-            self._activity.show(event)
+            self._activity.show(Progress("Stopping") if self._stop and self._stop.is_set() else event)
         elif isinstance(event, Planned):
             self._write("plan", wording.describe_plan(event))
             await self._show_trials(event.trials)
@@ -215,7 +232,7 @@ class TuneScreen(Screen[None]):
         await self._trials.reset(trials)
 
     def _show_options(self) -> None:
-        budget = "every knob" if self._thorough else f"at most {duration(DEFAULT_BUDGET_S)}"
+        budget = f"at most {self._budget_s / 60:.0f} min" if self._budget_s else "every knob"
         options = {
             "tune_goal": f"goal: {self._goal}",
             "tune_thorough": f"time: {budget}",

@@ -10,6 +10,7 @@ from redkiln.app.display import printable
 from redkiln.app.tuner.trial import Trial
 from redkiln.app.tuner.wording import COLUMNS, trial_cells
 
+_HEADINGS = tuple(f"{name} tok/s" if name in ("Off", "On") else name for name in COLUMNS)
 _TONES = {"won": "good", "adopted": "good", "running": "busy", "degraded": "bad", "failed": "bad", "void": "doubt"}
 
 
@@ -25,7 +26,7 @@ class Columns(HorizontalGroup):
     Columns .verdict { width: 13; padding-left: 1; }
     """
 
-    def __init__(self, texts: Iterable[str] = COLUMNS, classes: str = "") -> None:
+    def __init__(self, texts: Iterable[str] = _HEADINGS, classes: str = "") -> None:
         super().__init__(classes=classes)
         self._cells = [
             Static(text, markup=False, classes=name.lower()) for name, text in zip(COLUMNS, texts, strict=True)
