@@ -35,6 +35,8 @@ class RateChart(Static):
             lines.append(
                 Content.assemble(tier.ljust(_TIER_WIDTH), *(_bar(record, tier, rate, half) for rate in _CHARTS))
             )
+        if any(len(record.clean_cells(tier)) < CLEAN_CELLS for tier in record.measured_tiers):
+            lines.append(Content.styled(f"* from fewer than {CLEAN_CELLS} undisturbed runs", "$text-muted"))
         self.update(Content("\n").join(lines))
 
 
