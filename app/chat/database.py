@@ -64,6 +64,12 @@ class Database:
                 self.close()  # so that the next write checks the file again
                 raise
 
+    def prepare(self) -> None:
+        """Do now what the first write would have to wait for."""
+        with self._write_lock, self._explained("saved"):
+            if self.path.exists():
+                self._writer = self._writer or self._open_to_write()
+
     def check(self) -> None:
         """Read every page. SQLite alone would go on writing to a file whose damage it has not come across."""
         with self.reading() as connection:

@@ -45,8 +45,9 @@ class RecordedConversation(Conversation):
         self.options = self.chat.options = options
         self.turns = self._as_turns(self.chat.messages)
 
-    def is_latest_question(self, message: ChatMessage) -> bool:
-        return message is self._latest_question()
+    @property
+    def latest_question(self) -> ChatMessage | None:
+        return next((message for message in reversed(self.chat.messages) if message.role == "user"), None)
 
     def branch_before(self, message: ChatMessage) -> "RecordedConversation":
         """A new chat with all that came before `message`. This one stays as it is."""
@@ -67,7 +68,7 @@ class RecordedConversation(Conversation):
         return Exchange(asked, replaces, is_new=True)
 
     def ask_again(self) -> Exchange | None:
-        if not (asked := self._latest_question()):
+        if not (asked := self.latest_question):
             return None
         self._forget_taken_back()
         return Exchange(asked, self.chat.messages[self.chat.messages.index(asked) + 1 :], is_new=False)
@@ -126,9 +127,6 @@ class RecordedConversation(Conversation):
     def _forget_taken_back(self) -> None:
         self.chat.discarded += self._taken_back
         self._taken_back = []
-
-    def _latest_question(self) -> ChatMessage | None:
-        return next((message for message in reversed(self.chat.messages) if message.role == "user"), None)
 
     def _as_turns(self, messages: Sequence[ChatMessage]) -> list[Turn]:
         system = [Turn("system", self.options.system)] if self.options.system else []

@@ -54,7 +54,9 @@ class ModelRunner:
 
     def for_model(self, spec: str, path: str = "") -> "ModelRunner":
         """One like this for another model, or this one. `path` is where that model last was."""
-        if (self.model.path == path) if self.model and path else (spec == self.spec):
+        if self.model and path == self.model.path:
+            return self
+        if self.model and self.worker_pid and not path and spec in (self.spec, self.model.name, self.model.path):
             return self
         runner = ModelRunner(spec, self.command_line, self.start)
         runner.model = LocalModel(spec, path, 0) if path else None

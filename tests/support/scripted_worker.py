@@ -7,8 +7,9 @@ import time
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Finished, Fragment, Loaded, MemoryPlan, Progress, PromptRead
 from redkiln.engine.settings import Settings
+from redkiln.engine.text.window import Fitted
 from redkiln.engine.worker.client import Worker
-from redkiln.engine.worker.messages import Load
+from redkiln.engine.worker.messages import Load, encode
 from redkiln.engine.worker.serving import serve
 
 _PLAN = MemoryPlan(weights=4 * 2**30, cache=2**30, recurrent_state=0, scratch=0, runtime=0, host=0)
@@ -25,10 +26,13 @@ def script(**steps):
 def _handle(job, send, cancel):
     if isinstance(job, Load):
         print("native noise on stdout")
-        send(Loaded("llamacpp", "Scripted card", "scripted", Settings(gpu_layers=3), memory_plan=_PLAN))
+        send(Loaded("llamacpp", "Scripted card", "scripted", Settings(gpu_layers=3, context=4096), memory_plan=_PLAN))
         return
     message = job.turns[-1].content
     steps = json.loads(message) if message.startswith("{") else {"pieces": [f"Turn {len(job.turns)}: ", message]}
+    if steps.get("echo_job"):
+        steps["pieces"] = [encode(job).decode()]
+    send(Fitted(10 * len(job.turns), 4096, steps.get("dropped", job.dropped_turns or 0)))
     if steps.get("endless_prefill"):
         send(Progress("Reading the prompt", 128, 4096, "tokens"))
         cancel.wait(60)
@@ -50,7 +54,7 @@ def _handle(job, send, cancel):
         count += 1
         send(Fragment(answer, reasoning, count, count / (time.perf_counter() - started)))
     reason = "cancelled" if cancel.is_set() else "end_of_turn"
-    send(Finished(reason, 10, 0, count, 100.0, count / (time.perf_counter() - started), 0.01))
+    send(Finished(reason, 10 * len(job.turns), 0, count, 100.0, count / (time.perf_counter() - started), 0.01))
 
 
 if __name__ == "__main__":

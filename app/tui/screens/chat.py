@@ -1,178 +1,269 @@
-"""The chat: a view of a conversation's events."""
+"""The chat: what each key does."""
 
 import asyncio
-import threading
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import ClassVar
 
+from msgspec.structs import replace
 from textual import work
-from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.screen import Screen
-from textual.widgets import Footer
 
-from redkiln.app.chat.conversation import Conversation
-from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.display import describe_engine, describe_reply, describe_spill
-from redkiln.app.monitor.telemetry import READING_INTERVAL_S, Telemetry
-from redkiln.app.tui.background import in_batches
+from redkiln.app.chat.attachments import Attachment
+from redkiln.app.chat.recorded import RecordedConversation
+from redkiln.app.chat.records import ChatMessage, ChatOptions, ChatSummary
+from redkiln.app.chat.remembered import find_again
+from redkiln.app.display import printable
+from redkiln.app.tui.chat_view import ChatView
+from redkiln.app.tui.keys import with_keys
 from redkiln.app.tui.screens.monitor import MonitorScreen
-from redkiln.app.tui.widgets.activity import Activity
+from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.widgets.prompt import Prompt
-from redkiln.app.tui.widgets.reply import Reply
-from redkiln.app.tui.widgets.status import StatusBar
-from redkiln.app.tui.widgets.transcript import Transcript
-from redkiln.engine.errors import RedkilnError, Stopped
-from redkiln.engine.events import Event, Finished, Fragment, Loaded, Progress
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.events import Progress
 
 
-class ChatScreen(Screen[None]):
-    AUTO_FOCUS = "Prompt"
+class ChatScreen(ChatView):
+    """Dialogs and other screens are imported when they open, to keep them out of the first paint."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape", "stop", "Stop", priority=True, id="stop"),
-        Binding("ctrl+n", "new_chat", "New", id="new_chat"),
-        Binding("ctrl+o", "dismiss", "Models", id="models"),
-        Binding("f2", "monitor", "Monitor", id="monitor"),
-        Binding("f3", "app.doctor", "Doctor", id="doctor"),
-        Binding("f4", "tune", "Tune", id="tune"),
-        Binding("f5", "rates", "Rates", id="rates"),
-        Binding("pageup", "page(-1)", "Scroll up", priority=True, show=False, id="page_up"),
-        Binding("pagedown", "page(1)", "Scroll down", priority=True, show=False, id="page_down"),
-    ]
+        Binding("escape", "stop", "Stop", priority=True, id="stop", tooltip="Stop a reply, a load or a download"),
+        Binding("escape", "cancel_draft", "Cancel", priority=True, id="cancel_draft",
+                tooltip="Give up an edit, or take the attached files off"),
+        Binding("ctrl+n", "new_chat", "New", id="new_chat", tooltip="Start a new chat"),
+        Binding("ctrl+f", "chats", "Chats", id="chats", tooltip="Search, open, rename, export or delete saved chats"),
+        Binding("ctrl+o", "models", "Models", id="models", tooltip="Get a model, or switch this chat to another"),
+        Binding("f4", "tune", "Tune", id="tune", tooltip="Find faster settings for this model on this card"),
+        Binding("f5", "rates", "Rates", id="rates", tooltip="Measure, compare and share rates rows"),
+        Binding("f2", "monitor", "Monitor", id="monitor", tooltip="Watch speed, memory and the card's sensors"),
+        Binding("f3", "app.doctor", "Doctor", id="doctor", tooltip="Check the card, its driver and the runtimes"),
+        Binding("ctrl+r", "regenerate", "Regenerate", show=False, id="regenerate",
+                tooltip="Answer the last message again"),
+        Binding("ctrl+g", "messages", "Copy or edit", show=False, id="messages",
+                tooltip="Pick a message or a code block to copy, or a message to edit"),
+        Binding("ctrl+up", "edit_last", "Edit last", show=False, id="edit_last",
+                tooltip="Edit your last message and send it again"),
+        Binding("ctrl+l", "attach", "Attach", show=False, id="attach", tooltip="Attach a text file to the message"),
+        Binding("ctrl+s", "options", "Chat options", show=False, id="chat_options",
+                tooltip="Set this chat's system prompt and sampling"),
+        Binding("ctrl+t", "fold", "Fold reasoning", show=False, id="fold", tooltip="Fold or unfold the reasoning"),
+        Binding("f8", "reasoning", "Reasoning on/off", show=False, id="reasoning",
+                tooltip="Turn the model's thinking off or on in this chat"),
+        Binding("f9", "unload", "Unload", show=False, id="unload",
+                tooltip="Free the GPU; the next message loads the model again"),
+        Binding("f12", "export", "Export", show=False, id="export_chat", tooltip="Save this chat as Markdown or JSON"),
+        Binding("pageup", "page(-1)", "Scroll up", priority=True, show=False, id="page_up", tooltip="Scroll up"),
+        Binding("pagedown", "page(1)", "Scroll down", priority=True, show=False, id="page_down", tooltip="Scroll down"),
+    ]  # fmt: skip
 
-    def __init__(self, runner: ModelRunner, system: str | None) -> None:
-        super().__init__()
-        self._system = system
-        self.conversation = Conversation(runner, system)
-        self.replying = False
-        self._engine = asyncio.Lock()  # one job at a time: a message sent during the load waits for it
-        self._stop = threading.Event()
-        self._transcript, self._activity, self._prompt = Transcript(), Activity(), Prompt()
-        self.telemetry = Telemetry(runner)
-        self._status = StatusBar(self.telemetry)
-
-    def compose(self) -> ComposeResult:
-        yield from (
-            self._transcript,
-            self._activity,
-            self._prompt,
-            self._status,
-            Footer(show_command_palette=False, compact=True),
-        )
-
-    def on_mount(self) -> None:
-        self.call_after_refresh(self._load)
-        self._watch_sensors()
+    _draft_before_edit: tuple[str, list[Attachment]] = ("", [])
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        is_busy = self._engine.locked()
-        may_measure = not is_busy and self.conversation.runner.model is not None
-        allowed = {"stop": is_busy, "new_chat": not self.replying, "dismiss": not is_busy}
-        return (allowed | {"tune": may_measure, "rates": may_measure}).get(action, True)
+        is_busy, has_messages = bool(self._stops) or self.replying, bool(self.conversation.chat.messages)
+        allowed = {
+            "stop": is_busy,
+            "cancel_draft": not is_busy and bool(self.editing or self.attachments),
+            "unload": not is_busy and self.runner.loaded is not None,
+            **dict.fromkeys(("new_chat", "chats", "models"), not self.replying),
+            **dict.fromkeys(("regenerate", "edit_last"), has_messages and not self.replying and not self.editing),
+            **dict.fromkeys(("messages", "export"), has_messages),
+            **dict.fromkeys(("tune", "rates"), not is_busy and self.runner.model is not None),
+        }
+        return allowed.get(action, True)
+
+    def open_conversation(self, conversation_id: int, message_id: int | None = None) -> None:
+        """Its model is loaded only for the next message, so that looking through chats costs no load."""
+        if self._is_free():
+            self._leave(lambda: self._open(conversation_id, message_id))
+
+    def on_prompt_submitted(self, message: Prompt.Submitted) -> None:
+        if not self._is_free():
+            self._prompt.restore(message.text)
+            return
+        replaced = self.editing
+        if replaced and replaced is not self.conversation.latest_question:
+            self.conversation, replaced = self.conversation.branch_before(replaced), None
+            self.notify("The edit goes on as a new chat. The old one is kept.")
+        exchange = self.conversation.ask(message.text, self.attachments, replaced)
+        self.attachments = []
+        if self.editing:
+            self._take_up_draft()
+        self._begin(exchange)
 
     def action_stop(self) -> None:
-        self._stop.set()
-        self._activity.show(Progress("Stopping"))
+        if self._stops:
+            self._stop_jobs()
+            self._activity.show(Progress("Stopping"))
 
-    async def action_new_chat(self) -> None:
-        self.conversation = Conversation(self.conversation.runner, self._system)
-        await self._transcript.remove_children()
+    def action_cancel_draft(self) -> None:
+        self.attachments = []
+        if self.editing:
+            self._prompt.clear()
+            self._take_up_draft()
+        self.editing = None
+        self._draft_changed()
+
+    def action_new_chat(self) -> None:
+        self._leave(self._start_anew)
+
+    def action_chats(self) -> None:
+        from redkiln.app.tui.screens.chat_list import ChatListScreen
+
+        self.app.push_screen(ChatListScreen(self.store, self._note_change), self._open_found)
+
+    def action_models(self) -> None:
+        self.choose_model()
+
+    def action_regenerate(self) -> None:
+        if exchange := self.conversation.ask_again():
+            self._begin(exchange)
+
+    def action_messages(self) -> None:
+        from redkiln.app.tui.screens.chat_messages import MessagePicker
+
+        self.app.push_screen(MessagePicker(self.conversation.chat.messages, may_edit=not self.replying), self._edit)
+
+    def action_edit_last(self) -> None:
+        self._edit(self.conversation.latest_question)
+
+    def action_attach(self) -> None:
+        from redkiln.app.tui.screens.chat_dialogs import ask_for_attachment
+
+        self.app.push_screen(ask_for_attachment(self._add_file))
+
+    def action_export(self) -> None:
+        from redkiln.app.tui.screens.chat_dialogs import ask_where_to_export
+
+        self.app.push_screen(ask_where_to_export(self.conversation.chat))
+
+    def action_options(self) -> None:
+        from redkiln.app.chat.sampling import starting_values
+        from redkiln.app.tui.screens.chat_options import ChatOptionsDialog
+
+        try:
+            starting = starting_values(self.conversation.runner)
+        except (RedkilnError, OSError) as error:
+            self._complain(error)
+        else:
+            self.app.push_screen(ChatOptionsDialog(self.conversation.options, starting), self._set_options)
+
+    def action_fold(self) -> None:
+        self._transcript.toggle_folds()
+
+    async def action_reasoning(self) -> None:
+        options = self.conversation.options
+        await self._set_options(replace(options, reasoning=options.reasoning is False))
+
+    async def action_unload(self) -> None:
+        async with self._engine:
+            await asyncio.to_thread(self.runner.close)
+        await self._transcript.add_notice("Unloaded. The next message loads the model.")
+        self._draft_changed()
 
     def action_monitor(self) -> None:
         self.app.push_screen(MonitorScreen(self.telemetry))
 
     def action_tune(self) -> None:
-        from redkiln.app.tui.screens.tune import TuneScreen  # kept out of the first paint's imports
+        from redkiln.app.tui.screens.tune import TuneScreen
         from redkiln.app.tuner.tune import Tuning
 
-        runner = self.conversation.runner
+        runner = self.runner
         assert runner.model
         try:
             tuning = Tuning(runner.model, runner.command_line, runner.start)
         except (RedkilnError, OSError) as error:
-            self.notify(str(error), severity="error", markup=False)
+            self._complain(error)
         else:
             self.app.push_screen(TuneScreen(runner, tuning), self._take_the_model_back)
 
     def action_rates(self) -> None:
         from redkiln.app.tui.screens.rates import RatesScreen
 
-        self.app.push_screen(RatesScreen(self.conversation.runner), self._take_the_model_back)
-
-    def _take_the_model_back(self, _: None) -> None:
-        self._stop = threading.Event()
-        self._load()
+        self.app.push_screen(RatesScreen(self.runner), self._take_the_model_back)
 
     def action_page(self, direction: int) -> None:
         self._transcript.turn_page(direction)
 
-    def on_prompt_submitted(self, message: Prompt.Submitted) -> None:
-        if self.replying:
-            self._prompt.restore(message.text)
-            self.notify("Wait for the reply, or press Esc to stop it.")
-            return
-        if not self._engine.locked():
-            self._stop = threading.Event()
-        self.replying = True
-        self._exchange(message.text)
+    def _take_the_model_back(self, _: None) -> None:
+        if self.conversation.runner is self.runner:
+            self._load()
 
-    @work
-    async def _watch_sensors(self) -> None:
-        was_spilled = False
-        while True:
-            self.telemetry.record(await asyncio.to_thread(self.telemetry.read_sensors))
-            if (spilled := self.telemetry.spilled_bytes) and not was_spilled:
-                await self._transcript.add_notice(describe_spill(spilled), "warning")
-            was_spilled = bool(spilled)
-            await asyncio.sleep(READING_INTERVAL_S)
+    def _complain(self, error: Exception) -> None:
+        self.notify(printable(str(error)), severity="error", markup=False)
 
-    @work
-    async def _load(self) -> None:
-        await self._follow(self.conversation.runner.load(self._stop), None)
-
-    @work
-    async def _exchange(self, text: str) -> None:
-        turns_before = len(self.conversation.turns)
-        asked = await self._transcript.add_user_message(text)
-        reply = Reply()
-        await self._follow(self.conversation.send(text, self._stop), reply)
-        if len(self.conversation.turns) == turns_before:  # no reply began: hand the message back
-            await asked.remove()
-            self._prompt.restore(text)
-        self.replying = False
+    def _draft_changed(self) -> None:
+        self._redraw()
         self.refresh_bindings()
 
-    async def _follow(self, events: Iterable[Event], reply: Reply | None) -> None:
-        async with self._engine:
-            self.refresh_bindings()
-            try:
-                async for batch in in_batches(events):
-                    await self._show(batch, reply)
-            except Stopped:
-                await self._transcript.add_notice("Stopped. The next message loads the model.")
-            except RedkilnError as error:
-                await self._transcript.add_notice(str(error), "error")
-            self._activity.show(None)
-            self.telemetry.note_idle()
-            self._status.redraw()
-        self.refresh_bindings()
+    def _add_file(self, attachment: Attachment) -> None:
+        if attachment not in self.attachments:
+            self.attachments.append(attachment)
+        self._draft_changed()
 
-    async def _show(self, batch: list[Event], reply: Reply | None) -> None:
-        for event in batch:
-            self.telemetry.note(event)
-            if isinstance(event, Loaded):
-                await self._transcript.add_notice(describe_engine(event))
-                for note in event.notes:
-                    await self._transcript.add_notice(note, "warning")
-        last = batch[-1]
-        if not self._stop.is_set():
-            self._activity.show(last if isinstance(last, Progress) else None)
-        if reply and (fragments := [event for event in batch if isinstance(event, Fragment)]):
-            if not reply.is_attached:
-                await self._transcript.mount(reply)
-            await reply.extend(fragments)
-        if reply and isinstance(last, Finished):
-            if reply.is_attached:
-                await reply.finish(describe_reply(last))
+    def _edit(self, message: ChatMessage | None) -> None:
+        if message:
+            if not self.editing:
+                self._draft_before_edit = self._prompt.text, self.attachments
+            self.editing, self.attachments = message, list(message.attachments)
+            self._prompt.show(message.text)
+            self._draft_changed()
+
+    def _take_up_draft(self) -> None:
+        (text, self.attachments), self._draft_before_edit = self._draft_before_edit, ("", [])
+        self._prompt.restore(text)
+
+    async def _set_options(self, options: ChatOptions | None) -> None:
+        if options is not None:
+            self.conversation.set_options(options)
+            await self._save()
+
+    @work
+    async def _leave(self, go: Callable[[], object]) -> None:
+        if self.conversation.save_failure:
+            await self._save()
+        if (failure := self.conversation.save_failure) and self.conversation.chat.messages:
+            advice = with_keys(self, "This chat is not saved whole; {export_chat} exports it.")
+            if not await self.app.push_screen_wait(Question(f"{failure.cause}\n{advice}", "Leave it anyway?")):
+                return
+        if self.editing:
+            self.action_cancel_draft()
+        self._told_of_saving = None
+        go()
+
+    @work
+    async def _start_anew(self) -> None:
+        await self._present(RecordedConversation.new(self.runner, self.store, self._first_options))
+
+    def _open_found(self, found: ChatSummary | None) -> None:
+        if found:
+            self.open_conversation(found.id, found.message_id)
+
+    def _note_change(self, chat_id: int, new_name: str | None) -> None:
+        """None stands for a chat that was deleted."""
+        if chat_id == self.conversation.chat.id:
+            if new_name is None:
+                self.editing = None
+                self._start_anew()
             else:
-                await self._transcript.add_notice("Stopped while reading the prompt.")
+                self.conversation.chat.name = new_name
+
+    @work
+    async def _open(self, chat_id: int, message_id: int | None) -> None:
+        try:
+            chat = await asyncio.to_thread(self.store.load, chat_id)
+        except RedkilnError as error:
+            self._complain(error)
+            return
+        if not self._is_free():
+            return
+        runner = self.runner.for_model(chat.model, chat.model_path)
+        await self._present(RecordedConversation(runner, self.store, chat), message_id)
+        if chat.messages and chat.messages[-1].role == "user":
+            await self._transcript.add_notice(with_keys(self, "This message got no reply. {regenerate} asks for one."))
+        try:
+            if chat.model_path and not runner.worker_pid:
+                await asyncio.to_thread(find_again, chat.model, chat.model_path)
+        except (RedkilnError, OSError) as error:
+            await self._report(error)
+        else:
+            if runner is not self.runner:
+                await self._transcript.add_notice(f"This chat is with {chat.model}. The next message loads it.")

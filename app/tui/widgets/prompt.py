@@ -3,20 +3,35 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from rich.text import Text
 from textual.binding import Binding, BindingType
 from textual.events import Key
 from textual.message import Message
 from textual.widgets import TextArea
 
+from redkiln.app.display import printable
 
-class Prompt(TextArea):
+
+class PlainTextArea(TextArea):
+    def get_line(self, line_index: int) -> Text:
+        """A pasted escape stays in the text, and never reaches the terminal. One sign each keeps the columns."""
+        line = super().get_line(line_index)
+        if printable(line.plain) != line.plain:
+            line.plain = "".join(shown if len(shown := printable(sign)) == 1 else "\ufffd" for sign in line.plain)
+        return line
+
+
+class Prompt(PlainTextArea):
     DEFAULT_CSS = """
-    Prompt { height: auto; max-height: 10; border: round $panel-lighten-2; background: $background; }
+    Prompt {
+        height: auto; max-height: 10; border: round $panel-lighten-2; background: $background;
+        border-title-color: $text-muted; border-subtitle-color: $text-muted;
+    }
     Prompt:focus { border: round $primary; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         # Many terminals cannot send Shift+Enter.
-        Binding("ctrl+j,shift+enter", "new_line", "New line", id="new_line"),
+        Binding("ctrl+j,shift+enter", "new_line", "New line", show=False, id="new_line", tooltip="Start a new line"),
     ]
 
     @dataclass
@@ -25,14 +40,19 @@ class Prompt(TextArea):
 
     def __init__(self) -> None:
         super().__init__(placeholder="Type a message, and press Enter to send it", highlight_cursor_line=False)
+        self.sent: list[str] = []
+        """For Up and Down to recall, the oldest first."""
+        self.may_be_empty = False
+        self._steps_back, self._draft = 0, ""
 
     def on_key(self, event: Key) -> None:
         # Not a priority binding: that would overtake characters which are still queued for this widget.
         if event.key == "enter":
             event.prevent_default()
             event.stop()
-            if self.text.strip():
+            if self.text.strip() or self.may_be_empty:
                 self.post_message(self.Submitted(self.text))
+                self._remember(self.text)
                 self.clear()
         elif event.key in ("ctrl+j", "shift+enter"):
             event.stop()
@@ -41,7 +61,33 @@ class Prompt(TextArea):
     def action_new_line(self) -> None:
         self.replace("\n", *self.selection, maintain_selection_offset=False)
 
+    def action_cursor_up(self, select: bool = False) -> None:
+        if select or not self.navigator.is_first_wrapped_line(self.cursor_location) or not self._recall(1):
+            super().action_cursor_up(select)
+
+    def action_cursor_down(self, select: bool = False) -> None:
+        if select or not self.navigator.is_last_wrapped_line(self.cursor_location) or not self._recall(-1):
+            super().action_cursor_down(select)
+
     def restore(self, text: str) -> None:
         """Put an unsent message back, ahead of whatever was typed since."""
-        self.insert(text + "\n" if self.text else text, (0, 0))
+        self.insert(text + "\n" if self.text and text else text, (0, 0))
         self.move_cursor(self.document.end)
+
+    def show(self, text: str) -> None:
+        self.load_text(text)
+        self.move_cursor(self.document.end)
+
+    def _remember(self, text: str) -> None:
+        if text.strip():
+            self.sent = [*(earlier for earlier in self.sent if earlier != text), text]
+        self._steps_back = 0
+
+    def _recall(self, step: int) -> bool:
+        if not self._steps_back or self.text != self.sent[-self._steps_back]:  # a changed one is the new draft
+            self._steps_back, self._draft = 0, self.text
+        if not 0 <= self._steps_back + step <= len(self.sent):
+            return False
+        self._steps_back += step
+        self.show(self.sent[-self._steps_back] if self._steps_back else self._draft)
+        return True

@@ -1,0 +1,42 @@
+"""What the prompt's border says: above, what the next message goes with; below, how full the context is."""
+
+from collections.abc import Sequence
+
+from textual.content import Content
+
+from redkiln.app.chat.attachments import Attachment
+from redkiln.app.chat.recorded import RecordedConversation
+from redkiln.app.chat.records import one_line
+from redkiln.app.display import printable
+
+_GAUGE_CELLS = 10
+_NEARLY_FULL = 0.7
+
+
+def frame_title(conversation: RecordedConversation, attachments: Sequence[Attachment], is_editing: bool) -> Content:
+    options = conversation.options
+    parts = {
+        "NOT SAVED" if conversation.save_failure else "": "bold $text-error",
+        "Editing" if is_editing else "": "bold $text-accent",
+        f"Attached: {', '.join(file.label for file in attachments)}" if attachments else "": "$text-accent",
+        "" if options.reasoning is None else f"reasoning {'on' if options.reasoning else 'off'}": "$text-accent",
+        "system prompt" if options.system else "": "",
+        "own sampling" if options.sampling else "": "",
+        conversation.chat.title: "",
+    }
+    return Content(" · ").join(
+        Content.styled(one_line(printable(text), 200), style) for text, style in parts.items() if text
+    )
+
+
+def context_gauge(used: int, context: int | None, dropped: int) -> Content:
+    if not context:
+        return Content(f"context {used:,}" if used else "")
+    share = min(used / context, 1)
+    filled = round(share * _GAUGE_CELLS)
+    return Content.assemble(
+        f"{dropped:,} dropped · " if dropped else "",
+        f"context {used:,}/{context:,} ",
+        ("█" * filled, "$text-warning" if share > _NEARLY_FULL else "$text-success"),
+        "░" * (_GAUGE_CELLS - filled),
+    )
