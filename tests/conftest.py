@@ -31,6 +31,7 @@ MODEL_CACHE = Path(__file__).parent.parent / "build" / "test-home"
 def home(tmp_path, monkeypatch):
     """Each test has user data of its own, and no interpreter unless it asks for `real_kernels`."""
     monkeypatch.setenv("REDKILN_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("REDKILN_OTHER_APPS", "off")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.delenv("REDKILN_SYSFS", raising=False)
     return tmp_path / "home"

@@ -1,14 +1,17 @@
-"""`pull`, `import` and `models`."""
+"""`pull`, `import`, `models`, `remove`, `search` and `fit`."""
 
+import sys
 from typing import TYPE_CHECKING
 
 import click
 
-from redkiln.app.cli.options import json_option
+from redkiln.app.cli.options import json_option, settings_option
 from redkiln.engine.errors import RedkilnError
 
 if TYPE_CHECKING:
     from redkiln.app.library.store import LocalModel
+
+_PULL_PATIENCE_S = 30
 
 
 @click.command()
@@ -18,15 +21,15 @@ def pull(repo: str, as_json: bool) -> None:
     """Add a Hub repo to the library.
 
     Takes its GGUF, or converts its checkpoint as `import` does. synthetic:SHAPE writes a model instead.
+    Run it again to go on with a download that was interrupted.
     """
-    from redkiln.app.cli.output import obtained
-    from redkiln.app.library.store import list_models
+    from redkiln.app.cli.output import showing_progress
+    from redkiln.app.library.obtain import obtain
+    from redkiln.app.library.store import LocalModel
 
-    model = obtained(repo)
-    if model not in list_models()[0]:
-        fix = "Give its path as MODEL, or copy it into the library with `redkiln import`."
-        raise RedkilnError(f"{repo} is a file, not a Hub repo.", fix)
-    _print_model(model, as_json)
+    *_, model = showing_progress(obtain(repo, patience_s=_PULL_PATIENCE_S))
+    assert isinstance(model, LocalModel)
+    _print_model(model, as_json, repo)
 
 
 @click.command("import")
@@ -45,17 +48,27 @@ def import_(path: str, quant: str, name: str, as_json: bool) -> None:
 
     *_, model = showing_progress(import_model(path, quant, name))
     assert isinstance(model, LocalModel)
-    _print_model(model, as_json)
+    _print_model(model, as_json, path)
 
 
-def _print_model(model: "LocalModel", as_json: bool) -> None:
-    import msgspec
+def _print_model(model: "LocalModel", as_json: bool, given: str) -> None:
+    from pathlib import Path
 
-    from redkiln.app.cli.output import print_json, print_table
+    from redkiln.app.cli.library_view import entry_json, problem_of
+    from redkiln.app.cli.output import print_aside, print_json, print_table
+    from redkiln.app.library.inventory import take_stock
     from redkiln.engine.units import size
 
+    entry = take_stock().find(model.name, Path(model.path))
+    if entry is None or entry.model.path != model.path or (not entry.is_ours and Path(given).is_file()):
+        fix = "Give its path as MODEL, or copy it into the library with `redkiln import`."
+        raise RedkilnError(f"{given} is a file, not a Hub repo.", fix)
+    if not entry.is_ours:
+        print_aside(f"It is here already ({entry.model.origin}), and is used in place.")
+    if problem := problem_of(entry):
+        print_aside(problem)
     if as_json:
-        print_json(msgspec.structs.asdict(model))
+        print_json(entry_json(entry))
     else:
         print_table([(model.name, size(model.bytes), model.path)])
 
@@ -63,20 +76,70 @@ def _print_model(model: "LocalModel", as_json: bool) -> None:
 @click.command()
 @json_option
 def models(as_json: bool) -> None:
-    """List the library."""
-    import msgspec
+    """List the models on this PC.
 
-    from redkiln.app.cli.output import print_aside, print_json, print_table
-    from redkiln.app.library.obtain import STARTER
-    from redkiln.app.library.store import list_models
+    With those in LM Studio, Ollama, the Hub's cache and the folders in model_folders, which are used in place.
+    """
+    from redkiln.app.cli.library_view import print_stock
+
+    print_stock(as_json)
+
+
+@click.command()
+@click.argument("model")
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+@json_option
+def remove(model: str, yes: bool, as_json: bool) -> None:
+    """Delete a model or an unfinished download.
+
+    Only files that redkiln downloaded or made are deleted.
+    """
+    from redkiln.app.cli.output import print_aside, print_json
+    from redkiln.app.library.removing import plan_removal
+    from redkiln.engine.errors import Stopped
     from redkiln.engine.units import size
 
-    found, problems = list_models()
-    for problem in problems:
-        print_aside(str(problem))
+    removal = plan_removal(model)
+    if not yes:
+        if not sys.stdin.isatty():
+            raise RedkilnError(removal.effect, "Add --yes to go ahead.")
+        print_aside(removal.effect)
+        if not click.confirm("Go ahead?", err=True):
+            raise Stopped
+    removal.run()
     if as_json:
-        print_json([msgspec.structs.asdict(model) for model in found])
-    elif found:
-        print_table([("NAME", "SIZE", "PATH"), *((model.name, size(model.bytes), model.path) for model in found)])
+        print_json({"name": removal.name, "freed_bytes": removal.freed_bytes})
     else:
-        print_aside(f"The library is empty. Try: redkiln pull {STARTER}")
+        print_aside(f"Removed {removal.name}, which freed {size(removal.freed_bytes)}.")
+
+
+@click.command()
+@click.argument("words", nargs=-1)
+@click.option("--limit", type=click.IntRange(1, 1000), default=30, metavar="N", help="List at most N. Default: 30.")
+@json_option
+def search(words: tuple[str, ...], limit: int, as_json: bool) -> None:
+    """Search the Hub for GGUF models.
+
+    With no words, lists the catalogue, which needs no network.
+    """
+    from redkiln.app.cli.library_view import print_catalogue, print_search
+
+    if query := " ".join(words).strip():
+        print_search(query, limit, as_json)
+    else:
+        print_catalogue(as_json)
+
+
+@click.command()
+@click.argument("model")
+@settings_option
+@json_option
+def fit(model: str, assignments: tuple[str, ...], as_json: bool) -> None:
+    """Say how a model would run here, before any download.
+
+    For a Hub repo, each quant: its size, its fit and context, the engine, and an estimate of its speed.
+    """
+    from redkiln.app.cli.library_view import print_fits
+    from redkiln.app.config import parse_assignments
+
+    print_fits(model, parse_assignments(assignments), as_json)

@@ -1,146 +1,96 @@
-"""Listing and downloading a Hub repo. The Hub's own downloader starts from zero after a kill; this one resumes."""
+"""Listing and searching the Hub. Its own client would wait out a rate limit unseen, and has no timeout for lists."""
 
-import hashlib
-import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from itertools import islice
+from typing import TypeVar
+from urllib.parse import quote
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, errors, get_session, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+import msgspec
 
-from redkiln.app.library.store import require_room
+from redkiln.app.library.naming import is_repo_id
+from redkiln.app.library.remote import RemoteFile, Repo, endpoint, request
+from redkiln.app.library.transfer import download
 from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Progress
 
-_TIMEOUT_S = 60
-_PIECE_BYTES = 2**20
+__all__ = ["RemoteFile", "Repo", "SearchHit", "download", "list_repo", "search"]
+
+Item = TypeVar("Item")
+_CHAT_TASKS = (None, "text-generation", "image-text-to-text", "audio-text-to-text", "video-text-to-text", "any-to-any")
 
 
-@dataclass(frozen=True)
-class RemoteFile:
-    path: str
-    size: int
-    sha256: str | None
+class SearchHit(msgspec.Struct, frozen=True):
+    id: str
+    downloads: int | None = None
+    gated: bool | str | None = False
+    pipeline_tag: str | None = None
 
     @property
-    def name(self) -> str:
-        """Safe to join to a local folder, whatever the server said."""
-        return PurePosixPath(self.path.replace("\\", "/").replace(":", "_")).name
+    def remarks(self) -> str:
+        task = "" if self.pipeline_tag in _CHAT_TASKS else f"not for chat: {self.pipeline_tag}"
+        return ", ".join(filter(None, ["gated" if self.gated else "", task]))
 
 
-@dataclass(frozen=True)
-class Repo:
-    id: str
-    revision: str
-    files: list[RemoteFile]
+class _Info(msgspec.Struct):
+    sha: str | None = None
 
 
-def _endpoint() -> str:
-    return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+class _Stored(msgspec.Struct):
+    oid: str
 
 
-@contextmanager
-def _explained(repo_id: str) -> Iterator[None]:
-    try:
-        yield
-    except errors.HFValidationError as error:
-        raise RedkilnError(f"{repo_id!r} is not a Hub repo name.", "Write it as OWNER/NAME.") from error
-    except errors.GatedRepoError as error:
-        fix = f"Accept its terms at {_endpoint()}/{repo_id}, and set HF_TOKEN."
-        raise RedkilnError(f"{repo_id} is gated.", fix) from error
-    except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        if status in (401, 403, 404):
-            fix = "Check the name; a private repo needs HF_TOKEN."
-            raise RedkilnError(f"The Hub has no {repo_id} that you may read (HTTP {status}).", fix) from error
-        cause = "is limiting your requests" if status == 429 else "failed"
-        raise RedkilnError(f"The Hub {cause} (HTTP {status}).", "Try again in a few minutes.") from error
-    except errors.OfflineModeIsEnabled as error:
-        raise RedkilnError(f"{repo_id} needs a download, but HF_HUB_OFFLINE is set.", "Unset it.") from error
-    except httpx2.TransportError as error:
-        raise RedkilnError(
-            f"Cannot reach {_endpoint()} for {repo_id}: {str(error) or type(error).__name__}.",
-            "Check the network and try again; a download goes on from where it stopped.",
-        ) from error
+class _TreeEntry(msgspec.Struct):
+    type: str
+    path: str
+    size: int = 0
+    lfs: _Stored | None = None
+
+    @property
+    def sha256(self) -> str | None:
+        """A gated repo shows asterisks instead, until access is granted."""
+        return self.lfs.oid if self.lfs and re.fullmatch("[0-9a-f]{64}", self.lfs.oid) else None
+
+    @property
+    def is_safe(self) -> bool:
+        return self.path.isprintable() and not {"", ".", ".."} & set(re.split(r"[/\\]", self.path))
 
 
 def list_repo(repo_id: str) -> Repo:
-    api = HfApi(endpoint=_endpoint())
-    with _explained(repo_id):
+    if not is_repo_id(repo_id):
+        raise RedkilnError(f"{repo_id!r} is not a Hub repo name.", "Write it as OWNER/NAME or OWNER/NAME:QUANT.")
+    url = f"{endpoint()}/api/models/{repo_id}"
+    with request(url, repo_id) as response:
         # Pinned, so that all files come from one commit.
-        revision = api.model_info(repo_id, timeout=_TIMEOUT_S).sha or "main"
-        entries = api.list_repo_tree(repo_id, recursive=True, revision=revision)
-        files = [
-            RemoteFile(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else None)
-            for entry in entries
-            if isinstance(entry, RepoFile)
-        ]
-    return Repo(repo_id, revision, files)
+        revision = _decoded(response, _Info).sha or "main"
+    tree = _pages(f"{url}/tree/{quote(revision, safe='')}?recursive=true", repo_id, list[_TreeEntry])
+    entries = [entry for entry in tree if entry.type == "file"]
+    files = [RemoteFile(entry.path, entry.size, entry.sha256) for entry in entries if entry.is_safe]
+    return Repo(repo_id, revision, files, tuple(entry.path for entry in entries if not entry.is_safe))
 
 
-def download(repo: Repo, files: list[RemoteFile], folder: Path, spare_bytes: int = 0) -> Iterator[Progress]:
-    """Fetch what `folder` lacks of `files`, once sure that they and `spare_bytes` more will fit."""
-    folder.mkdir(parents=True, exist_ok=True)
-    total = sum(file.size for file in files)
-    present = sum(max(_size_of(folder / file.name), _size_of(_part(repo, file, folder))) for file in files)
-    require_room(repo.id, total - present + spare_bytes, folder)
-    done = 0
-    for file in files:
-        if not _is_complete(folder / file.name, file):
-            for received in _fetch(repo, file, _part(repo, file, folder)):
-                yield Progress(f"Downloading {repo.id.partition('/')[2]}", done + received, total, "bytes")
-            yield Progress(f"Checking {file.name}")
-            _finish(file, _part(repo, file, folder), folder / file.name)
-        done += file.size
+def search(words: str, limit: int = 50) -> list[SearchHit]:
+    """Repos that hold GGUF files, the most downloaded first."""
+    expand = ["downloads", "gated", "pipeline_tag"]
+    query = httpx2.QueryParams(search=words, filter="gguf", sort="downloads", limit=limit, expand=expand)
+    return list(islice(_pages(f"{endpoint()}/api/models?{query}", "the search", list[SearchHit]), limit))
 
 
-def _size_of(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
+def _pages(url: str, subject: str, kind: type[list[Item]]) -> Iterator[Item]:
+    seen = set()
+    while url not in seen:
+        seen.add(url)
+        with request(url, subject) as response:
+            page = _decoded(response, kind)
+            if following := response.links.get("next", {}).get("url"):
+                # Always of the endpoint: a mirror passes on the Hub's own links, and the token goes to no other host.
+                url = str(httpx2.URL(url).copy_with(raw_path=response.url.join(following).raw_path))
+        yield from page
 
 
-def _part(repo: Repo, file: RemoteFile, folder: Path) -> Path:
-    # Named after the content, so that a file which changed on the Hub starts afresh.
-    content = hashlib.sha256((file.sha256 or repo.revision).encode()).hexdigest()[:12]
-    return folder / f"{file.name}.{content}.part"
-
-
-def _is_complete(path: Path, file: RemoteFile) -> bool:
-    if not path.exists() or path.stat().st_size != file.size:
-        return False
-    with path.open("rb") as content:
-        return file.sha256 is None or hashlib.file_digest(content, "sha256").hexdigest() == file.sha256
-
-
-def _fetch(repo: Repo, file: RemoteFile, part: Path) -> Iterator[int]:
-    part.touch()
-    received = part.stat().st_size
-    yield received
-    if received >= file.size:
-        return
-    url = hf_hub_url(repo.id, file.path, revision=repo.revision, endpoint=_endpoint())
-    headers = (
-        build_hf_headers() | {"Accept-Encoding": "identity"} | ({"Range": f"bytes={received}-"} if received else {})
-    )
-    with (
-        _explained(repo.id),
-        get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_S, follow_redirects=True) as response,
-    ):
-        hf_raise_for_status(response)
-        if response.status_code != httpx2.codes.PARTIAL_CONTENT:
-            received = 0
-        with part.open("ab" if received else "wb") as output:
-            for piece in response.iter_bytes(_PIECE_BYTES):
-                received += output.write(piece)
-                yield received
-
-
-def _finish(file: RemoteFile, part: Path, target: Path) -> None:
-    if part.stat().st_size < file.size:
-        raise RedkilnError(f"The download of {file.name} broke off.", "Try again: it goes on from where it stopped.")
-    if not _is_complete(part, file):
-        part.unlink()
-        raise RedkilnError(f"{file.name} arrived damaged: it does not match the Hub's SHA-256.", "Try again.")
-    part.replace(target)
+def _decoded(response: httpx2.Response, kind: type[Item]) -> Item:
+    try:
+        return msgspec.json.decode(response.read(), type=kind)
+    except msgspec.DecodeError as error:
+        fix = "A proxy or a Wi-Fi sign-in page may be in the way."
+        raise RedkilnError(f"{endpoint()} did not answer as the Hub does: {error}.", fix) from error

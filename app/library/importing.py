@@ -11,14 +11,24 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from redkiln.app.library.converting import convert, room_to_convert
+from redkiln.app.library.known import remember
 from redkiln.app.library.naming import checked_name, folder_name, gguf_name_and_quant
-from redkiln.app.library.store import ModelRecord, describe, list_models, model_folder, register, require_room
+from redkiln.app.library.store import (
+    ModelRecord,
+    as_known,
+    describe,
+    library_root,
+    list_models,
+    model_folder,
+    register,
+    require_library,
+    require_room,
+)
 from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.engine.events import Event, Progress
 from redkiln.engine.files.convertible import check_convertible, choose_quant, read_json
 from redkiln.engine.files.header import read_header
 from redkiln.engine.files.shards import shard_paths
-from redkiln.engine.paths import models_dir
 from redkiln.engine.storage import replacing
 from redkiln.engine.units import MIB
 
@@ -54,13 +64,16 @@ def import_model(path: str, quant: str = "", name: str = "", stop: threading.Eve
         register(unfinished, record)
         folder.parent.mkdir(exist_ok=True)
         unfinished.rename(folder)
-    yield describe(folder, record)
+    model = describe(folder, record)
+    remember([as_known(model)])
+    yield model
 
 
 @contextmanager
 def _workbench() -> Iterator[Path]:
     """An empty folder in which a model is not listed. All imports use it, so each clears what a killed one left."""
-    home = models_dir() / _OWNER
+    require_library()
+    home = library_root() / _OWNER
     home.mkdir(parents=True, exist_ok=True)
     lock, unfinished = FileLock(home / ".lock"), home / ".unfinished"
     try:
@@ -78,10 +91,10 @@ def _workbench() -> Iterator[Path]:
 
 def _require_unused(name: str, folder: Path) -> None:
     # Names are looked up without regard to case.
-    taken = [Path(model.path).parent for model in list_models()[0] if model.name.lower() == name.lower()]
-    if taken or folder.exists():
-        fix = f"Choose another name with --name, or delete {taken[0] if taken else folder}."
-        raise RedkilnError(f"The library already has {name}.", fix)
+    is_taken = any(model.name.lower() == name.lower() for model in list_models()[0])
+    if is_taken or folder.exists():
+        remedy = f"run `redkiln remove {name}`" if is_taken else f"delete {folder}"
+        raise RedkilnError(f"The library already has {name}.", f"Choose another name with --name, or {remedy}.")
 
 
 def _plan_conversion(folder: Path, quant: str, name: str, stop: threading.Event | None) -> _Import:

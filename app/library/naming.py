@@ -13,6 +13,28 @@ QUANT_SUFFIX = re.compile(r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|FP16|
 _LONGEST_NAME = 96
 
 
+def is_repo_id(text: str) -> bool:
+    return bool(re.fullmatch(r"\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", text, re.ASCII)) and not re.search(
+        r"--|\.\.", text
+    )
+
+
+def quant_of(stem: str) -> str:
+    """By a file's name; empty where that ends in none."""
+    return match[1].upper() if (match := QUANT_SUFFIX.search(stem)) else ""
+
+
+def helper_kind(file_name: str) -> str:
+    """What a file is, if its name shows that it only accompanies a model."""
+    name = file_name.lower()
+    if "mmproj" in name:
+        return "a vision or audio projector"
+    if re.match(r"(mtp|eagle3|dflash)[-_.]", name):
+        return "a draft head for another model"
+    # Some models say in their names that they were quantised with one.
+    return "a quantiser's statistics" if "imatrix" in name and not re.search(r"q\d[_.-]", name) else ""
+
+
 def checked_name(name: str) -> str:
     """It becomes a folder, and is typed as MODEL."""
     if not re.fullmatch(r"\w([\w.-]*\w)?", name) or len(name) > _LONGEST_NAME or name.lower() == "synthetic":

@@ -4,87 +4,160 @@ import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Generator, Iterator
+import time
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
-from redkiln.app.library import hub
+from redkiln.app.display import duration
+from redkiln.app.library import hub, partials
 from redkiln.app.library.converting import convert, room_to_convert
-from redkiln.app.library.hub import RemoteFile, Repo
-from redkiln.app.library.naming import QUANT_SUFFIX, SPLIT_SUFFIX
-from redkiln.app.library.store import ModelRecord, model_folder, register
-from redkiln.engine.errors import RedkilnError
+from redkiln.app.library.partials import DownloadRecord
+from redkiln.app.library.remote import Passing, Repo, Unreachable
+from redkiln.app.library.store import (
+    DOWNLOAD_RECORD,
+    ModelRecord,
+    delete_files,
+    find_model,
+    model_folder,
+    own_files,
+    register,
+    require_library,
+)
+from redkiln.app.library.transfer import is_intact
+from redkiln.app.library.variants import Variant, default_quant, list_variants
+from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.engine.events import Event, Progress
 from redkiln.engine.files.convertible import QUANTS, check_convertible, choose_quant, read_json
 from redkiln.engine.files.header import require_gguf
 
-_PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q4_0", "Q6_K", "Q8_0")
 _CHECKPOINT_FILE = re.compile(
     r"model[\w.-]*\.safetensors|model\.safetensors\.index\.json"
     r"|(generation_|tokenizer_)?config\.json|tokenizer\.json|chat_template\.jinja"
 )
+_LONGEST_PAUSE_S = 30
+_Writer = Callable[[Path], Generator[Event, None, ModelRecord]]
 
 
-def pull(spec: str, stop: threading.Event | None = None) -> Iterator[Event]:
-    """`spec` is `OWNER/NAME` or `OWNER/NAME:QUANT`. Ends with the `LocalModel`."""
+def pull(spec: str, stop: threading.Event | None = None, patience_s: float = 0) -> Iterator[Event]:
+    """`spec` is `OWNER/NAME` or `OWNER/NAME:QUANT`. Ends with the `LocalModel`.
+
+    A failure that may pass is tried again, until `patience_s` were spent waiting with no new byte.
+    """
+    furthest, waited_s = -1, 0.0
+    while True:
+        try:
+            for event in _attempt(spec, stop):
+                if isinstance(event, Progress) and event.unit == "bytes" and event.done > furthest:
+                    furthest, waited_s = event.done, 0
+                yield event
+            return
+        except Passing as failure:
+            pause_s = failure.wait_s + 1 if failure.wait_s is not None else min(max(waited_s, 1), _LONGEST_PAUSE_S)
+            waited_s += pause_s + failure.spent_s
+            # Someone who is offline from the start should hear so at once.
+            if waited_s > patience_s or (furthest < 0 and isinstance(failure, Unreachable)):
+                raise
+            yield from _count_down(failure.cause, pause_s, stop or threading.Event())
+
+
+def has_checkpoint(repo: Repo) -> bool:
+    return any(file.path.endswith(".safetensors") and _CHECKPOINT_FILE.fullmatch(file.path) for file in repo.files)
+
+
+def nothing_to_pull(repo: Repo) -> RedkilnError:
+    return RedkilnError(f"{repo.id} holds neither a GGUF model nor a safetensors checkpoint.", _unsafe_note(repo))
+
+
+def _count_down(cause: str, pause_s: float, stop: threading.Event) -> Iterator[Progress]:
+    deadline = time.monotonic() + pause_s
+    while (left_s := deadline - time.monotonic()) > 0:
+        yield Progress(f"{cause} Trying again in {duration(max(left_s, 1))}")
+        if stop.wait(min(left_s, 1)):
+            raise Stopped
+
+
+def _attempt(spec: str, stop: threading.Event | None) -> Iterator[Event]:
     repo_id, _, quant = spec.partition(":")
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo_id):
-        raise RedkilnError(f"{repo_id!r} is not a Hub repo name.", "Write it as OWNER/NAME or OWNER/NAME:QUANT.")
+    require_library()
     yield Progress(f"Looking up {repo_id}")
     repo = hub.list_repo(repo_id)
-    quant, ggufs = quant.upper(), _ggufs_by_quant(repo)
-    has_checkpoint = any(
-        file.path.endswith(".safetensors") and _CHECKPOINT_FILE.fullmatch(file.path) for file in repo.files
-    )
-    quant = quant or _default_quant(ggufs) or ""
-    if quant in ggufs:
-        folder = model_folder(repo.id, quant)
-        yield from hub.download(repo, ggufs[quant], folder)
-        names = tuple(file.name for file in ggufs[quant])
-        require_gguf(folder / names[0])
-    elif has_checkpoint and (not ggufs or quant in ("", *QUANTS)):
-        config = yield from _checked_config(repo)
+    quant, write = yield from _choose(repo, quant.upper(), stop)
+    folder, name = model_folder(repo.id, quant), f"{repo.id}:{quant}"
+    lock = yield from partials.claim(folder, stop)
+    try:
+        if (model := find_model(name)) is None or model.revision != repo.revision:  # or else the one before us got it
+            model = register(folder, (yield from write(folder)))
+        delete_files(folder, [DOWNLOAD_RECORD])
+    finally:
+        partials.release(folder, lock)
+    yield model
+
+
+def _choose(repo: Repo, quant: str, stop: threading.Event | None) -> Generator[Progress, None, tuple[str, _Writer]]:
+    variants = list_variants(repo)
+    quant = quant or default_quant(variants)
+    models = [variant.quant for variant in variants if not variant.helper_kind]
+    if variant := next((variant for variant in variants if variant.quant == quant), None):
+        if variant.helper_kind:
+            cause = f"{variant.files[0].name} is not a chat model, but {variant.helper_kind}."
+            raise RedkilnError(cause, f"See what else there is with `redkiln fit {repo.id}`.")
+        variant.require_all_parts()
+        return quant, lambda folder: _download(repo, variant, folder, stop)
+    if has_checkpoint(repo) and (not models or quant in ("", *QUANTS)):
+        config = yield from _checked_config(repo, stop)
         quant = choose_quant(config, quant)
-        folder, names = model_folder(repo.id, quant), (f"{repo.id.partition('/')[2]}-{quant}.gguf",)
-        yield from _convert(repo, config, quant, folder / names[0], stop)
-    elif choices := [*ggufs, *(QUANTS if has_checkpoint else ())]:
+        return quant, lambda folder: _convert(repo, config, quant, folder, stop)
+    if choices := dict.fromkeys([*models, *(QUANTS if has_checkpoint(repo) else ())]):
         cause = f"{repo.id} has no {quant}." if quant else f"{repo.id} has several GGUF files."
-        raise RedkilnError(cause, f"Write {repo.id}:QUANT with one of: {', '.join(dict.fromkeys(choices))}.")
-    else:
-        raise RedkilnError(f"{repo.id} holds neither a GGUF file nor a safetensors checkpoint.")
-    yield register(folder, ModelRecord(name=f"{repo.id}:{quant}", files=names, revision=repo.revision))
+        fix = f"Write {repo.id}:QUANT with one of: {', '.join(choices)}. {_unsafe_note(repo)}"
+        raise RedkilnError(cause, fix.strip())
+    raise nothing_to_pull(repo)
 
 
-def _ggufs_by_quant(repo: Repo) -> dict[str, list[RemoteFile]]:
-    """Each model's files, a split one's in order. The key is its quant, or its name where that is not enough."""
-    models: dict[str, list[RemoteFile]] = {}
-    for file in sorted(repo.files, key=lambda file: file.path):
-        if SPLIT_SUFFIX.search(file.name) and not re.search("mmproj|imatrix", file.name, re.IGNORECASE):
-            models.setdefault(SPLIT_SUFFIX.sub("", file.path).upper(), []).append(file)
-    quants = {stem: match[1] if (match := QUANT_SUFFIX.search(stem)) else None for stem in models}
-    unique = {stem: quant for stem, quant in quants.items() if list(quants.values()).count(quant) == 1}
-    return {unique.get(stem) or re.sub(r"^\.|[^\w.-]", "_", stem): files for stem, files in models.items()}
+def _unsafe_note(repo: Repo) -> str:
+    return "".join(f"{name!r} is left out, as its name is unsafe." for name in repo.unsafe_names[:1])
 
 
-def _default_quant(ggufs: dict[str, list[RemoteFile]]) -> str | None:
-    return next(iter(ggufs)) if len(ggufs) == 1 else next((q for q in _PREFERRED_QUANTS if q in ggufs), None)
+def _download(
+    repo: Repo, variant: Variant, folder: Path, stop: threading.Event | None
+) -> Generator[Event, None, ModelRecord]:
+    names = tuple(file.name for file in variant.files)
+    ours = {*partials.read_download(folder).files, *own_files(folder)}
+    # models_dir may be a folder that another program fills as well.
+    borrowed = [file for file in variant.files if file.name not in ours and (folder / file.name).exists()]
+    for file in borrowed:
+        if not (yield from is_intact(folder / file.name, file, stop)):
+            cause = f"{folder / file.name} is not the Hub's file, and redkiln did not download it."
+            raise RedkilnError(cause, "Move it away, or give its path as MODEL.")
+    wanted = [file for file in variant.files if file not in borrowed]
+    # What a repo has since renamed or split anew.
+    delete_files(folder, [*ours - set(names), *partials.parts_of_others(folder, names)])
+    partials.write_download(folder, DownloadRecord(files=tuple(file.name for file in wanted), bytes=variant.bytes))
+    yield from hub.download(repo, wanted, folder, stop=stop)
+    require_gguf(folder / names[0])
+    kept = tuple(file.name for file in borrowed)
+    return ModelRecord(name=f"{repo.id}:{variant.quant}", files=names, revision=repo.revision, borrowed=kept)
 
 
-def _checked_config(repo: Repo) -> Generator[Progress, None, dict[str, Any]]:
+def _checked_config(repo: Repo, stop: threading.Event | None) -> Generator[Progress, None, dict[str, Any]]:
     """Fetched by itself: a model that cannot be converted should not cost a download."""
     with tempfile.TemporaryDirectory() as scratch:
-        yield from hub.download(repo, [file for file in repo.files if file.path == "config.json"], Path(scratch))
+        files = [file for file in repo.files if file.path == "config.json"]
+        yield from hub.download(repo, files, Path(scratch), stop=stop)
         config = read_json(Path(scratch) / "config.json")
     check_convertible(config, [file.path for file in repo.files])
     return config
 
 
 def _convert(
-    repo: Repo, config: dict[str, Any], quant: str, target: Path, stop: threading.Event | None
-) -> Iterator[Event]:
-    checkpoint = target.parent / "checkpoint"
+    repo: Repo, config: dict[str, Any], quant: str, folder: Path, stop: threading.Event | None
+) -> Generator[Event, None, ModelRecord]:
+    name, checkpoint = repo.id.partition("/")[2], folder / partials.CHECKPOINT
     files = [file for file in repo.files if _CHECKPOINT_FILE.fullmatch(file.path)]
-    room = room_to_convert(config, quant, sum(file.size for file in files))
-    yield from hub.download(repo, files, checkpoint, spare_bytes=room)
-    yield from convert(checkpoint, config, target, repo.id.partition("/")[2], quant, stop)
+    size = sum(file.size for file in files)
+    partials.write_download(folder, DownloadRecord(files=(target := f"{name}-{quant}.gguf",), bytes=size))
+    yield from hub.download(repo, files, checkpoint, room_to_convert(config, quant, size), stop)
+    yield from convert(checkpoint, config, folder / target, name, quant, stop)
     shutil.rmtree(checkpoint)
+    return ModelRecord(name=f"{repo.id}:{quant}", files=(target,), revision=repo.revision)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.config import machine_settings
 from redkiln.app.library.store import list_models
+from redkiln.app.tui.downloading import downloads_of, watch_downloads
+from redkiln.app.tui.first_run import first_screen
 from redkiln.app.tui.screens.chat import ChatScreen
-from redkiln.app.tui.screens.start import StartScreen
 from redkiln.app.tui.shell import Shell
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.placement import place
@@ -31,6 +32,7 @@ class RedkilnApp(Shell):
         self._start_worker = start_worker
 
     def on_mount(self) -> None:
+        watch_downloads(self)
         if self._has_unused_radeon():
             from redkiln.app.tui.screens.setup import SetupScreen  # kept out of the first paint's imports
 
@@ -40,7 +42,9 @@ class RedkilnApp(Shell):
 
     def choose_model(self, callback: Callable[[str | None], object]) -> None:
         """Show the Models screen. `callback` gets the chosen MODEL, or None if the user went back."""
-        self.push_screen(StartScreen(list_models()[0]), callback)
+        from redkiln.app.tui.screens.models import ModelsScreen
+
+        self.push_screen(ModelsScreen(self._overrides), callback)
 
     def action_doctor(self) -> None:
         from redkiln.app.tui.screens.doctor import DoctorScreen
@@ -68,7 +72,7 @@ class RedkilnApp(Shell):
         if take_the_only_one and len(models) == 1:
             self._open_chat(models[0].name)
         else:
-            self.push_screen(StartScreen(models), self._open_chat)
+            self.push_screen(first_screen(self._overrides), self._open_chat)
 
     def _open_chat(self, model: str | None) -> None:
         assert model
@@ -76,5 +80,6 @@ class RedkilnApp(Shell):
         self.push_screen(ChatScreen(self.runner, self._system), lambda _: self._offer_models())
 
     def on_unmount(self) -> None:
+        downloads_of(self).close()
         if self.runner:
             self.runner.close()

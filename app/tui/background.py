@@ -2,13 +2,28 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from queue import SimpleQueue
+from typing import TypeVar
 
 from redkiln.engine.errors import from_os_error
 from redkiln.engine.events import Event
 
 _FRAME_S = 0.04
+Result = TypeVar("Result")
+
+
+async def on_thread(job: Callable[[], Result]) -> Result:
+    """As `asyncio.to_thread`, but quitting does not wait for a silent server or a drive that has gone."""
+    results = []
+
+    def run() -> Iterator[Event]:
+        results.append(job())
+        yield from ()
+
+    async for _ in in_batches(run()):
+        pass
+    return results[0]
 
 
 async def in_batches(events: Iterable[Event]) -> AsyncIterator[list[Event]]:

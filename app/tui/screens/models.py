@@ -1,33 +1,252 @@
-"""Choosing a model."""
+"""Choosing a model: from this PC, the catalogue or the Hub, with the downloads beside them."""
 
+import re
+from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
+from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.content import Content
 from textual.screen import Screen
-from textual.widgets import Footer, OptionList
-from textual.widgets.option_list import Option
+from textual.widgets import Input, Tab, Tabs
 
-from redkiln.app.library.store import list_models
+from redkiln.app.display import printable
+from redkiln.app.library.browsing import Quant
+from redkiln.app.library.catalogue import catalogue
+from redkiln.app.library.downloads import Download
+from redkiln.app.library.fit import Machine
+from redkiln.app.library.obtain import find_local, is_synthetic, names_something_local, require_local
+from redkiln.app.library.recommending import shortlist
+from redkiln.app.tui import model_rows
+from redkiln.app.tui.background import on_thread
+from redkiln.app.tui.downloading import REFRESH_S, downloads_of
+from redkiln.app.tui.keys import key_for
+from redkiln.app.tui.screens.quants import QuantsScreen
+from redkiln.app.tui.screens.question import Question
+from redkiln.app.tui.widgets.download_line import DownloadLine
+from redkiln.app.tui.widgets.hub_search import HubSearch, SearchBox
+from redkiln.app.tui.widgets.key_bar import KeyBar
+from redkiln.app.tui.widgets.listing import Listing
+from redkiln.app.tui.widgets.local_models import LocalModels
+from redkiln.app.tui.widgets.machine_line import MachineLine
+from redkiln.engine.errors import RedkilnError
 from redkiln.engine.settings import Overrides
 from redkiln.engine.units import size
+
+_TABS = {"local": "On this PC", "catalogue": "Catalogue", "hub": "Hub search", "downloads": "Downloads"}
 
 
 class ModelsScreen(Screen[str | None]):
     """Dismissed with the MODEL to use, or with None."""
 
+    DEFAULT_CSS = """
+    ModelsScreen Tabs { margin: 0 1 0 0; }
+    ModelsScreen Input { margin: 0 1; }
+    """
+    AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape", "dismiss(None)", "Back", id="back", tooltip="Leave without choosing a model")
+        Binding(
+            "enter",
+            "choose",
+            "Choose",
+            priority=True,
+            id="choose_model",
+            tooltip="Chat with a model, or list a repo's quants",
+        ),
+        Binding("left", "turn(-1)", "Previous tab", show=False, id="previous_tab", tooltip="Go to the tab on the left"),
+        Binding("right", "turn(1)", "Next tab", id="next_tab", tooltip="Go to the tab on the right"),
+        Binding("slash", "search", "Search", id="search_hub", tooltip="Search the Hub, or type a repo or a path"),
+        Binding("p", "pause", "Pause", id="pause_download", tooltip="Pause this download, and keep what it has"),
+        Binding("delete,d", "remove", "Remove", id="remove_model", tooltip="Delete a model or an unfinished download"),
+        Binding("escape", "leave", "Back", id="back", tooltip="Go back"),
     ]
 
-    def __init__(self, overrides: Overrides) -> None:
+    def __init__(self, overrides: Overrides, tab: str = "local", may_leave: bool = True) -> None:
+        """Without `may_leave` there is no screen to go back to, and a model must be chosen."""
         super().__init__()
-        self._overrides = overrides
+        self._overrides, self._tab, self._may_leave = overrides, tab, may_leave
+        self._best: str | None = None
+        self._heading, self._download_line = MachineLine("Models"), DownloadLine()
+        self._tabs = Tabs(*(Tab(title, id=name) for name, title in _TABS.items()), active=tab)
+        self._tabs.can_focus = False
+        self._input = SearchBox(placeholder="words, OWNER/NAME or a GGUF's path", compact=True)
+        self._local, self._hub = LocalModels(), HubSearch()
+        self._catalogue, self._downloads = Listing(model_rows.CATALOGUE_COLUMNS), Listing(model_rows.DOWNLOAD_COLUMNS)
+        self._panes = dict(zip(_TABS, (self._local, self._catalogue, self._hub, self._downloads), strict=True))
+
+    @property
+    def shows_downloads(self) -> bool:
+        return self._tab == "downloads"
 
     def compose(self) -> ComposeResult:
-        yield OptionList(*(Option(Content(f"{one.name}  {size(one.bytes)}"), one.name) for one in list_models()[0]))
-        yield Footer()
+        yield from (self._heading, self._tabs, self._input, *self._panes.values(), self._download_line)
+        yield KeyBar()
 
-    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        self.dismiss(event.option_id)
+    def on_mount(self) -> None:
+        self._open(self._tab)
+        self.set_interval(REFRESH_S, self._redraw)
+
+    def on_screen_resume(self) -> None:
+        """The settings, or the free memory, may have changed."""
+        self._survey()
+
+    def on_tabs_tab_activated(self, event: Tabs.TabActivated) -> None:
+        if event.tab.id == self._tabs.active != self._tab:
+            self._open(self._tabs.active)
+
+    def on_listing_moved(self) -> None:
+        self.refresh_bindings()
+
+    def on_listing_chosen(self) -> None:
+        self.action_choose()
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        text = event.value.strip().strip("'\"")  # a file that is dropped on a terminal comes in quotes
+        text = re.sub(r"^(?:https?://)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+).*", r"\1", text)
+        if names_something_local(text):
+            self._use(text)
+        elif "/" in text and " " not in text:
+            self._browse(text)
+        elif text:
+            self._hub.search(text)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        download, has_row = self._current_download(), self._panes[self._tab].current is not None
+        allowed = {
+            "choose": has_row and self.focused is not self._input,
+            "pause": bool(download and download.is_active),
+            "remove": has_row and self._tab in ("local", "downloads"),
+            "leave": self._may_leave,
+        }
+        return allowed.get(action, True)
+
+    def action_leave(self) -> None:
+        self.dismiss(None)
+
+    def action_turn(self, step: int) -> None:
+        names = list(_TABS)
+        self._open(names[(names.index(self._tab) + step) % len(names)])
+
+    def action_search(self) -> None:
+        self._open("hub")
+        self._input.focus()
+
+    def action_choose(self) -> None:
+        if self._tab == "local" and self._local.chosen:
+            entry, fit = self._local.chosen
+            if fit and fit.verdict == "too_large":
+                self._ask("\n".join(fit.notes), "Try it anyway?", partial(self._use, entry.spec))
+            elif fit and fit.verdict in ("not_chat", "no_engine", "damaged"):
+                self._complain("\n".join(fit.notes))
+            else:
+                self._use(entry.spec)
+        elif download := self._current_download():
+            if download.model:
+                self._use(download.spec)
+            else:
+                downloads_of(self.app).start(download.spec)
+        elif spec := self._panes[self._tab].current:
+            self._browse(spec)
+
+    def action_pause(self) -> None:
+        if download := self._current_download():
+            downloads_of(self.app).pause(download)
+
+    def action_remove(self) -> None:
+        from redkiln.app.library.removing import plan_removal_of  # kept out of the first paint's imports
+
+        downloads = downloads_of(self.app)
+        if download := self._current_download():
+            drop = partial(self._run, partial(downloads.drop, download))
+            if download.model or not download.done:
+                drop()
+            else:
+                self._ask(f"{size(download.done)} of {download.title} were downloaded.", "Delete them?", drop)
+        elif self._local.chosen:
+            try:
+                removal = plan_removal_of(self._local.chosen[0])
+            except (RedkilnError, OSError) as error:
+                self._complain(str(error))
+            else:
+                self._ask(removal.effect, "Go ahead?", partial(self._run, removal.run))
+
+    def _open(self, tab: str) -> None:
+        self._tab = self._tabs.active = tab
+        for name, pane in self._panes.items():
+            pane.display = name == tab
+        self._input.display, self._download_line.is_muted = tab == "hub", tab == "downloads"
+        self.set_focus(self._input if tab == "hub" and not self._hub.current else self._panes[tab].options)
+        self._download_line.redraw()
+        self._redraw()
+        self.refresh_bindings()
+
+    @work(exclusive=True, group="survey")
+    async def _survey(self) -> None:
+        machine = None
+        try:
+            machine = await on_thread(partial(Machine, self._overrides))
+            self._heading.show(machine)
+            best = next((listed.spec for listed in await on_thread(partial(shortlist, machine))), None)
+            if best and best != self._best:
+                self._best = best
+                self._redraw()
+                self._catalogue.move_to(best)
+            await on_thread(downloads_of(self.app).find_unfinished)
+        except RedkilnError as error:
+            self._complain(str(error))
+        self._local.follow(machine)
+
+    def _redraw(self) -> None:
+        here = {name.lower() for one in self._local.entries for name in (one.model.name, one.model.source or "")}
+        remarks = {self._best: "suits this card"} | {
+            one.spec: "here" for one in catalogue() if one.spec.lower() in here
+        }
+        rows = [model_rows.catalogue_row(listed, remarks.get(listed.spec, "")) for listed in catalogue()]
+        self._catalogue.show(rows)
+        downloads, keys = downloads_of(self.app).all, (key_for(self, "pause_download"), key_for(self, "remove_model"))
+        self._downloads.show([model_rows.download_row(download, *keys) for download in downloads])
+        if self._tab == "downloads":
+            self._downloads.say("" if downloads else "Nothing is being downloaded.")
+
+    def _current_download(self) -> Download | None:
+        return downloads_of(self.app).get(self._downloads.current or "") if self._tab == "downloads" else None
+
+    def _browse(self, spec: str) -> None:
+        self.app.push_screen(QuantsScreen(spec, self._overrides), self._get)
+
+    def _get(self, quant: Quant | None) -> None:
+        if quant and quant.here:
+            self._use(quant.here)
+        elif quant:
+            download = downloads_of(self.app).start(quant.spec, quant.bytes)
+            self._open("downloads")
+            self._downloads.move_to(download.spec)
+
+    @work(exclusive=True, group="use")
+    async def _use(self, spec: str) -> None:
+        try:
+            await on_thread(partial(find_local if is_synthetic(spec) else require_local, spec))
+        except RedkilnError as error:
+            self._complain(str(error))
+        else:
+            if self.is_active:
+                self.dismiss(spec)
+
+    @work
+    async def _run(self, job: Callable[[], None]) -> None:
+        try:
+            await on_thread(job)
+        except RedkilnError as error:
+            self._complain(str(error))
+        self._survey()
+
+    def _ask(self, text: str, question: str, then: Callable[[], object]) -> None:
+        def answered(is_yes: bool | None) -> None:
+            if is_yes:
+                then()
+
+        self.app.push_screen(Question(text, question), answered)
+
+    def _complain(self, text: str) -> None:
+        self.notify(printable(text), severity="warning", markup=False, timeout=10)

@@ -7,7 +7,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.screen import Screen
-from textual.widgets import Footer, OptionList, Static
+from textual.widgets import OptionList, Static
 from textual.widgets.option_list import Option
 
 from redkiln.app.config import layered_overrides
@@ -16,23 +16,29 @@ from redkiln.app.setup.install import Installer, RuntimeOutcome
 from redkiln.app.setup.plan import PlannedRuntime, plan_setup
 from redkiln.app.tui.background import in_batches
 from redkiln.app.tui.widgets.activity import Activity
+from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.engine.events import Progress
 from redkiln.engine.placement import place
+from redkiln.engine.runtimes.routes import lacks_gpu_runtime
 from redkiln.engine.settings import Overrides, parse_settings
+from redkiln.engine.units import size
 
 
 class SetupScreen(Screen[None]):
     DEFAULT_CSS = """
     SetupScreen VerticalScroll { height: auto; max-height: 70%; padding: 1 2 0 2; scrollbar-size-vertical: 1; }
     SetupScreen .heading { color: $primary; text-style: bold; margin-bottom: 1; }
+    SetupScreen .intro { margin-bottom: 1; }
     SetupScreen .muted { color: $text-muted; }
     SetupScreen .good { color: $text-success; margin-top: 1; }
     SetupScreen .bad { color: $text-error; margin-top: 1; }
     SetupScreen OptionList { height: auto; margin: 0 1; }
     """
     AUTO_FOCUS = "OptionList"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "leave", "Stop or go on", id="back")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "leave", "Stop or go on", id="back", tooltip="Stop an installation, or go on without one")
+    ]
 
     def __init__(self, overrides: Overrides) -> None:
         super().__init__()
@@ -42,7 +48,7 @@ class SetupScreen(Screen[None]):
         self._installer: Installer | None = None
 
     def compose(self) -> ComposeResult:
-        yield from (self._page, self._activity, self._choices, Footer())
+        yield from (self._page, self._activity, self._choices, KeyBar())
 
     def on_mount(self) -> None:
         try:
@@ -54,6 +60,9 @@ class SetupScreen(Screen[None]):
         else:
             self._pending = plan.pending
             self._write(f"GPU runtimes for {plan.card}", "heading")
+            if self._gpu and lacks_gpu_runtime(self._gpu):
+                facts = ", ".join(filter(None, [self._gpu.gfx, size(self._gpu.memory_budget_bytes)]))
+                self._write(f"Found this card ({facts}). Until it has a runtime, models run on the CPU.", "intro")
             for runtime in plan.runtimes:
                 self._write(f"{runtime.title}: {runtime.summary()}")
                 self._write(f"  needs {runtime.needs}" if runtime.needs and not runtime.installed else "", "muted")

@@ -1,55 +1,160 @@
-"""Choosing a model, when the command named none."""
+"""The first run: what card was found, a model that fits it, and its download."""
 
+from collections import Counter
+from functools import partial
+from typing import ClassVar
+
+from textual import work
 from textual.app import ComposeResult
-from textual.containers import Vertical
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.screen import Screen
-from textual.widgets import Footer, Input, OptionList, Static
+from textual.widgets import OptionList, ProgressBar, Static
 from textual.widgets.option_list import Option
 
-from redkiln.app.library.obtain import STARTER, find_local
-from redkiln.app.library.store import LocalModel
+from redkiln.app.display import describe_progress, printable
+from redkiln.app.library import wording
+from redkiln.app.library.downloads import Download, describe_download
+from redkiln.app.library.fit import Machine
+from redkiln.app.library.inventory import take_stock
+from redkiln.app.library.recommending import Recommendation, recommend
+from redkiln.app.tui.background import in_batches, on_thread
+from redkiln.app.tui.downloading import REFRESH_S, downloads_of
+from redkiln.app.tui.screens.models import ModelsScreen
+from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.engine.errors import RedkilnError
+from redkiln.engine.events import Progress
+from redkiln.engine.settings import Overrides
 from redkiln.engine.units import size
 
-_STARTER_OFFER = (
-    "Download the starter model: SmolLM2 135M (260 MiB)\n"
-    "Tiny, so it runs anywhere. Good for a first look, and often wrong."
-)
 
+class StartScreen(Screen[str | None]):
+    """Dismissed with the MODEL to chat with."""
 
-class StartScreen(Screen[str]):
     DEFAULT_CSS = """
     StartScreen { align: center middle; }
-    StartScreen > Vertical { width: 76; max-width: 100%; height: auto; }
+    StartScreen > VerticalScroll { width: 78; max-width: 100%; height: auto; max-height: 100%; padding: 0 1; }
     StartScreen #title { color: $primary; text-style: bold; }
-    StartScreen OptionList { height: auto; max-height: 12; margin: 1 0; }
-    StartScreen #problem { color: $text-error; }
+    StartScreen #machine, StartScreen #advice { margin-bottom: 1; }
+    StartScreen OptionList { height: auto; }
+    StartScreen Bar { width: 1fr; }
+    StartScreen #state { color: $text-accent; }
+    StartScreen #state.problem { color: $text-error; }
     """
+    AUTO_FOCUS = "OptionList"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding(
+            "escape", "pause", "Pause", id="pause_first_download", tooltip="Pause the download, and keep what it has"
+        )
+    ]
+    shows_downloads = True
 
-    def __init__(self, models: list[LocalModel]) -> None:
+    def __init__(self, overrides: Overrides) -> None:
         super().__init__()
-        self._models = models
+        self._overrides = overrides
+        self._recommendation: Recommendation | None = None
+        self._download: Download | None = None
+        self._found: Counter[str] = Counter()
+        self._lacks_runtime, self._is_advising, self._was_active = False, True, False
+        self._card, self._advice, self._state = (
+            Static(id=name, markup=False) for name in ("machine", "advice", "state")
+        )
+        self._choices, self._bar = OptionList(), ProgressBar(show_eta=False)
 
     def compose(self) -> ComposeResult:
-        options = [Option(Content(f"{model.name}  {size(model.bytes)}"), model.name) for model in self._models]
-        with Vertical():
-            yield Static("redkiln", id="title")
-            yield Static("Choose a model." if options else "There is no model here yet. Press Enter to get one.")
-            yield OptionList(*options or [Option(_STARTER_OFFER, STARTER)])
-            yield Input(placeholder="or Tab here and type a GGUF path or a Hub repo (OWNER/NAME:QUANT)")
-            yield Static(id="problem", markup=False)
-        yield Footer()
+        self._bar.display = False
+        with VerticalScroll(can_focus=False):
+            yield Static("Welcome to redkiln", id="title")
+            yield from (self._card, self._advice, self._choices, self._bar, self._state)
+        yield KeyBar()
+
+    def on_mount(self) -> None:
+        self._offer()
+        self._advise()
+        self.set_interval(REFRESH_S, self._follow_download)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "pause" or bool(self._download and self._download.is_active)
+
+    def action_pause(self) -> None:
+        if self._download:
+            downloads_of(self.app).pause(self._download)
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        self.dismiss(event.option_id)
+        if event.option_id == "get" and self._recommendation:
+            listed = self._recommendation.listed
+            self._download = downloads_of(self.app).start(listed.spec, listed.bytes)
+            self._follow_download()
+        elif event.option_id == "setup":
+            from redkiln.app.tui.screens.setup import SetupScreen  # kept out of the first paint's imports
 
-    def on_input_submitted(self, event: Input.Submitted) -> None:
-        if not (spec := event.value.strip()):
-            return
-        try:
-            find_local(spec)
-        except (RedkilnError, OSError) as error:
-            self.query_one("#problem", Static).update(str(error))
-        else:
+            self.app.push_screen(SetupScreen(self._overrides), self._advise_again)
+        elif event.option_id in ("local", "catalogue"):
+            self.app.push_screen(ModelsScreen(self._overrides, event.option_id), self._take)
+
+    def _take(self, spec: str | None) -> None:
+        if spec:
             self.dismiss(spec)
+
+    def _advise_again(self, _: None) -> None:
+        self._advise()
+
+    @work(exclusive=True)
+    async def _advise(self) -> None:
+        try:
+            machine = await on_thread(partial(Machine, self._overrides))
+            self._card.update(
+                "\n".join(filter(None, [wording.describe_machine(machine), wording.runtime_warning(machine)]))
+            )
+            self._lacks_runtime, self._found = machine.lacks_runtime, (await on_thread(take_stock)).count_by_origin()
+            self._offer()
+            async for batch in in_batches(recommend(machine)):
+                if isinstance(last := batch[-1], Progress):
+                    self._advice.update(describe_progress(last))
+                elif isinstance(last, Recommendation):
+                    self._recommendation = last
+                    self._advice.update(printable(wording.describe_recommendation(last, machine)))
+        except RedkilnError as error:
+            self._advice.update(printable(str(error)))
+        self._is_advising = False
+        self._offer()
+
+    def _offer(self) -> None:
+        """The first row is there from the start, so that no other moves under the cursor."""
+        offers = {"get": "Looking for a model that suits this PC…" if self._is_advising else ""}
+        if self._recommendation:
+            listed = self._recommendation.listed
+            name = listed.title if listed.memory_gb else f"the starter model, {listed.title}"
+            offers["get"] = f"Download {name} ({size(listed.bytes)}) and chat"
+        offers["catalogue"] = "Browse the catalogue and the Hub, or name a file"
+        if self._found:
+            counts = ", ".join(f"{origin}: {count}" for origin, count in self._found.items())
+            offers["local"] = f"Use a model that is on this PC ({counts})"
+        offers["setup"] = "Install a GPU runtime" if self._lacks_runtime else ""
+        options, index = (
+            [Option(Content(text), name) for name, text in offers.items() if text],
+            self._choices.highlighted,
+        )
+        self._choices.set_options(options).highlighted = min(index or 0, len(options) - 1)
+
+    def _follow_download(self) -> None:
+        """Whichever is under way, also one that a restart resumed or that was started under Models."""
+        downloads = downloads_of(self.app)
+        active = next((one for one in downloads.all if one.is_active), None)
+        current = self._download and downloads.get(self._download.spec)
+        self._download = download = current if current and (current.is_active or current.model) else active or current
+        self._bar.display = bool(download and download.total)
+        if download is None:
+            self._state.update("")
+            return
+        if download.model and self.is_active:
+            self.dismiss(download.spec)
+            return
+        self._bar.update(total=download.total or None, progress=download.done)
+        hint = "The chat opens when it is here." if download.is_active else "Choose it again to go on."
+        text = str(download.problem or f"{download.title}: {describe_download(download)}\n{hint}")
+        self._state.set_class(bool(download.problem), "problem").update(printable(text))
+        if self._was_active != download.is_active:
+            self._was_active = download.is_active
+            self.refresh_bindings()

@@ -1,0 +1,129 @@
+"""The library's lists, as the command line prints them."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from redkiln.app.cli.output import print_aside, print_json, print_table, showing_progress
+from redkiln.app.display import printable
+from redkiln.app.library import wording
+from redkiln.app.library.browsing import Quant, browse, fit_of_file
+from redkiln.app.library.catalogue import catalogue
+from redkiln.app.library.fit import Machine
+from redkiln.app.library.headers import local_header
+from redkiln.app.library.inventory import Entry, take_stock
+from redkiln.app.library.known import Unavailable
+from redkiln.app.library.naming import is_repo_id
+from redkiln.app.library.obtain import find_local
+from redkiln.app.library.partials import list_partials
+from redkiln.app.library.suitability import llamacpp_obstacle, other_kind
+from redkiln.engine.errors import RedkilnError, from_os_error
+from redkiln.engine.settings import Overrides
+from redkiln.engine.units import MISSING, size
+
+
+def problem_of(entry: Entry) -> str | None:
+    """Why one cannot chat with it, on any machine."""
+    if not entry.is_available:
+        return Unavailable(entry.model).cause
+    try:
+        header = local_header(Path(entry.model.path))
+    except (RedkilnError, OSError) as error:
+        return (from_os_error(error) if isinstance(error, OSError) else error).cause
+    if kind := other_kind(header):
+        return f"{entry.title} is not a chat model, but {kind}."
+    return f"{entry.title} cannot be used. {obstacle}" if (obstacle := llamacpp_obstacle(header)) else None
+
+
+def entry_json(entry: Entry) -> dict[str, Any]:
+    model = entry.model
+    facts = {"name": model.name, "path": model.path, "bytes": model.bytes, "revision": entry.revision}
+    return facts | {"origin": model.origin, "available": entry.is_available, "problem": problem_of(entry)}
+
+
+def print_stock(as_json: bool) -> None:
+    stock = take_stock()
+    if as_json:
+        print_json([entry_json(entry) for entry in stock.entries])
+    elif stock.entries:
+        rows = [
+            (
+                one.model.name,
+                size(one.model.bytes) if one.is_available else "unavailable",
+                one.model.origin,
+                one.model.path,
+            )
+            for one in stock.entries
+        ]
+        print_table([("NAME", "SIZE", "KEPT BY", "PATH"), *rows])
+        for problem in filter(None, map(problem_of, stock.entries)):
+            print_aside(problem)
+    else:
+        print_aside("The library is empty. `redkiln search` lists models to start with.")
+    for error in stock.problems:
+        print_aside(str(error))
+    for partial in list_partials():
+        print_aside(
+            f"Unfinished, at {size(partial.done)}: {partial.name}. `pull` goes on with it; `remove` deletes it."
+        )
+
+
+def print_catalogue(as_json: bool) -> None:
+    if as_json:
+        print_json(catalogue())
+        return
+    rows = [(listed.spec, size(listed.bytes), listed.meant_for, listed.about) for listed in catalogue()]
+    print_table([("MODEL", "SIZE", "MEANT FOR", ""), *rows])
+    print_aside("`redkiln fit MODEL` says how one would run here.")
+
+
+def print_search(query: str, limit: int, as_json: bool) -> None:
+    from redkiln.app.library import hub  # slow to import
+
+    hits = hub.search(query, limit)
+    if as_json:
+        print_json(
+            [
+                {"repo": hit.id, "downloads": hit.downloads, "gated": bool(hit.gated), "task": hit.pipeline_tag}
+                for hit in hits
+            ]
+        )
+    elif hits:
+        rows = [(hit.id, MISSING if hit.downloads is None else f"{hit.downloads:,}", hit.remarks) for hit in hits]
+        print_table([("REPO", "DOWNLOADS", ""), *rows])
+    else:
+        print_aside(f"The Hub has no GGUF repo that matches {query!r}.")
+
+
+def print_fits(spec: str, overrides: Overrides, as_json: bool) -> None:
+    machine = Machine(overrides)
+    quants = _quants(spec, machine)
+    if as_json:
+        keys = ("spec", "quant", "bytes", "files", "here")
+        print_json([{key: getattr(one, key) for key in keys} | msgspec.to_builtins(one.fit) for one in quants])
+        return
+    for line in filter(None, [wording.describe_machine(machine), wording.runtime_warning(machine)]):
+        print_aside(line)
+    rows = [
+        (one.quant, size(one.bytes), *wording.fit_cells(one.fit), "here" if one.here else "")
+        for one in quants
+        if one.fit
+    ]
+    print_table([("QUANT", "SIZE", *map(str.upper, wording.FIT_HEADINGS), ""), *rows])
+    for one in quants:
+        if one.fit and (len(quants) == 1 or one.is_default or one.fit.verdict in ("no_engine", "damaged", "unknown")):
+            click.echo(printable(f"\n{one.quant}: " + "\n".join(wording.describe_fit(one.fit))))
+    print_aside(wording.ESTIMATE_NOTE)
+
+
+def _quants(spec: str, machine: Machine) -> list[Quant]:
+    # A repo with no quant named is a question about all of them, even if one is here.
+    is_whole_repo = is_repo_id(spec) and not spec.lower().endswith(".gguf") and not Path(spec).exists()
+    if not is_whole_repo and (model := find_local(spec)):
+        fit = fit_of_file(Path(model.path), model.name, machine)
+        return [Quant(spec, model.short_name, model.bytes, (model.path,), True, spec, fit)]
+    if "/" not in spec:
+        raise RedkilnError(f"{spec} is not written yet.", f"Run `redkiln pull {spec}` first.")
+    return list({one.spec: one for one in showing_progress(browse(spec, machine)) if isinstance(one, Quant)}.values())

@@ -1,0 +1,103 @@
+"""A repo's quants and the models that are here, each with how it would run."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from redkiln.app.library.fit import Fit, Machine
+from redkiln.app.library.headers import local_header
+from redkiln.app.library.inventory import Entry, take_stock
+from redkiln.app.library.known import Unavailable
+from redkiln.engine.errors import RedkilnError, from_os_error
+from redkiln.engine.events import Event, Progress
+from redkiln.engine.files.header import Header
+
+
+class Quant(Event, frozen=True):
+    """Reported twice: as it is listed, and with its fit."""
+
+    spec: str
+    quant: str
+    bytes: int
+    files: tuple[str, ...]
+    is_default: bool = False
+    here: str | None = None
+    """The MODEL that it is on this machine, if it is."""
+    fit: Fit | None = None
+
+
+class Assessed(Event, frozen=True):
+    spec: str
+    fit: Fit
+
+
+def browse(spec: str, machine: Machine, stop: threading.Event | None = None) -> Iterator[Event]:
+    """`spec` is `OWNER/NAME`; a `:QUANT` makes that one the default, which is read first."""
+    # The Hub's client is slow to import, and the list of local models does without.
+    from redkiln.app.library import hub, pulling, remote, remote_header, variants
+
+    repo_id, _, wanted = spec.partition(":")
+    yield Progress(f"Looking up {repo_id}")
+    repo = hub.list_repo(repo_id)
+    found = sorted(variants.list_variants(repo), key=lambda variant: (bool(variant.helper_kind), variant.bytes))
+    if not found:
+        if not pulling.has_checkpoint(repo):
+            raise pulling.nothing_to_pull(repo)
+        note = "This is a checkpoint, which is converted to Q8_0 here. Its fit is known after that."
+        weights = [file for file in repo.files if file.path.endswith(".safetensors") and "/" not in file.path]
+        size, names = sum(file.size for file in weights), tuple(file.name for file in weights)
+        yield Quant(spec, "checkpoint", size, names, True, None, Fit("unknown", (note,)))
+        return
+    default = wanted.upper() if wanted.upper() in (one.quant for one in found) else variants.default_quant(found)
+    stock, quants = take_stock(), {}
+    for variant in found:
+        name, files = f"{repo.id}:{variant.quant}", tuple(file.path for file in variant.files)
+        here = entry.spec if (entry := stock.find(name)) and entry.is_available else None
+        fit = (
+            Fit("not_chat", (f"This is not a chat model, but {variant.helper_kind}.",)) if variant.helper_kind else None
+        )
+        quants[variant] = Quant(name, variant.quant, variant.bytes, files, variant.quant == default, here, fit)
+        yield quants[variant]
+    for name in repo.unsafe_names:
+        yield Quant(name, name, 0, (name,), fit=Fit("not_chat", ("Its name is unsafe, so it is never downloaded.",)))
+    for variant, quant in sorted(quants.items(), key=lambda pair: not pair[1].is_default):
+        if stop and stop.is_set():
+            return
+        if not quant.fit:
+            read = partial(remote_header.remote_header, repo, variant)
+            # What the Hub refuses for one file, it refuses for all.
+            yield replace(quant, fit=_fit_of(read, quant.spec, machine, passed_on=(remote.Refused,)))
+
+
+def assess(entries: Iterable[Entry], machine: Machine, stop: threading.Event | None = None) -> Iterator[Assessed]:
+    for entry in entries:
+        if stop and stop.is_set():
+            return
+        if entry.is_available:
+            fit = fit_of_file(Path(entry.model.path), entry.model.name, machine)
+        else:
+            fit = Fit("unavailable", (Unavailable(entry.model).fix,))
+        yield Assessed(entry.spec, fit)
+
+
+def fit_of_file(path: Path, name: str, machine: Machine) -> Fit:
+    return _fit_of(partial(local_header, path), name, machine)
+
+
+def _fit_of(
+    read: Callable[[], Header], name: str, machine: Machine, passed_on: tuple[type[Exception], ...] = ()
+) -> Fit:
+    try:
+        return machine.fit(read(), name)
+    except passed_on:
+        raise
+    except OSError as error:
+        return Fit("damaged", (from_os_error(error).cause,))
+    except RedkilnError as error:
+        return Fit("damaged", (error.cause,))
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        # Anyone can publish a header, and one odd file must not hide the others.
+        return Fit("unknown", (f"Its header gives no memory plan ({type(error).__name__}: {error}).",))

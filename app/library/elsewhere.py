@@ -1,0 +1,138 @@
+"""GGUF files that other programs and the user's own folders hold. They are only ever read."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from redkiln.app.config import preferences
+from redkiln.app.library.known import Known
+from redkiln.app.library.naming import SPLIT_SUFFIX, helper_kind, quant_of
+from redkiln.app.library.store import DOWNLOAD_RECORD, RECORD, bytes_of, is_in_library, library_root
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.storage import read_text
+
+LM_STUDIO, OLLAMA, HUB_CACHE, FOLDER = "LM Studio", "Ollama", "Hub cache", "Folder"
+OLLAMA_PREFIX = "ollama:"
+_OLLAMA_SERVICE_HOMES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models", "/var/lib/ollama")
+_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
+_DEEPEST = 6
+
+
+class _Layer(msgspec.Struct, rename="camel"):
+    media_type: str
+    digest: str
+
+
+class _Manifest(msgspec.Struct):
+    layers: list[_Layer]
+
+
+class _LmStudioSettings(msgspec.Struct, rename="camel"):
+    downloads_folder: str = ""
+
+
+def places() -> dict[Path, str]:
+    """Where to look, and whose each folder is. A folder need not exist."""
+    found: dict[Path, str] = {}
+    if os.environ.get("REDKILN_OTHER_APPS", "").lower() not in ("0", "off", "no", "false"):
+        found |= dict.fromkeys(_lm_studio_folders(), LM_STUDIO) | dict.fromkeys(_ollama_folders(), OLLAMA)
+        found[_hub_cache()] = HUB_CACHE
+    for folder in (*map(Path, preferences().model_folders), library_root()):
+        found.setdefault(folder, FOLDER)
+    return found
+
+
+def scan() -> list[Known]:
+    """A file that several folders link to is listed once."""
+    found: dict[str, Known] = {}
+    for root, origin in places().items():
+        is_ollama = origin == OLLAMA or os.path.isdir(root / "manifests")  # noqa: PTH112  (never raises)
+        for model in (*(_ollama_models(root) if is_ollama else ()), *_loose_models(root, origin)):
+            found.setdefault(model.name if model.origin == OLLAMA else os.path.realpath(model.path), model)
+    return list(found.values())
+
+
+def _lm_studio_folders() -> Iterator[Path]:
+    homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
+    with suppress(OSError, RedkilnError):
+        if pointer := read_text(Path.home() / ".lmstudio-home-pointer").strip():
+            homes.insert(0, Path(pointer))
+    for home in homes:
+        with suppress(OSError, RedkilnError, msgspec.DecodeError):
+            settings = msgspec.json.decode(read_text(home / "settings.json"), type=_LmStudioSettings)
+            if Path(settings.downloads_folder).is_absolute():
+                yield Path(settings.downloads_folder)
+        yield home / "models"
+
+
+def _ollama_folders() -> list[Path]:
+    if chosen := os.environ.get("OLLAMA_MODELS"):
+        return [_expanded(chosen)]
+    return [Path.home() / ".ollama/models", *map(Path, _OLLAMA_SERVICE_HOMES if sys.platform == "linux" else ())]
+
+
+def _hub_cache() -> Path:
+    """As the Hub's client finds it, which is too slow to import for this."""
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    return _expanded(os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub"))
+
+
+def _expanded(folder: str | Path) -> Path:
+    return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111  (Path's own raises for an unknown user)
+
+
+def _ollama_models(root: Path) -> Iterator[Known]:
+    """A manifest is manifests/HOST/NAMESPACE/NAME/TAG, and names its weights by their hash."""
+    manifests: Iterable[Path] = ()
+    with suppress(OSError):
+        manifests = sorted(root.glob("manifests/*/*/*/*"))
+    for manifest in manifests:
+        with suppress(OSError, RedkilnError, msgspec.DecodeError, StopIteration):  # a cloud model has no weights
+            layers = msgspec.json.decode(read_text(manifest), type=_Manifest).layers
+            digest = next(layer.digest for layer in layers if layer.media_type == "application/vnd.ollama.image.model")
+            blob = root / "blobs" / re.sub(r"\W", "-", digest)
+            name = "/".join(manifest.parts[-4:-1]).removeprefix("registry.ollama.ai/").removeprefix("library/")
+            name = f"{OLLAMA_PREFIX}{name}:{manifest.name}"
+            yield Known(name=name, path=str(blob), bytes=blob.stat().st_size, origin=OLLAMA, root=str(root))
+
+
+def _loose_models(root: Path, origin: str) -> Iterator[Known]:
+    for path in _gguf_files(root, set(), _DEEPEST):
+        with suppress(OSError):  # a link to nothing
+            source = _source(path.relative_to(root), origin)
+            yield Known(
+                name=path.stem, path=str(path), bytes=bytes_of(path), origin=origin, root=str(root), source=source
+            )
+
+
+def _gguf_files(folder: Path, visited: set[str], depth: int) -> Iterator[Path]:
+    if (real := os.path.realpath(folder)) in visited or depth < 0:
+        return
+    visited.add(real)
+    try:
+        # The newest first: the Hub's cache keeps a folder for each commit.
+        entries = sorted(os.scandir(folder), key=lambda entry: -entry.stat(follow_symlinks=False).st_mtime)
+    except OSError:
+        return
+    if {RECORD, DOWNLOAD_RECORD} & {entry.name for entry in entries} and is_in_library(folder):
+        return
+    for entry in (entry for entry in entries if not entry.name.startswith(".")):
+        if os.path.isdir(entry):  # noqa: PTH112
+            yield from _gguf_files(Path(entry), visited, depth - 1)
+        elif SPLIT_SUFFIX.search(entry.name) and not _LATER_PART.search(entry.name):
+            yield Path(entry)
+
+
+def _source(inside: Path, origin: str) -> str | None:
+    first, *rest = inside.parts
+    if first.startswith("models--"):
+        repo = first.removeprefix("models--").replace("--", "/")
+    else:
+        repo = f"{first}/{rest[0]}" if origin == LM_STUDIO and len(rest) > 1 else ""
+    quant = quant_of(SPLIT_SUFFIX.sub("", inside.name))
+    return f"{repo}:{quant}" if repo and quant and not helper_kind(inside.name) else None

@@ -1,0 +1,135 @@
+"""Requests to the Hub, and what each of its refusals means for the user."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import httpx2
+from huggingface_hub import errors, get_session, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # type: ignore[attr-defined]
+
+from redkiln.app.display import duration
+from redkiln.engine.errors import RedkilnError
+
+_TIMEOUT_S = 20.0
+_PIECE_BYTES = 2**18
+
+
+class Refused(RedkilnError):
+    """By the Hub, or on the way to it."""
+
+
+class Passing(Refused):
+    """A failure that may end by itself. `wait_s` is the pause that the Hub asked for; `spent_s` was a timeout."""
+
+    def __init__(self, cause: str, fix: str, wait_s: float | None = None, spent_s: float = 0) -> None:
+        super().__init__(cause, fix)
+        self.wait_s, self.spent_s = wait_s, spent_s
+
+
+class Unreachable(Passing):
+    pass
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    path: str
+    size: int
+    sha256: str | None
+
+    @property
+    def name(self) -> str:
+        """Safe to join to a local folder, whatever the server said."""
+        return PurePosixPath(self.path.replace("\\", "/").replace(":", "_")).name
+
+
+@dataclass(frozen=True)
+class Repo:
+    id: str
+    revision: str
+    files: list[RemoteFile]
+    unsafe_names: tuple[str, ...] = ()
+    """Listed by the server, and left out of `files`."""
+
+
+def endpoint() -> str:
+    return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+
+
+@contextmanager
+def request(url: str, subject: str, headers: dict[str, str] | None = None) -> Iterator[httpx2.Response]:
+    """A good answer, its body still to be read. `subject` is what was asked for, as errors name it."""
+    timeout = _TIMEOUT_S
+    with suppress(ValueError):
+        timeout = float(os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", "")) or timeout
+    again = "Check the network and try again; a download goes on from where it stopped."
+    try:
+        sent = build_hf_headers() | (headers or {})
+        with get_session().stream("GET", url, headers=sent, timeout=timeout, follow_redirects=True) as response:
+            if not response.is_success:
+                raise _refusal(response, subject, has_token="authorization" in sent)
+            yield response
+    except errors.OfflineModeIsEnabled as error:
+        raise Unreachable(f"The Hub is needed for {subject}, but HF_HUB_OFFLINE is set.", "Unset it.") from error
+    except (httpx2.UnsupportedProtocol, httpx2.InvalidURL) as error:
+        raise RedkilnError(f"{endpoint()!r} is not an address.", "Set HF_ENDPOINT to https://HOST.") from error
+    except httpx2.ReadTimeout as error:
+        raise Passing(f"The Hub sent nothing of {subject} for {duration(timeout)}.", again, None, timeout) from error
+    except (httpx2.ReadError, httpx2.RemoteProtocolError) as error:
+        raise Passing(f"The connection to the Hub broke off during {subject}.", again) from error
+    except httpx2.RequestError as error:
+        cause = f"Cannot reach {endpoint()} for {subject}: {str(error) or type(error).__name__}."
+        raise Unreachable(cause, f"This PC may be offline. {again}") from error
+
+
+def read_span(repo: Repo, file: RemoteFile, start: int, end: int) -> Iterator[tuple[int, bytes]]:
+    """Pieces, each with its place in the file. A server that ignores Range sends all of it, from 0."""
+    url = hf_hub_url(repo.id, file.path, revision=repo.revision, endpoint=endpoint())
+    headers = {"Accept-Encoding": "identity"}
+    if start or end < file.size:
+        headers["Range"] = f"bytes={start}-{end - 1 if end < file.size else ''}"
+    with request(url, repo.id, headers) as response:
+        place = start if response.status_code == httpx2.codes.PARTIAL_CONTENT else 0
+        if not response.headers.get("Content-Range", f"bytes {place}-").startswith(f"bytes {place}-"):
+            raise RedkilnError(f"The server sent another part of {file.name} than was asked for.", "Try again.")
+        for piece in response.iter_bytes(_PIECE_BYTES):
+            yield place, piece
+            place += len(piece)
+
+
+def _refusal(response: httpx2.Response, subject: str, has_token: bool) -> Refused:
+    status, code = response.status_code, response.headers.get("X-Error-Code")
+    message = response.headers.get("X-Error-Message", "")
+    if code == "GatedRepo":
+        terms = f"Accept its terms at {endpoint()}/{subject}"
+        if has_token:
+            return Refused(f"{subject} is gated, and your token has no access yet.", f"{terms}.")
+        return Refused(f"{subject} is gated: its owner decides who may download it.", f"{terms}, and set HF_TOKEN.")
+    if code == "EgressLimitReached":
+        return Refused("Your Hub account has used up its download allowance.", "Try again when it is renewed.")
+    if code in ("RevisionNotFound", "EntryNotFound"):
+        cause = f"{subject} changed on the Hub, which no longer has that file (HTTP {status})."
+        return Refused(cause, "Try again, to get what it has now.")
+    if status == 401 and message.startswith("Invalid credentials"):
+        return Refused("The Hub does not accept your token (HTTP 401).", "Renew HF_TOKEN, or unset it.")
+    if status in (401, 403, 404):
+        # The Hub does not tell a stranger whether a repo is private or missing.
+        fix = "Check the name; a private repo needs HF_TOKEN."
+        return Refused(f"The Hub has no {subject} that you may read (HTTP {status}).", fix)
+    if status == 429:
+        wait_s = _asked_wait_s(response)
+        fix = f"Try again in {'a few minutes' if wait_s is None else duration(wait_s)}."
+        fix += "" if has_token else " With HF_TOKEN set, the limit is higher."
+        return Passing("The Hub's rate limit is reached (HTTP 429).", fix, wait_s)
+    failure = Passing if status >= 500 else Refused
+    return failure(f"The Hub failed on {subject} (HTTP {status}). {message}".strip(), "Try again in a few minutes.")
+
+
+def _asked_wait_s(response: httpx2.Response) -> int | None:
+    # Every answer carries RateLimit; it explains a 429 only where nothing remains.
+    if (limit := parse_ratelimit_headers(response.headers)) and not limit.remaining:
+        return limit.reset_in_seconds
+    after = response.headers.get("Retry-After", "")
+    return int(after) if after.isdecimal() else None

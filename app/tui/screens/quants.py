@@ -1,0 +1,124 @@
+"""A Hub repo's quants, each with how it would run here."""
+
+import threading
+from functools import partial
+from typing import ClassVar
+
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+from textual.widgets import Static
+
+from redkiln.app.display import printable
+from redkiln.app.library.browsing import Quant, browse
+from redkiln.app.library.fit import Machine
+from redkiln.app.library.store import free_bytes
+from redkiln.app.library.wording import ESTIMATE_NOTE
+from redkiln.app.tui.background import in_batches, on_thread
+from redkiln.app.tui.downloading import downloads_of
+from redkiln.app.tui.model_rows import QUANT_COLUMNS, quant_row
+from redkiln.app.tui.screens.question import Question
+from redkiln.app.tui.widgets.key_bar import KeyBar
+from redkiln.app.tui.widgets.listing import Listing
+from redkiln.app.tui.widgets.machine_line import MachineLine
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.settings import Overrides
+from redkiln.engine.units import size
+
+
+class QuantsScreen(Screen[Quant | None]):
+    """Dismissed with the quant to download, or to use if it is here."""
+
+    DEFAULT_CSS = """
+    QuantsScreen Listing { margin-top: 1; }
+    QuantsScreen #note { height: 1; padding: 0 1; color: $text-muted; }
+    """
+    AUTO_FOCUS = "OptionList"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "choose", "Download", priority=True, id="download_quant", tooltip="Download this quant"),
+        Binding("enter", "use", "Chat", priority=True, id="use_quant", tooltip="Chat with this quant, which is here"),
+        Binding("r", "retry", "Retry", id="retry", tooltip="Ask the Hub again"),
+        Binding("escape", "dismiss", "Back", id="back", tooltip="Go back"),
+    ]
+
+    def __init__(self, spec: str, overrides: Overrides) -> None:
+        """`spec` is `OWNER/NAME`. With `:QUANT`, the cursor starts there."""
+        super().__init__()
+        self._spec, self._overrides = spec, overrides
+        self._quants: dict[str, Quant] = {}
+        self._has_failed = False
+        self._stop = threading.Event()
+        self._heading, self._listing = MachineLine(spec.partition(":")[0]), Listing(QUANT_COLUMNS)
+
+    def compose(self) -> ComposeResult:
+        yield from (self._heading, self._listing, Static(id="note"), KeyBar())
+
+    def on_mount(self) -> None:
+        self._read()
+
+    def on_unmount(self) -> None:
+        self._stop.set()
+
+    def on_listing_moved(self) -> None:
+        self.refresh_bindings()
+
+    def on_listing_chosen(self) -> None:
+        self.action_choose()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        quant = self._quants.get(self._listing.current or "")
+        allowed = {
+            "choose": bool(quant and not quant.here),
+            "use": bool(quant and quant.here),
+            "retry": self._has_failed,
+        }
+        return allowed.get(action, True)
+
+    def action_retry(self) -> None:
+        self._read()
+
+    def action_use(self) -> None:
+        self.action_choose()
+
+    def action_choose(self) -> None:
+        quant = self._quants[self._listing.current or ""]
+        notes = "\n".join(quant.fit.notes if quant.fit else ())
+        if quant.fit and quant.fit.verdict == "not_chat":
+            self.notify(printable(notes), severity="warning", markup=False)
+        elif quant.here or not quant.fit or quant.fit.runs or quant.fit.verdict == "unknown":
+            self.dismiss(quant)
+        else:
+            self.app.push_screen(Question(notes, f"Download {size(quant.bytes)} anyway?"), partial(self._take, quant))
+
+    def _take(self, quant: Quant, is_wanted: bool | None) -> None:
+        if is_wanted:
+            self.dismiss(quant)
+
+    @work(exclusive=True)
+    async def _read(self) -> None:
+        self._has_failed = False
+        self._listing.say("Asking the Hub…")
+        try:
+            machine = await on_thread(partial(Machine, self._overrides))
+            self._heading.show(machine)
+            note = f"{ESTIMATE_NOTE} Disk: {size(await on_thread(free_bytes))} free."
+            self.query_one("#note", Static).update(note)
+            async for batch in in_batches(browse(self._spec, machine, self._stop)):
+                if quants := {one.spec: one for one in batch if isinstance(one, Quant)}:
+                    knew_default = any(one.is_default for one in self._quants.values())
+                    self._quants |= quants
+                    self._listing.say("")
+                    self._redraw()
+                    for quant in (one for one in quants.values() if one.is_default and not knew_default):
+                        self._listing.move_to(quant.spec)
+        except RedkilnError as error:
+            self._has_failed = True
+            self._listing.say(f"{error}\n", is_problem=True)
+            self._redraw()
+        self.refresh_bindings()
+
+    def _redraw(self) -> None:
+        downloads = downloads_of(self.app)
+        rows = [quant_row(one, downloads.get(one.spec), not self._has_failed) for one in self._quants.values()]
+        self._listing.show(rows)

@@ -1,0 +1,66 @@
+"""The models on this PC. The list follows the disks: a drive that comes back brings its models back."""
+
+import asyncio
+import threading
+import time
+
+from textual import work
+
+from redkiln.app.library.browsing import Assessed, assess
+from redkiln.app.library.fit import Fit, Machine
+from redkiln.app.library.inventory import Entry, Stock, take_stock
+from redkiln.app.tui.background import in_batches, on_thread
+from redkiln.app.tui.model_rows import LOCAL_COLUMNS, local_row
+from redkiln.app.tui.widgets.listing import Listing
+from redkiln.engine.errors import RedkilnError
+
+_LOOK_EVERY_S = 1.0
+_EMPTY = "No model is on this PC yet. The catalogue, on the next tab, has some to start with."
+
+
+class LocalModels(Listing):
+    def __init__(self) -> None:
+        super().__init__(LOCAL_COLUMNS)
+        self.stock: Stock | None = None
+        self._fits: dict[Entry, Fit] = {}
+        self._stop = threading.Event()
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self.stock.entries if self.stock else []
+
+    @property
+    def chosen(self) -> tuple[Entry, Fit | None] | None:
+        index = self.options.highlighted
+        return None if index is None or not self.entries else (self.entries[index], self._fits.get(self.entries[index]))
+
+    def on_unmount(self) -> None:
+        self._stop.set()
+
+    @work(exclusive=True)
+    async def follow(self, machine: Machine | None) -> None:
+        """With no `machine`, models are listed with no fit."""
+        assessed: set[Entry] = set()
+        while True:
+            started = time.monotonic()
+            try:
+                self.stock = await on_thread(take_stock)
+            except RedkilnError as error:
+                self.stock = Stock([], [error])
+            # A large folder on a slow drive is looked at less often.
+            pause_s = max(_LOOK_EVERY_S, 10 * (time.monotonic() - started))
+            problems = "\n".join(" ".join(str(problem).splitlines()) for problem in self.stock.problems)
+            self.say(problems or ("" if self.entries else _EMPTY), bool(problems))
+            self._redraw()
+            if machine and (new := [entry for entry in self.entries if entry not in assessed]):
+                waiting = iter(new)
+                async for batch in in_batches(assess(new, machine, self._stop)):
+                    self._fits |= {next(waiting): one.fit for one in batch if isinstance(one, Assessed)}
+                    self._redraw()
+            assessed = set(self.entries)
+            await asyncio.sleep(pause_s)
+            while not self.screen.is_current:
+                await asyncio.sleep(_LOOK_EVERY_S)
+
+    def _redraw(self) -> None:
+        self.show([local_row(entry, self._fits.get(entry)) for entry in self.entries])
