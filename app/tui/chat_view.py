@@ -18,9 +18,11 @@ from redkiln.app.chat.store import ChatStore
 from redkiln.app.display import describe_engine, describe_reply, describe_spill
 from redkiln.app.monitor.telemetry import READING_INTERVAL_S, Telemetry
 from redkiln.app.tui.background import in_batches
+from redkiln.app.tui.first_run import TUNE_OFFER, take_tune_offer
 from redkiln.app.tui.keys import with_keys
 from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.widgets.activity import Activity
+from redkiln.app.tui.widgets.download_line import DownloadLine
 from redkiln.app.tui.widgets.draft_frame import context_gauge, frame_title
 from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.app.tui.widgets.prompt import Prompt
@@ -68,7 +70,7 @@ class ChatView(Screen[None]):
         return self.telemetry.runner
 
     def compose(self) -> ComposeResult:
-        yield from (self._transcript, self._activity, self._prompt, self._status, KeyBar())
+        yield from (self._transcript, self._activity, self._prompt, self._status, DownloadLine(), KeyBar())
 
     def on_mount(self) -> None:
         self._redraw()
@@ -201,6 +203,8 @@ class ChatView(Screen[None]):
             await self._reply.finish(describe_reply(reply.finished) if reply.finished else INTERRUPTED)
             if reply.reasoning and conversation.options.reasoning is False:
                 await self._transcript.add_notice(with_keys(self, _NO_SWITCH), "warning")
+            if not (failure or stop.is_set() or self.runner.tuned) and take_tune_offer():
+                await self._transcript.add_notice(with_keys(self, TUNE_OFFER))
         else:
             if exchange.replaces:
                 await self._show_messages(conversation.chat.messages)

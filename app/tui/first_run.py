@@ -8,7 +8,7 @@ from redkiln.app.library.store import list_models
 from redkiln.engine.cache import CachedResult
 from redkiln.engine.settings import Overrides
 
-TUNE_OFFER = "Tip: {tune} tunes this model for your PC. Only what is faster and as accurate is kept."
+TUNE_OFFER = "{tune} tunes this model for your PC, and keeps what is faster and as accurate."
 
 
 def first_screen(overrides: Overrides) -> Screen[str | None]:
