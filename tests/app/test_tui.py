@@ -52,7 +52,7 @@ async def test_a_failed_download_leaves_the_app_and_the_message(no_network):
         assert "Cannot reach" in screen_text(app)
         assert app.screen.query_one(Prompt).text == "hello"
         await pilot.press("ctrl+o")
-        await until(pilot, "Download the starter model")
+        await until(pilot, "No model is on this PC yet")
 
 
 async def test_a_killed_worker_costs_no_turn_and_the_next_message_reloads(scripted):
@@ -104,7 +104,7 @@ async def test_markdown_streams_and_model_text_stays_text(scripted):
     text = "# Title\n\nVec<String> [/INST] [bold]x \x1b[2J\n\n```python\nprint(1)\n```\n\nend"
     async with scripted.run_test(size=(80, 50)) as pilot:
         await send(pilot, script(reasoning=["pondering"], pieces=list(text), rate=80))
-        reply = screen_text(scripted).partition("Reasoning")[2]
+        reply = screen_text(scripted).partition("Reasoning")[2].partition("╭")[0]
         assert "Vec<String> [/INST] [bold]x \u241b[2J" in reply and "print(1)" in reply
         assert "pondering" not in reply and "```" not in reply and "# Title" not in reply
         assert scripted.screen.query_one(Markdown).query("MarkdownFence")
