@@ -166,7 +166,7 @@ class Transcript(VerticalScroll, can_focus=False, can_focus_children=False):
         async with self._changing:
             self._will_slide = False
             height, children = self.size.height, list(self.children)
-            if not height or not self._entries:
+            if not (height and self._entries and self.is_attached):
                 return
             follows = self._is_at_end and self.is_vertical_scroll_end
             spans = self._spans()
@@ -195,8 +195,8 @@ class Transcript(VerticalScroll, can_focus=False, can_focus_children=False):
             await self.mount_all(map(self._widget, later))
             if follows:
                 self.anchor()
-            else:
-                self._hold(self._spans()[len(earlier)][0] + offset)
+            elif spans := self._spans()[len(earlier) :]:  # none while the app is closing
+                self._hold(spans[0][0] + offset)
         self._slide_soon()
 
     def _hold(self, y: float) -> None:
