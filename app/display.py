@@ -58,7 +58,21 @@ def measure(value: float | None, unit: str, digits: int = 0) -> str:
 def describe_plan(loaded: Loaded) -> str:
     settings, plan = loaded.settings, loaded.memory_plan
     parts = f" · plan {size(plan.total)} (cache {size(plan.cache)})" if plan else ""
+    parts += (
+        f"\n{size(plan.offloaded_experts)} of experts are outside the GPU" if plan and plan.offloaded_experts else ""
+    )
     return f"Context {settings.context or 0:,} · {settings.gpu_layers or 'no'} GPU layers{parts}"
+
+
+def describe_decoding(finished: Finished | None) -> str:
+    """A line each for drafts and for the cache of experts, where the latest reply had them."""
+    lines = []
+    if finished and finished.draft_acceptance is not None:
+        lines.append(f"Drafts   {finished.draft_acceptance:.0%} kept · {finished.tokens_per_step:.2f} tokens a step")
+    if finished and finished.expert_hit_rate is not None and (missed := finished.missed_bytes_per_token) is not None:
+        per_s = f" · {missed * finished.decode_tps / 1e9:.2f} GB/s" if finished.decode_tps else ""
+        lines.append(f"Experts  {finished.expert_hit_rate:.0%} hits · {missed / MIB:,.1f} MiB fetched a token{per_s}")
+    return "\n".join(lines)
 
 
 def describe_spill(spilled_bytes: int) -> str:
@@ -94,6 +108,7 @@ def describe_reply(finished: Finished) -> str:
     parts = [
         f"{finished.generated_tokens:,} tokens",
         f"{rate(finished.decode_tps)} tok/s" if finished.decode_tps else "",
+        f"{finished.tokens_per_step:.1f} a step" if finished.draft_acceptance is not None else "",
         f"prefill {rate(finished.prefill_tps)} tok/s",
         f"first token {finished.ttft_s:.2f} s" if finished.ttft_s is not None else "",
         _STOP_WORDS[finished.stop_reason],

@@ -47,6 +47,18 @@ SECTIONS: dict[str, dict[str, str]] = {
         "prefill_attention": "Whose attention reads a prompt: ours, or torch's. Triton only.",
         "wide_loads": "Loads twice as much at once from a matrix that exceeds L2. Triton only.",
         "stagger": "Starts each program at its own column, where rows would share memory channels. Triton only.",
+        "persistent_kernel": "Runs a dense feed-forward in one launch. Triton only.",
+        "speculation": "Checks several guessed tokens in one step. lookup guesses from earlier text, mtp with the "
+        "model's own draft layer.",
+        "draft_tokens": "How many tokens a guess holds, 1 to 7.",
+    },
+    "Experts outside VRAM": {
+        "expert_cache": "VRAM for a cache of a mixture's most used experts, such as 8GiB. auto: what is left.",
+        "expert_offload": "layers computes the experts in RAM on the CPU; cache fetches them. llama.cpp only.",
+        "cpu_expert_layers": "How many layers keep their experts in RAM. auto: the fewest that fit. llama.cpp only.",
+        "expert_cpu_share": "The share of the cache's misses that the CPU computes. llama.cpp only.",
+        "tail_skip": "Leaves out light experts that miss the cache, up to this share of a token's weight. "
+        "It changes answers: grade it first. Triton only.",
     },
     "Keys": {"keys": "One key, or several with commas between them, such as ctrl+t or f9."},
     "Kernel tiles": {"tiles": "A kernel's block sizes, which the tuner tries for you. Triton only."},

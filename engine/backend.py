@@ -2,18 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import cycle
 from typing import Any, Self
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from redkiln.engine.checkpoints import Checkpoints
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Loaded, Report
-from redkiln.engine.settings import Sampling, Settings
+from redkiln.engine.files.header import Header
+from redkiln.engine.settings import SPECULATION_KEYS, Sampling, Settings
+from redkiln.engine.speculation import Decoding, DraftCounts, Drafter, Lookup, drafted_steps
 
 Logits = NDArray[np.float32]
 
@@ -31,6 +34,21 @@ class Trace:
     bytes_each_step: Mapping[str, int] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class ExpertTraffic:
+    """What decoding asked of the GPU's cache of experts."""
+
+    needed: int
+    missed: int
+    missed_bytes: int
+
+    def figures(self, tokens: int) -> dict[str, float]:
+        """Under the names that `Finished` has for them."""
+        if not (self.needed and tokens):
+            return {}
+        return {"expert_hit_rate": 1 - self.missed / self.needed, "missed_bytes_per_token": self.missed_bytes / tokens}
+
+
 class Backend(ABC):
     """One loaded model and the tokens that its cache holds."""
 
@@ -40,6 +58,8 @@ class Backend(ABC):
         self.tokens: list[int] = []
         self.is_recurrent = is_recurrent
         self.checkpoints = Checkpoints(loaded.settings.checkpoint_budget)
+        self.drafts = DraftCounts()
+        """Of the latest `generate`."""
         self._has_logits = False
 
     @property
@@ -94,10 +114,34 @@ class Backend(ABC):
         if not self._has_logits:
             raise ValueError("generate() follows prefill(), step() or score(): a rewind leaves no logits")
         room = self.context - len(self.tokens)
-        with closing(self._sample_and_append(sampling)) as sampled:
-            for token in islice(sampled, min(room, sampling.max_tokens or room)):
-                self.tokens.append(token)
-                yield [token]
+        room, self.drafts = min(room, sampling.max_tokens or room), DraftCounts()
+        with self._decoding(sampling) as decoding:
+            steps: Iterator[list[int]] = ([decoding.append_next()] for _ in range(room))
+            if self.settings.speculation != "off":
+                drafter = self._draft_layer() if self.settings.speculation == "mtp" else Lookup()
+                limits = len(self.tokens) + room, self.settings.draft_tokens
+                steps = drafted_steps(decoding, drafter, self.tokens, *limits, self.drafts)
+            for tokens in steps:
+                self.tokens += tokens
+                yield tokens
+
+    def replay(self, token_ids: Sequence[int]) -> Iterator[Logits]:
+        """Append `token_ids` as decoding would have, and yield the logits after each.
+
+        With speculation on they go as drafts that fail at each place in turn, so this covers the rollback too.
+        """
+        pending, width = [int(token) for token in token_ids], self.settings.step_tokens
+        for count in cycle(range(width, 0, -1)):
+            if not pending:
+                return
+            if width == 1 or not self.tokens or len(self.tokens) + width > self.context:
+                yield self.step(pending.pop(0))
+                continue
+            kept, pending = pending[:count], pending[count:]
+            self._check_tokens(kept)
+            rows = self._score_draft(kept + [(kept[-1] + 1) % self.vocabulary_size] * (width - len(kept)), len(kept))
+            self._record(kept)
+            yield from rows
 
     def checkpoint(self) -> None:
         """Let a later rewind reach this length. Only a recurrent model needs it; `prefill` ends with one."""
@@ -124,23 +168,28 @@ class Backend(ABC):
     def reset(self) -> None:
         self.rewind(0)
 
+    def _with_loaded_speculation(self, settings: Settings) -> Settings:
+        return replace(settings, **{key: getattr(self.settings, key) for key in SPECULATION_KEYS})
+
     def _record(self, chunk: list[int]) -> None:
         self.tokens += chunk
         self._has_logits = True
 
     def _chunks(self, token_ids: Sequence[int], scoring: bool = False) -> Iterator[list[int]]:
-        # Checked first, because native code aborts the process or reads out of bounds instead.
-        pending = [int(token) for token in token_ids]
+        pending, done = [int(token) for token in token_ids], 0
+        self._check_tokens(pending)
+        while chunk := pending[done : done + self._next_chunk_size(scoring)]:
+            done += len(chunk)
+            yield chunk
+
+    def _check_tokens(self, pending: list[int]) -> None:
+        """Native code would abort the process, or read out of bounds."""
         if not pending:
             raise ValueError("no tokens to append")
         if min(pending) < 0 or max(pending) >= self.vocabulary_size:
             raise ValueError(f"token ids must lie in 0..{self.vocabulary_size - 1}")
         if len(self.tokens) + len(pending) > self.context:
             raise too_long(len(self.tokens) + len(pending), self.context)
-        done = 0
-        while chunk := pending[done : done + self._next_chunk_size(scoring)]:
-            done += len(chunk)
-            yield chunk
 
     @abstractmethod
     def adjust(self, settings: Settings, report: Report) -> None:
@@ -152,6 +201,10 @@ class Backend(ABC):
 
     def take_expert_counts(self) -> list[int] | None:
         """For each mixture, how many distinct experts decoding has used since the last call, where that is known."""
+        return None
+
+    def take_expert_traffic(self) -> ExpertTraffic | None:
+        """Since the last call, where experts are cached and the engine counts that."""
         return None
 
     def read_ceiling_gb_per_s(self) -> float | None:
@@ -175,8 +228,14 @@ class Backend(ABC):
     def _last_logits(self) -> Logits: ...
 
     @abstractmethod
-    def _sample_and_append(self, sampling: Sampling) -> Generator[int, None, None]:
-        """Without end: sample a token, start the step that appends it, yield it."""
+    def _decoding(self, sampling: Sampling) -> AbstractContextManager[Decoding]: ...
+
+    @abstractmethod
+    def _draft_layer(self) -> Drafter: ...
+
+    @abstractmethod
+    def _score_draft(self, chunk: list[int], kept: int) -> Logits:
+        """Run `chunk` as a step with a draft does, and take back all but the first `kept`. Return their logits."""
 
     @abstractmethod
     def _truncate(self, length: int, state: Any) -> int:
@@ -187,6 +246,13 @@ class Backend(ABC):
 
     @abstractmethod
     def _copy_state(self) -> Any: ...
+
+
+def without_missing_draft_layer(settings: Settings, header: Header) -> tuple[Settings, list[str]]:
+    """The settings that a model can follow, and a note if they differ."""
+    if settings.speculation != "mtp" or header.hyperparameter("nextn_predict_layers"):
+        return settings, []
+    return replace(settings, speculation="off"), ["Speculation is off: this file has no draft layer for `mtp`."]
 
 
 def too_long(prompt_tokens: int, context: int) -> RedkilnError:

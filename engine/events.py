@@ -95,6 +95,11 @@ class Finished(Event, frozen=True):
     """The share of the experts that decoding ran which the GPU held already."""
     missed_bytes_per_token: float | None = None
 
+    @property
+    def steps_per_s(self) -> float:
+        """Passes over the weights."""
+        return (self.decode_tps or 0.0) / (self.tokens_per_step or 1.0)
+
 
 Report = Callable[[Progress], None]
 

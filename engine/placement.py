@@ -12,7 +12,7 @@ from redkiln.engine.settings import Settings, nearest
 from redkiln.presets.preset import Preset, load_preset, match_preset, preset_files
 from redkiln.presets.tiles import with_tiles
 
-PRESET_SETTINGS = ("prefill_chunk", "prefill_gemm", "prefill_attention", "wide_loads", "stagger")
+PRESET_SETTINGS = ("prefill_chunk", "prefill_gemm", "prefill_attention", "wide_loads", "stagger", "persistent_kernel")
 """The Triton engine's settings that default to the preset's field of the same name."""
 
 

@@ -43,14 +43,15 @@ def run_probe(
         read(tokens[: prompt_end - _SCORED_PROMPT_TOKENS])
         for logits in backend.score(tokens[prompt_end - _SCORED_PROMPT_TOKENS : prompt_end]):
             keep(logits, "long prompt" if passage.padding else "prefill")
-        for token in tokens[prompt_end:decode_end]:
+        for part in (tokens[prompt_end : decode_end - 2], tokens[max(decode_end - 2, prompt_end) : decode_end]):
             if len(backend.tokens) == decode_end - 2:
                 backend.checkpoint()
-            keep(backend.step(token), "long prompt" if passage.padding else "decode")
+            for logits in backend.replay(part):
+                keep(logits, "long prompt" if passage.padding else "decode")
         # As in a chat, where a new turn parts from the cache a little before its end.
         read(tokens[backend.rewind(decode_end - 2) : second_turn_end])
-        for token in tokens[second_turn_end:]:
-            keep(backend.step(token), "second turn")
+        for logits in backend.replay(tokens[second_turn_end:]):
+            keep(logits, "second turn")
     rows.flush()
     backend.reset()
     return Probed(str(path), tuple(phases), sum(len(tokenizer.encode(passage.padding)) for passage in passages))

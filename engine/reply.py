@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import takewhile
 from threading import Event
 
 from redkiln.engine.backend import Backend, too_long
@@ -23,7 +24,7 @@ class _Meter:
         self._started = time.perf_counter()
         self._first_token_at: float | None = None
         self._first_step_tokens = 0
-        self.generated = 0
+        self.generated = self.steps = 0
         self.prefill_tps: float | None = None
         self.decode_tps: float | None = None
         self.ttft_s: float | None = None
@@ -33,7 +34,7 @@ class _Meter:
 
     def step(self, tokens: int) -> None:
         now = time.perf_counter()
-        self.generated += tokens
+        self.generated, self.steps = self.generated + tokens, self.steps + 1
         if self._first_token_at is None:
             self._first_token_at, self._first_step_tokens, self.ttft_s = now, tokens, now - self._started
         else:
@@ -58,7 +59,12 @@ def stream_reply(
 
     def finished(reason: StopReason) -> Finished:
         rates = meter.prefill_tps, meter.decode_tps, meter.ttft_s
-        return Finished(reason, len(token_ids), cached, meter.generated, *rates)
+        figures, drafts, traffic = {}, backend.drafts, backend.take_expert_traffic()
+        if meter.steps:
+            figures = {"tokens_per_step": meter.generated / meter.steps}
+            figures |= {"draft_acceptance": drafts.accepted / drafts.drafted} if drafts.drafted else {}
+            figures |= traffic.figures(meter.generated) if traffic else {}
+        return Finished(reason, len(token_ids), cached, meter.generated, *rates, **figures)
 
     yield Progress(_READING, 0, len(unread), "tokens")
     for done in _read(backend, unread, prompt.settled):
@@ -68,19 +74,16 @@ def stream_reply(
             return
         yield Progress(_READING, done, len(unread), "tokens")
 
+    backend.take_expert_traffic()
     yield PromptRead(meter.prefill_tps or 0.0)
     text = ReplyStream(sampling.stop, prompt.reasoning_end)
     reason: StopReason | None = None
     with closing(backend.generate(sampling)) as steps:
         for tokens in steps:
-            meter.step(len(tokens))
-            data = b""
-            for token in tokens:
-                if not ignore_end_of_turn and tokenizer.ends_turn(token):
-                    reason = "end_of_turn"
-                    break
-                data += tokenizer.piece(token)
-            yield Fragment(*text.feed(data), meter.generated, meter.decode_tps)
+            said = tokens if ignore_end_of_turn else list(takewhile(lambda one: not tokenizer.ends_turn(one), tokens))
+            reason = "end_of_turn" if len(said) < len(tokens) else None
+            meter.step(len(said) + bool(reason))
+            yield Fragment(*text.feed(b"".join(map(tokenizer.piece, said))), meter.generated, meter.decode_tps)
             reason = "stop_string" if text.stopped else reason or ("cancelled" if cancel.is_set() else None)
             if reason:
                 break

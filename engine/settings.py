@@ -19,7 +19,9 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, le=2**24)]
 ByteCount = Annotated[int, Meta(ge=2**20)]
 
-TRITON_ONLY = ("graph", "prefill_gemm", "prefill_attention", "wide_loads", "stagger")
+TRITON_ONLY = ("graph", "prefill_gemm", "prefill_attention", "wide_loads", "stagger", "persistent_kernel", "tail_skip")
+LLAMACPP_ONLY = ("load_mode", "gpu_layers", "cpu_expert_layers", "expert_offload", "expert_cpu_share")
+SPECULATION_KEYS = ("speculation", "draft_tokens")
 
 LIVE_KEYS = (*TRITON_ONLY, "tiles", "threads", "prefill_chunk", "kv_type", "flash_attention")
 """These can change while the weights stay loaded."""
@@ -60,13 +62,26 @@ class Settings(Sampling, frozen=True, kw_only=True):
     threads: Annotated[int, Meta(ge=1, le=512)] | None = None
     gpu_layers: Annotated[int, Meta(ge=0, le=2**16)] | None = None
     load_mode: Literal["none", "mmap"] | None = None
+    cpu_expert_layers: Annotated[int, Meta(ge=0, le=2**16)] | None = None
+    expert_offload: Literal["layers", "cache"] | None = None
+    expert_cache: ByteCount | None = None
+    expert_cpu_share: Share | None = None
+    tail_skip: Share | None = None
+    speculation: Literal["off", "lookup", "mtp"] = "off"
+    draft_tokens: Annotated[int, Meta(ge=1, le=7)] = 3
     graph: bool | None = None
     prefill_gemm: Literal["triton", "vendor"] | None = None
     prefill_attention: Literal["triton", "vendor"] | None = None
     wide_loads: bool | None = None
     stagger: bool | None = None
+    persistent_kernel: bool | None = None
     tiles: dict[str, str] = {}
     env: dict[str, str] = {}
+
+    @property
+    def step_tokens(self) -> int:
+        """The most that one decode step runs."""
+        return 1 if self.speculation == "off" else 1 + self.draft_tokens
 
     def sampling(self) -> Sampling:
         return Sampling(**{key: getattr(self, key) for key in Sampling.__struct_fields__})
@@ -130,6 +145,8 @@ def _parse_value(key: str, given: object) -> Any:
         if word == "auto":
             return field.default
         value = _SWITCH_WORDS.get(word, word) if bool in kinds else _bytes(word) if ByteCount in kinds else word
+    elif key == "speculation" and given is False:
+        value = "off"
     elif key == "gpu" and isinstance(given, int):
         value = str(given)
     try:

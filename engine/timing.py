@@ -37,9 +37,12 @@ def time_bare_steps(backend: Backend, prompt_tokens: int, steps: int) -> Finishe
     started = time.perf_counter()
     list(backend.read(tokens[:prompt_tokens]))
     prefill_s, _ = time.perf_counter() - started, backend.take_expert_counts()
+    backend.take_expert_traffic()
     read = time.perf_counter()
     for token in tokens[prompt_tokens:]:
         next(backend.read([token]))
     rates = prompt_tokens / prefill_s, steps / (time.perf_counter() - read)
-    counts = backend.take_expert_counts()
-    return Finished("max_tokens", prompt_tokens, 0, steps, *rates, None, sum(counts) / len(counts) if counts else None)
+    counts, traffic = backend.take_expert_counts(), backend.take_expert_traffic()
+    figures = {"distinct_experts": sum(counts) / len(counts)} if counts else {}
+    figures |= traffic.figures(steps) if traffic else {}
+    return Finished("max_tokens", prompt_tokens, 0, steps, *rates, None, **figures)

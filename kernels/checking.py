@@ -23,13 +23,15 @@ _SHORTEST_ROW = 16
 def twin_error(op: Op[Arguments], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> float:
     """The worst error in anything that either half wrote. The arguments end up as the kernel left them."""
     named = inspect.signature(op.kernel).bind(*args, **kwargs).arguments
-    for tensor in _tensors(named.get("out")):
+    # A launch for some of a mixture's experts writes only their rows.
+    fills_out = getattr(named.get("by_expert"), "slots", None) is None
+    for tensor in _tensors(named.get("out") if fills_out else None):
         # So that an element which the kernel skips cannot pass for right.
         tensor.fill_(math.nan if tensor.is_floating_point() else 77)
     expected = {name: value if name == "scratch" else _copy(value) for name, value in named.items()}
     op.twin(**expected)  # type: ignore[call-arg]
     op.kernel(*args, **kwargs)
-    return max(error for name in named for error in _errors(named[name], expected[name], must_be_finite=name == "out"))
+    return max(error for name in named for error in _errors(named[name], expected[name], fills_out and name == "out"))
 
 
 def _is_state(value: Any) -> bool:

@@ -3,6 +3,7 @@
 A token's projection is its queries, keys and values (the channels), then the output gate, beta and alpha.
 """
 
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -64,12 +65,14 @@ def _convolve(projected: Pointer, layer: Record, slot: Scalar, position: Scalar)
 
 
 @jit
-def _delta_step(out: Record, projected: Pointer, layer: Record, length: Pointer, TOKEN: tl.constexpr) -> None:
+def _delta_step(
+    out: Record, projected: Pointer, layer: Record, length: Pointer, snapshot: Pointer, TOKEN: tl.constexpr
+) -> None:
     VALUES: tl.constexpr = layer.VALUE_HEADS * layer.SIZE
     head, position, lanes = tl.program_id(0), tl.load(length) + TOKEN, tl.arange(0, layer.SIZE)
     projected += TOKEN * layer.WIDTH
-    place = layer.state + (head * layer.SIZE + lanes[:, None]) * layer.SIZE + lanes[None, :]
-    state = tl.load(place)
+    place = (head * layer.SIZE + lanes[:, None]) * layer.SIZE + lanes[None, :]
+    state = tl.load(layer.state + place)
     slots = head % layer.KEY_HEADS, head % layer.KEY_HEADS + layer.KEY_HEADS, head + 2 * layer.KEY_HEADS
     new_query, query = _convolve(projected, layer, slots[0], position)
     new_key, key = _convolve(projected, layer, slots[1], position)
@@ -82,13 +85,20 @@ def _delta_step(out: Record, projected: Pointer, layer: Record, length: Pointer,
     key *= tl.rsqrt(tl.sum(key * key) + layer.EPSILON)
     state = tl.where(position > 0, state * decay, 0.0)
     state += ((value - tl.sum(state * key[None, :], 1)) * beta)[:, None] * key[None, :]
-    tl.store(place, state)
+    tl.store(layer.state + place, state)
+    if snapshot is not None:
+        tl.store(snapshot + place, state)
     read = tl.sum(state * query[None, :], 1)
     read *= tl.rsqrt(tl.sum(read * read) / layer.SIZE + layer.EPSILON)
     store_activation(out, TOKEN, head * layer.SIZE, read * norm * silu(gate), None, VALUES)
     newest = new_query, new_key, new_value
     for part in tl.static_range(3):
         tl.store(layer.recent + position % layer.TAPS * layer.CHANNELS + slots[part] * layer.SIZE + lanes, newest[part])
+        if snapshot is not None:
+            for tap in tl.static_range(layer.TAPS):
+                channels = tap * layer.CHANNELS + slots[part] * layer.SIZE + lanes
+                inputs = tl.where(position % layer.TAPS == tap, newest[part], tl.load(layer.recent + channels))
+                tl.store(snapshot + VALUES * layer.SIZE + channels, inputs)
 
 
 def delta_twin(projected: torch.Tensor, layer: DeltaLayer, start: int, rounding: torch.dtype) -> torch.Tensor:
@@ -123,15 +133,34 @@ def delta_twin(projected: torch.Tensor, layer: DeltaLayer, start: int, rounding:
 
 
 def _step_twin(
-    out: Activation, projected: torch.Tensor, layer: DeltaLayer, length: torch.Tensor, tile: RowTile
+    out: Activation,
+    projected: torch.Tensor,
+    layer: DeltaLayer,
+    length: torch.Tensor,
+    tile: RowTile,
+    snapshots: tuple[torch.Tensor, ...] = (),
 ) -> None:
-    store_activation_twin(out, delta_twin(projected, layer, int(length), torch.float32), None)
+    reads = []
+    for token, snapshot in zip_longest(range(len(projected)), snapshots):
+        reads.append(delta_twin(projected[token : token + 1], layer, int(length) + token, torch.float32))
+        if snapshot is not None:
+            snapshot.copy_(torch.cat([layer.state.flatten(), layer.recent.flatten()]))
+    store_activation_twin(out, torch.cat(reads), None)
 
 
 @with_twin(_step_twin)
 def delta_step(
-    out: Activation, projected: torch.Tensor, layer: DeltaLayer, length: torch.Tensor, tile: RowTile
+    out: Activation,
+    projected: torch.Tensor,
+    layer: DeltaLayer,
+    length: torch.Tensor,
+    tile: RowTile,
+    snapshots: tuple[torch.Tensor, ...] = (),
 ) -> None:
-    """Take in the tokens of `projected`, after `length` earlier ones, and quantise what they read into `out`."""
-    for token in range(len(projected)):
-        launch(_delta_step, (layer.VALUE_HEADS.value,), out, projected, layer, length, token, num_warps=tile.warps)
+    """Take in the tokens of `projected`, after `length` earlier ones, and quantise what they read into `out`.
+
+    Each of `snapshots` gets `state` and `recent`, end to end, as they are after that token.
+    """
+    for token, snapshot in zip_longest(range(len(projected)), snapshots):
+        arguments = out, projected, layer, length, snapshot, token
+        launch(_delta_step, (layer.VALUE_HEADS.value,), *arguments, num_warps=tile.warps)

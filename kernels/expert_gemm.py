@@ -37,10 +37,10 @@ class Tiling(NamedTuple):
 
 
 def _launch(kernel: Any, matrix: Matrix, by_expert: Sorted, tile: MatrixTile, *arguments: Any) -> None:
-    choices, row_tiles = len(by_expert.order), ceil_div(matrix.rows, tile.rows)
+    choices, experts, row_tiles = len(by_expert.order), len(by_expert.counts), ceil_div(matrix.rows, tile.rows)
     # Under a short tile an expert's weights are read once, and would only crowd the cache.
     cache = ".cg" if tile.tokens <= _STREAMING_HEIGHT else ""
-    sizes = tile.tokens, tile.rows, tile.depth, row_tiles, matrix.experts, padded(matrix.experts), _BAND, cache
+    sizes = tile.tokens, tile.rows, tile.depth, row_tiles, experts, padded(experts), _BAND, cache
     most_tiles = choices // tile.tokens + min(matrix.experts, choices)
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     launch(kernel, (most_tiles * row_tiles,), *arguments, by_expert, Tiling(*map(tl.constexpr, sizes)), **options)
@@ -48,10 +48,13 @@ def _launch(kernel: Any, matrix: Matrix, by_expert: Sorted, tile: MatrixTile, *a
 
 @jit
 def _find_tile(by_expert: Record, tiling: Record) -> Record:
-    """Whether this program has a tile; its expert; its first row; and its first and the expert's last place."""
+    """Whether this program has a tile; its expert's slot; its first row; and its first and the expert's last place."""
     experts = tl.arange(0, tiling.PADDED_EXPERTS)
     counts = tl.load(by_expert.counts + experts, experts < tiling.EXPERTS, 0)
     tiles = (counts + (tiling.TOKENS - 1)) // tiling.TOKENS
+    if by_expert.slots is not None:
+        slots = tl.load(by_expert.slots + experts, experts < tiling.EXPERTS, -1)
+        tiles = tl.where(slots >= 0, tiles, 0)
     all_tiles, program = tl.sum(tiles), tl.program_id(0)
     first, within = (
         program // (tiling.BAND * tiling.ROW_TILES) * tiling.BAND,
@@ -63,6 +66,8 @@ def _find_tile(by_expert: Record, tiling: Record) -> Record:
     expert = tl.sum(is_earlier.to(tl.int32))
     place = tl.sum(tl.where(is_earlier, counts - tiles * tiling.TOKENS, 0)) + tile * tiling.TOKENS
     last = tl.sum(tl.where(experts <= expert, counts, 0)) - 1
+    if by_expert.slots is not None:
+        expert = tl.sum(tl.where(experts == expert, slots, 0))
     return program < all_tiles * tiling.ROW_TILES, expert, within // band * tiling.ROWS, place, last
 
 
@@ -105,11 +110,9 @@ def _grouped_gate_up(
 
 def _spans(by_expert: Sorted) -> list[tuple[int, slice]]:
     ends = by_expert.counts.cumsum(0).tolist()
-    return [
-        (expert, slice(start, end))
-        for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False))
-        if start < end
-    ]
+    slots = range(len(ends)) if by_expert.slots is None else by_expert.slots.tolist()
+    spans = zip(slots, [0, *ends], ends, strict=False)
+    return [(slot, slice(start, end)) for slot, start, end in spans if start < end and slot >= 0]
 
 
 def _product_twin(matrix: Matrix, bias: torch.Tensor | None, expert: int, values: torch.Tensor) -> torch.Tensor:
@@ -163,8 +166,9 @@ def _down_twin(
     scales, values = x.scales if experts.down_bias is None else x.scales.clamp(min=1), true_values(x)
     for expert, span in _spans(by_expert):
         results = _product_twin(experts.down, experts.down_bias, expert, values[span])
-        out.scaled[by_expert.order[span]] = (results / scales[span, None]).half()
-    out.scales[by_expert.order] = scales * weights.flatten()[by_expert.order]
+        choices = by_expert.order[span]
+        out.scaled[choices] = (results / scales[span, None]).half()
+        out.scales[choices] = scales[span] * weights.flatten()[choices]
 
 
 @with_twin(_down_twin)

@@ -12,7 +12,7 @@ from redkiln.kernels.activation import (
     store_activation_twin,
 )
 from redkiln.kernels.gating import Gating, gated, gated_twin
-from redkiln.kernels.launch import GROUP, Pointer, Record, ceil_div, jit, launch, with_twin
+from redkiln.kernels.launch import GROUP, Pointer, Record, Scalar, ceil_div, jit, launch, with_twin
 from redkiln.kernels.matrix import Matrix, dequantise_rows
 from redkiln.kernels.row_dot import dot_rows, plan_walk, row_sums
 from redkiln.presets.preset import MatvecTile, RowTile
@@ -47,7 +47,20 @@ def _project(
 def _gate_up(
     out: Record, gate: Record, up: Record, x: Record, walk: Record, EPSILON: tl.constexpr, GATING: tl.constexpr
 ) -> None:
-    start = tl.program_id(0) * walk.ROWS
+    gate_up_rows(out, gate, up, x, walk, tl.program_id(0) * walk.ROWS, EPSILON, GATING)
+
+
+@jit
+def gate_up_rows(
+    out: Record,
+    gate: Record,
+    up: Record,
+    x: Record,
+    walk: Record,
+    start: Scalar,
+    EPSILON: tl.constexpr,
+    GATING: tl.constexpr,
+) -> None:
     rows = start + tl.arange(0, walk.ROWS)
     gates, ups = dot_rows(gate, x, start, walk, None), dot_rows(up, x, start, walk, None)
     for token in tl.static_range(walk.TOKENS):
@@ -63,7 +76,20 @@ def _gate_up(
 def _add_residual(
     residual: Pointer, out: Record, weight: Pointer, matrix: Record, x: Record, walk: Record, bias: Pointer
 ) -> None:
-    start = tl.program_id(0) * walk.ROWS
+    add_residual_rows(residual, out, weight, matrix, x, walk, tl.program_id(0) * walk.ROWS, bias)
+
+
+@jit
+def add_residual_rows(
+    residual: Pointer,
+    out: Record,
+    weight: Pointer,
+    matrix: Record,
+    x: Record,
+    walk: Record,
+    start: Scalar,
+    bias: Pointer,
+) -> None:
     rows = start + tl.arange(0, walk.ROWS)
     live = rows < matrix.ROWS
     # Loaded first, so that their latency passes while the weights stream in.

@@ -38,6 +38,8 @@ class Sorted(NamedTuple):
     """int32 places in the flattened `Routing.experts`, by expert and then by token."""
     counts: torch.Tensor
     """int32 [experts]."""
+    slots: torch.Tensor | None = None
+    """int32 [experts]: where the weights hold each, if they hold only some. One at -1 is left for another launch."""
 
 
 @jit_any_length("count")

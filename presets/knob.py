@@ -19,7 +19,8 @@ class Scope(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     device: tuple[Literal["discrete", "integrated", "cpu"], ...] = ()
     """`cpu` also holds where only some layers are there."""
     system: tuple[Literal["linux", "windows"], ...] = ()
-    model: tuple[Literal["dense", "moe", "hybrid"], ...] = ()
+    model: tuple[Literal["dense", "moe", "hybrid", "offloaded", "speculating"], ...] = ()
+    """`offloaded` holds where some experts are outside the GPU."""
 
 
 class Knob(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):

@@ -97,6 +97,9 @@ class Preset(_Record, frozen=True):
     attention: AttentionTile
     wide_attention: AttentionTile
     routing: RowTile
+    expert_admission: RowTile
+    expert_fetch: RowTile
+    expert_streaming: RowTile
     delta_step: RowTile
     delta_chunk: ScanTile
     dequantise: RowTile
@@ -107,6 +110,8 @@ class Preset(_Record, frozen=True):
     prefill_attention: Literal["triton", "vendor"]
     wide_loads: bool
     stagger: bool
+    persistent_kernel: bool
+    persistent_programs: int
     l2_mib: int
     runtime_mib: int
     """What the GPU runtime itself takes of the card's memory."""

@@ -20,6 +20,7 @@ class Telemetry:
         self.tokens_per_joule: float | None = None
         self.decode_history: deque[float] = deque(maxlen=_HISTORY)
         self.prefill_history: deque[float] = deque(maxlen=_HISTORY)
+        self.latest_reply: Finished | None = None
         self._decoding = False
         self._sensors: Sensors | None = None
 
@@ -30,6 +31,7 @@ class Telemetry:
             self.prefill_history.append(event.prefill_tps)
         elif isinstance(event, Finished):
             self.note_idle()
+            self.latest_reply = event
             self.decode_history.extend([event.decode_tps] if event.decode_tps else [])
 
     def note_idle(self) -> None:

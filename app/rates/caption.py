@@ -1,6 +1,7 @@
 """What every export says about a record, as plain text. Each format escapes it in its own way."""
 
 import shlex
+import statistics
 
 from redkiln.app.display import ENGINE_TITLES, NOT_RECORDED, printable
 from redkiln.app.rates.borrowing import chosen_settings, context_of, same_setup, source_of
@@ -66,7 +67,13 @@ def caption(record: Record) -> dict[str, str]:
     memory = {"RAM": hardware.ram_bytes} | ({} if hardware.cpu_only else {"GPU memory": hardware.vram_bytes})
     machine = [f"CPU {_told(hardware.cpu)}" + (f" ({hardware.cores} cores)" if hardware.cores else "")]
     machine += [f"{name} {size(amount) if amount else NOT_RECORDED}" for name, amount in memory.items()]
-    shown = ("kv_type", "flash_attention", "prefill_chunk", "threads" if hardware.cpu_only else "gpu_layers")
+    shown: tuple[str, ...] = (
+        "kv_type",
+        "flash_attention",
+        "prefill_chunk",
+        "threads" if hardware.cpu_only else "gpu_layers",
+    )
+    shown += tuple(key for key in ("cpu_expert_layers", "expert_cache") if key in record.settings)
     lines = {
         "Software": ", ".join(versions),
         "Machine": ", ".join(machine),
@@ -76,6 +83,9 @@ def caption(record: Record) -> dict[str, str]:
         f"does not repeat; measured {_told(record.created)}",
         "Settings": describe_change({key: record.settings.get(key, NOT_RECORDED) for key in shown}),
         "Ranges (prompt, output)": "; ".join(_ranges(record, tier) for tier in record.measured_tiers),
+        "Tokens a step": _by_tier(record, "tokens_per_step", ".2f"),
+        "Drafted tokens kept": _by_tier(record, "draft_acceptance", ".0%"),
+        "Expert cache hits": _by_tier(record, "expert_hit_rate", ".0%"),
         "Stalls": _stalls(record),
         "Disturbed": "; ".join(
             dict.fromkeys(f"{cell.tier}: {cell.disturbance.rstrip('.')}" for cell in record.cells if cell.disturbance)
@@ -118,6 +128,14 @@ def _ranges(record: Record, tier: str) -> str:
     if cell.gpu_layers not in (None, record.settings.get("gpu_layers")):
         remarks.append(f"{cell.gpu_layers} GPU layers")
     return f"{tier} {', '.join([*ranges, *remarks])}"
+
+
+def _by_tier(record: Record, field: str, form: str) -> str:
+    figures = {
+        tier: [figure for cell in record.clean_cells(tier) if (figure := getattr(cell, field)) is not None]
+        for tier in record.measured_tiers
+    }
+    return "; ".join(f"{tier} {statistics.median(each):{form}}" for tier, each in figures.items() if each)
 
 
 def _stalls(record: Record) -> str:

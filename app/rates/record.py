@@ -12,6 +12,7 @@ from redkiln.app.rates.tiers import STANDARD_TIERS, TIER_PATTERN, tier_tokens
 from redkiln.app.tuner.speed import Rate, Spread, spread
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.paths import rates_dir
+from redkiln.engine.settings import Share
 from redkiln.engine.storage import read_record
 from redkiln.presets.knob import Value
 
@@ -68,6 +69,10 @@ class Cell(msgspec.Struct, frozen=True, kw_only=True):
     prompt_tokens: Amount | None = None
     gpu_layers: Amount | None = None
     disturbance: str | None = None
+    tokens_per_step: Annotated[float, Meta(ge=0, le=1000)] | None = None
+    """Only with speculation."""
+    draft_acceptance: Share | None = None
+    expert_hit_rate: Share | None = None
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):

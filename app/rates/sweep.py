@@ -158,7 +158,10 @@ class Sweep:
                 decode_tps=float(f"{finished.decode_tps:.6g}"),
                 prompt_tokens=finished.prompt_tokens,
                 gpu_layers=loaded.settings.gpu_layers,
-                disturbance=card_in_use or self._vigil.since(before, runner.worker_pid, loaded, finished.decode_tps),
+                disturbance=card_in_use or self._vigil.since(before, runner.worker_pid, loaded, finished.steps_per_s),
+                tokens_per_step=finished.tokens_per_step if loaded.settings.step_tokens > 1 else None,
+                draft_acceptance=finished.draft_acceptance,
+                expert_hit_rate=finished.expert_hit_rate,
             )
             self._record = self._record.with_cell(cell)
             if self._record.cells[-1].stall:
@@ -204,6 +207,7 @@ class Sweep:
 
 
 def _require_same_setup(path: Path, found: list[Difference]) -> None:
-    if found:
+    # The plan sizes these by the memory that is free, and by the tier.
+    if found := [one for one in found if one.what not in ("settings.expert_cache", "settings.cpu_expert_layers")]:
         first = f"{found[0].what} was {found[0].first} and is {found[0].second}"
         raise RedkilnError(f"Tiers cannot be added to {path.name}: {first}.", "Run a new sweep.")

@@ -27,6 +27,8 @@ _OTHER_SHAPES = {
     "gemma3-12b": (None, "q8_0"),
 }
 """With the preset that a quick run takes, and a kind of cache."""
+_WITH_OPTIONS = {"qwen3-8b": "radeon8060s", "qwen35-35b-a3b": "rx7900xtx"}
+"""With speculation, a compile takes in expert tiers and the persistent kernel too."""
 _MOST_COMPILERS = 8  # each holds a torch of its own
 
 
@@ -84,6 +86,9 @@ def plan_compiles(
         for shape, (quick_preset, kv_type) in () if is_narrowed else _OTHER_SHAPES.items():
             if not quick or preset == quick_preset:
                 jobs.insert(0, CompileKernels(preset, target, shape, (), {"kv_type": kv_type} | overrides))
+        for shape, quick_preset in () if is_narrowed else _WITH_OPTIONS.items():
+            if not quick or preset == quick_preset:
+                jobs.insert(0, CompileKernels(preset, target, shape, (), {"speculation": "lookup"} | overrides))
     return jobs
 
 

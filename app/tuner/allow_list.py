@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from redkiln.engine.errors import RedkilnError
-from redkiln.engine.settings import LIVE_KEYS, nearest, parse_settings
+from redkiln.engine.settings import LIVE_KEYS, LLAMACPP_ONLY, SPECULATION_KEYS, nearest, parse_settings
 from redkiln.presets.preset import preset_files
 
-SHARED_KEYS = (*LIVE_KEYS, "engine", "runtime", "preset", "gpu_layers", "load_mode", "env")
+SHARED_KEYS = (*LIVE_KEYS, *LLAMACPP_ONLY, *SPECULATION_KEYS, "engine", "runtime", "preset", "expert_cache", "env")
 _RUNTIMES = ("app", "cpu", "vulkan", "hip", "rocm", "cuda")
 
 

@@ -127,7 +127,7 @@ class WorkerLab:
         finished = yield from self._arm.measure(work.prompt_tokens, work.steps, work.depth)
         if not (finished.decode_tps and finished.prefill_tps):
             raise RedkilnError("The context is too short to time anything.", "Raise it with --set context=N.")
-        void = self._vigil.since(before, pid, self._loaded, finished.decode_tps)
+        void = self._vigil.since(before, pid, self._loaded, finished.steps_per_s)
         return Cell({"decode": finished.decode_tps, "prefill": finished.prefill_tps}, void)
 
     def card_in_use(self) -> str | None:

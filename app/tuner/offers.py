@@ -12,7 +12,7 @@ from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.runtimes.installed import Runtime
 from redkiln.engine.runtimes.routes import drives
-from redkiln.engine.settings import TRITON_ONLY, Overrides, parse_settings, value_of
+from redkiln.engine.settings import LLAMACPP_ONLY, TRITON_ONLY, Overrides, parse_settings, value_of
 from redkiln.presets.knob import Knob
 from redkiln.presets.preset import load_preset
 from redkiln.presets.tiles import tile_texts
@@ -31,12 +31,19 @@ class Situation:
 
     @property
     def has_cpu_layers(self) -> bool:
-        return (self.loaded.settings.gpu_layers or 0) <= int(self.header.hyperparameter("block_count", 0))
+        settings, layers = self.loaded.settings, int(self.header.hyperparameter("block_count", 0))
+        return (settings.gpu_layers or 0) <= layers or bool(settings.cpu_expert_layers)
 
     def facts(self) -> dict[str, set[str]]:
         """What holds here, under the names of a knob's scope."""
         gpu = self.gpu if self.loaded.settings.gpu_layers else None
         is_mixture, is_hybrid = (self.header.hyperparameter(key) for key in ("expert_count", "ssm.state_size"))
+        settings = self.loaded.settings
+        kinds = {"moe": is_mixture, "dense": not is_mixture, "hybrid": is_hybrid}
+        kinds |= {
+            "offloaded": settings.cpu_expert_layers or settings.expert_cache,
+            "speculating": settings.step_tokens > 1,
+        }
         return {
             "engine": {self.loaded.engine},
             "runtime": {self.runtime.build if self.loaded.settings.gpu_layers else "cpu"},
@@ -44,7 +51,7 @@ class Situation:
             "device": ({"integrated" if gpu.integrated else "discrete"} if gpu else set())
             | ({"cpu"} if self.has_cpu_layers else set()),
             "system": {"windows" if sys.platform == "win32" else "linux"},
-            "model": {"moe" if is_mixture else "dense"} | ({"hybrid"} if is_hybrid else set()),
+            "model": {kind for kind, holds in kinds.items() if holds},
         }
 
 
@@ -52,7 +59,7 @@ def acts_on(key: str, runtime: Runtime) -> bool:
     group, _, member = key.partition(".")
     if group == "env":
         return runtime.build in allowed_variables()[member].builds
-    return group not in (("load_mode", "gpu_layers") if runtime.engine == "triton" else (*TRITON_ONLY, "tiles"))
+    return group not in (LLAMACPP_ONLY if runtime.engine == "triton" else (*TRITON_ONLY, "tiles"))
 
 
 def out_of_scope(knob: Knob, situation: Situation) -> str | None:
@@ -65,7 +72,8 @@ def out_of_scope(knob: Knob, situation: Situation) -> str | None:
         if allowed and facts[field].isdisjoint(allowed):
             return f"It applies only where the {field} is {' or '.join(allowed)}."
     if not any(_resolved(change, situation) for change in changes_of(knob)):
-        return "No installed runtime of that kind can use this card."
+        lacks_layer = ENGINE_KEYS.isdisjoint(knob.settings)
+        return "The file has no draft layer." if lacks_layer else "No installed runtime of that kind can use this card."
     return None
 
 
@@ -96,6 +104,8 @@ def _resolved(change: Overrides, situation: Situation) -> Overrides | None:
         if key.startswith("tiles.") and typed[key] is None:
             typed[key] = tile_texts(load_preset(situation.loaded.settings.preset or "generic"))[key.partition(".")[2]]
     typed = {key: "auto" if value is None else value for key, value in typed.items()}
+    if settings.speculation == "mtp" and not situation.header.hyperparameter("nextn_predict_layers"):
+        return None
     if ENGINE_KEYS.isdisjoint(change):
         return typed
     for runtime in situation.installed:

@@ -7,6 +7,7 @@ import sys
 from redkiln.app.tuner.profiles import Profile
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.settings import parse_settings, spelled
+from redkiln.engine.units import MIB
 from redkiln.presets.variables import UNSET
 
 
@@ -27,6 +28,11 @@ def server_command(profile: Profile, model_path: str, windows: bool = sys.platfo
         "--cache-type-k": settings.kv_type,
         "--cache-type-v": settings.kv_type,
         "--load-mode": settings.load_mode,
+        "--n-cpu-moe": settings.cpu_expert_layers,
+        "--moe-cache-mib": settings.expert_cache and settings.expert_cache // MIB,
+        "--moe-cache-cpu-share": settings.expert_cpu_share,
+        "--spec-type": {"lookup": "ngram-simple", "mtp": "draft-mtp"}.get(settings.speculation),
+        "--spec-draft-n-max": settings.step_tokens - 1 or None,
     }
     words = [
         "llama-server",

@@ -37,6 +37,7 @@ class Shape:
     delta_net: DeltaNet | None = None
     window: int = 0
     default_format: str = MIX
+    has_draft_layer: bool = False
 
 
 _TINY = Shape("llama", 2, 256, 512, 4, 2, 64, 500, context=2048, rope_base=1e4)
@@ -77,6 +78,7 @@ SHAPES = {
         _TINY, architecture="qwen35moe", feed_forward=256, experts=6, experts_used=2, delta_net=DeltaNet(2, 4, 64)
     ),
 }
+SHAPES["tiny-qwen35moe-mtp"] = replace(SHAPES["tiny-qwen35moe"], has_draft_layer=True)
 
 
 def parse_shape(text: str) -> tuple[str, str]:

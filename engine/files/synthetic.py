@@ -37,7 +37,7 @@ def synthetic_header(shape: Shape, format_name: str) -> Header:
 
 def _metadata(shape: Shape) -> dict[str, Any]:
     values: dict[str, Any] = {
-        "block_count": shape.layers,
+        "block_count": shape.layers + shape.has_draft_layer,
         "context_length": shape.context,
         "embedding_length": shape.hidden,
         "feed_forward_length": shape.feed_forward,
@@ -67,6 +67,8 @@ def _metadata(shape: Shape) -> dict[str, Any]:
             "ssm.state_size": net.state,
             "ssm.time_step_rank": net.value_heads,
         }
+    if shape.has_draft_layer:
+        values["nextn_predict_layers"] = 1
     if shape.window:
         values["attention.sliding_window"] = shape.window
     if shape.architecture == "gemma3":
@@ -139,6 +141,13 @@ class _Planner:
             else:
                 yield from self._attention(block, finer or self.values)
             yield from self._feed_forward(block, finer or self.inner)
+        if shape.has_draft_layer:
+            block = f"blk.{shape.layers}."
+            yield self._matrix(block + "nextn.eh_proj", (shape.hidden, 2 * shape.hidden))
+            for norm in ("attn_norm", "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"):
+                yield self._vector(f"{block}{norm}.weight", shape.hidden)
+            yield from self._attention(block, self.values)
+            yield from self._feed_forward(block, self.inner)
 
     def _attention(self, block: str, varied: str) -> Iterator[PlannedTensor]:
         shape = self.shape

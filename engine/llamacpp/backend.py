@@ -1,31 +1,33 @@
 """The contract, on llama.cpp. Nothing there raises, so every result is checked here."""
 
-import ctypes
 import re
 import time
-from collections.abc import Generator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from redkiln.engine.backend import Backend, Logits, Trace
+from redkiln.engine.backend import Backend, Logits, Trace, without_missing_draft_layer
 from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Loaded, Progress, Report
+from redkiln.engine.events import Loaded, Report
 from redkiln.engine.files.header import Header
 from redkiln.engine.hardware.cpu import usable_cores
-from redkiln.engine.hardware.detection import NO_GPU
-from redkiln.engine.hardware.gpu import Gpu
-from redkiln.engine.llamacpp.devices import Device, gpu_devices
-from redkiln.engine.llamacpp.library import binding_version, llama, load_model, log
+from redkiln.engine.llamacpp.decoding import ChainDecoding
+from redkiln.engine.llamacpp.draft_layer import DraftLayer
+from redkiln.engine.llamacpp.library import binding_version, llama, log
+from redkiln.engine.llamacpp.loading import choose_device, context_parameters, load_weights
 from redkiln.engine.llamacpp.sampler import sampler_chain
 from redkiln.engine.memory.needs import LLAMACPP_LOGIT_ROWS
 from redkiln.engine.memory.planner import Choice, Planner
 from redkiln.engine.placement import Placement
 from redkiln.engine.settings import TRITON_ONLY, Sampling, Settings
+from redkiln.engine.speculation import Decoding, Drafter
+from redkiln.engine.units import MIB
 from redkiln.engine.variables import variables_in_effect
 from redkiln.presets.preset import load_preset
 
@@ -37,15 +39,18 @@ _CONTEXT_KEYS = ("prefill_chunk", "kv_type", "flash_attention")
 
 class LlamaCppBackend(Backend):
     def __init__(self, header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> None:
-        device, notes = _choose_device(placement.gpu, settings)
+        device, notes = choose_device(placement.gpu, settings)
         # A card's defaults do not suit the CPU.
         self._preset = load_preset("cpu") if device is None and settings.preset is None else placement.preset
         self._planner, self._on_gpu = Planner(header, "llamacpp", placement.gpu, device is not None), device is not None
-        settings = self._with_defaults(settings)
+        settings, missing = without_missing_draft_layer(self._with_defaults(settings), header)
+        notes += missing
         self._choice = self._planner.choose(settings, self._preset)
-        self._model = _load_weights(header, settings, self._choice.gpu_layers or 0, device, report)
+        self._model = load_weights(header, settings, self._choice, device, report)
         self._context: Any = None
         self._batch: Any = None
+        self._drafter: DraftLayer | None = None
+        self._logit_row, offload = -1, self._choice.offload
 
         offloaded = re.search(r"offloaded (\d+)/(\d+) layers", log.text()) if device else None
         mode = re.search(r"load_mode = (none|mmap)\)", log.text())
@@ -53,6 +58,8 @@ class LlamaCppBackend(Backend):
             notes.append(f"{offloaded[1]} of {offloaded[2]} layers are on the GPU.")
         if unused := [key for key in (*TRITON_ONLY, "tiles") if getattr(settings, key) not in (None, {})]:
             notes.append(f"Only the Triton engine takes {', '.join(unused)}.")
+        if (settings.expert_cache or settings.expert_cpu_share) and not (offload and offload.cache_bytes):
+            notes.append("There is no expert cache: it needs a GPU, and a mixture with experts in RAM.")
         effective = replace(
             settings,
             **dict.fromkeys(TRITON_ONLY),
@@ -63,6 +70,10 @@ class LlamaCppBackend(Backend):
             context=self._choice.context,
             gpu_layers=int(offloaded[1]) if offloaded else 0,
             load_mode=mode and mode[1],
+            cpu_expert_layers=offload.layers if offload else None,
+            expert_offload=offload and ("cache" if offload.cache_bytes else "layers"),
+            expert_cache=max(offload.cache_bytes, MIB) if offload and offload.cache_bytes else None,
+            expert_cpu_share=settings.expert_cpu_share if offload and offload.cache_bytes else None,
         )
         label = f"{device.description} ({device.api})" if device else "CPU"
         loaded = Loaded(
@@ -83,16 +94,17 @@ class LlamaCppBackend(Backend):
             raise
 
     def adjust(self, settings: Settings, report: Report) -> None:
-        settings, before = self._with_defaults(settings), self._asked
+        settings, before = self._with_defaults(self._with_loaded_speculation(settings)), self._asked
         if all(getattr(settings, key) == getattr(before, key) for key in _CONTEXT_KEYS):
             self._set_threads(settings)
             return
-        placed = replace(settings, context=self.context, gpu_layers=self._choice.gpu_layers)
+        choice = self._planner.check_kept(settings, self._preset, self._choice)
         is_alike = (settings.kv_type, settings.flash_attention) == (before.kv_type, before.flash_attention)
+        is_alike &= settings.speculation != "mtp"
         is_carried = is_alike and not self.is_recurrent and self._state_bytes(_EVERYTHING) < _LARGEST_CARRIED_CACHE
         tokens, cache = self.tokens, self._copy_state(_EVERYTHING) if is_carried and self.tokens else None
         try:
-            self._open_context(settings, self._planner.choose(placed, self._preset))
+            self._open_context(settings, choice)
         except RedkilnError:
             self._open_context(before, self._choice)
             raise
@@ -105,7 +117,7 @@ class LlamaCppBackend(Backend):
         started = time.perf_counter()
         with sampler_chain(Sampling(temperature=0), self.vocabulary_size, self.tokens) as chain:
             for _ in range(steps):
-                token, sampled = llama.llama_sampler_sample(chain, self._context, -1), time.perf_counter()
+                token, sampled = llama.llama_sampler_sample(chain, self._context, self._logit_row), time.perf_counter()
                 self._decode([token])
                 queued = time.perf_counter()
                 llama.llama_synchronize(self._context)
@@ -129,9 +141,18 @@ class LlamaCppBackend(Backend):
     def _open_context(self, settings: Settings, choice: Choice) -> None:
         self._close_context()
         chunk = min(settings.prefill_chunk or self._preset.llamacpp_prefill_chunk, choice.context)
+        chunk = max(chunk, 2 * settings.step_tokens - 1)  # llama.cpp keeps a draft in one batch, with room to spare
         log.clear()
-        self._context = _new_context(self._model, settings, choice.context, chunk, self._on_gpu)
-        self._batch = llama.llama_batch_init(chunk, 0, 1)
+        parameters = context_parameters(settings, choice, chunk, self._on_gpu)
+        if not (context := llama.llama_init_from_model(self._model, parameters)):
+            fix = "Check context, kv_type and flash_attention."
+            raise log.failure(f"set up a context of {choice.context:,} tokens", fix)
+        self._context, self._batch = context, llama.llama_batch_init(chunk, 0, 1)
+        if self.is_recurrent and llama.llama_n_rs_seq(context) < settings.step_tokens - 1:
+            cause = "llama.cpp cannot take a draft back out of this model's recurrent state."
+            raise RedkilnError(cause, "Use --set speculation=off.")
+        if settings.speculation == "mtp":
+            self._drafter = DraftLayer(self._model, context, parameters)
         self._asked, self._choice = settings, choice
         effective = replace(
             self.settings,
@@ -144,10 +165,12 @@ class LlamaCppBackend(Backend):
         self._set_threads(settings)
 
     def _close_context(self) -> None:
+        if self._drafter:
+            self._drafter.close()
         if self._context:
             llama.llama_batch_free(self._batch)
             llama.llama_free(self._context)
-        self._context, self.tokens, self._has_logits = None, [], False
+        self._context, self._drafter, self.tokens, self._has_logits = None, None, [], False
         self.checkpoints.rewind(0)
 
     def _set_threads(self, settings: Settings) -> None:
@@ -169,6 +192,23 @@ class LlamaCppBackend(Backend):
         if llama.llama_decode(self._context, batch):
             self.reset()
             raise log.failure("run the model", "If memory ran out, lower context or prefill_chunk.")
+        self._logit_row = -1
+        if self._drafter:
+            self._drafter.follow(start, chunk)
+
+    def _keep(self, count: int) -> None:
+        """Of the chunk that has just run, with logits for each token."""
+        self._logit_row, memory = count - 1, llama.llama_get_memory(self._context)
+        if self._drafter:
+            self._drafter.keep(count)
+        if not llama.llama_memory_seq_rm(memory, _SEQUENCE, len(self.tokens) + count, -1):
+            self.reset()
+            raise RedkilnError("llama.cpp could not take a draft back.", "Use --set speculation=off.")
+
+    def _score_draft(self, chunk: list[int], kept: int) -> Logits:
+        rows = self._score(chunk)
+        self._keep(kept)
+        return rows[:kept]
 
     def _append(self, chunk: list[int]) -> None:
         self._decode(chunk)
@@ -179,14 +219,18 @@ class LlamaCppBackend(Backend):
         return np.ctypeslib.as_array(llama.llama_get_logits(self._context), (len(chunk), self.vocabulary_size)).copy()
 
     def _last_logits(self) -> Logits:
-        return np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, -1), (self.vocabulary_size,)).copy()
+        logits = llama.llama_get_logits_ith(self._context, self._logit_row)
+        return np.ctypeslib.as_array(logits, (self.vocabulary_size,)).copy()
 
-    def _sample_and_append(self, sampling: Sampling) -> Generator[int, None, None]:
+    @contextmanager
+    def _decoding(self, sampling: Sampling) -> Iterator[Decoding]:
         with sampler_chain(sampling, self.vocabulary_size, self.tokens) as chain:
-            while True:
-                token = llama.llama_sampler_sample(chain, self._context, -1)
-                self._decode([token])  # on a GPU this runs while the caller handles the token
-                yield token
+            run = partial(self._decode, all_logits=True)
+            yield ChainDecoding(chain, self._context, self._logit_row, run, self._keep)
+
+    def _draft_layer(self) -> Drafter:
+        assert self._drafter
+        return self._drafter
 
     def _next_chunk_size(self, scoring: bool) -> int:
         return min(self.prefill_chunk, LLAMACPP_LOGIT_ROWS) if scoring else self.prefill_chunk
@@ -196,15 +240,19 @@ class LlamaCppBackend(Backend):
         llama.llama_synchronize(self._context)
         # The state first: the other way round, the result is wrong and nothing says so.
         is_ready = state is None or self._restore(state, _ONLY_RECURRENT)
-        if length and is_ready and llama.llama_memory_seq_rm(memory, _SEQUENCE, length, -1):
-            return length
-        llama.llama_memory_clear(memory, False)
-        return 0
+        if not (length and is_ready and llama.llama_memory_seq_rm(memory, _SEQUENCE, length, -1)):
+            llama.llama_memory_clear(memory, False)
+            length = 0
+        if self._drafter:
+            self._drafter.rewind(length)
+        return length
 
     def _state_bytes(self, flags: int = _ONLY_RECURRENT) -> int:
         return int(llama.llama_state_seq_get_size_ext(self._context, _SEQUENCE, flags))
 
     def _copy_state(self, flags: int = _ONLY_RECURRENT) -> NDArray[np.uint8]:
+        if self._drafter:
+            self._drafter.checkpoint(len(self.tokens))
         state = np.empty(self._state_bytes(flags), np.uint8)
         llama.llama_state_seq_get_data_ext(self._context, np.ctypeslib.as_ctypes(state), state.size, _SEQUENCE, flags)
         return state
@@ -212,58 +260,6 @@ class LlamaCppBackend(Backend):
     def _restore(self, state: NDArray[np.uint8], flags: int) -> bool:
         data = np.ctypeslib.as_ctypes(state)
         return bool(llama.llama_state_seq_set_data_ext(self._context, data, state.size, _SEQUENCE, flags))
-
-
-def _choose_device(gpu: Gpu | None, settings: Settings) -> tuple[Device | None, list[str]]:
-    if settings.gpu in NO_GPU:
-        return None, []
-    devices = gpu_devices()
-    if gpu is None:
-        if settings.gpu and not devices:
-            raise RedkilnError(f"This build of llama.cpp has no device {settings.gpu}.", "Run `redkiln setup`.")
-        return min(devices, key=lambda device: device.integrated, default=None), []
-    # Each API numbers cards its own way; the PCI address is the same in all. Not every driver tells it.
-    matches = [device for device in devices if device.pci and device.pci == gpu.pci] or [
-        device for device in devices if not (device.pci and gpu.pci) and device.integrated == gpu.integrated
-    ]
-    if matches:
-        return matches[0], []
-    cause = f"This build of llama.cpp cannot use the {gpu.name}"
-    if settings.gpu is not None:
-        raise RedkilnError(f"{cause}.", "Run `redkiln setup`, or use --set gpu=none.")
-    return None, [f"{cause}, so the model runs on the CPU. See `redkiln doctor`."]
-
-
-def _load_weights(header: Header, settings: Settings, gpu_layers: int, device: Device | None, report: Report) -> Any:
-    def on_progress(share: float, _user_data: object) -> bool:
-        report(Progress("Loading the model", round(share * 100), 100))
-        return True
-
-    handles = (ctypes.c_void_p * 2)(device.handle if device else None, None)
-    parameters = llama.llama_model_default_params()
-    parameters.devices = ctypes.addressof(handles)
-    parameters.n_gpu_layers = gpu_layers
-    parameters.load_mode = getattr(llama, f"LLAMA_LOAD_MODE_{(settings.load_mode or 'auto').upper()}")
-    parameters.progress_callback = llama.llama_progress_callback(on_progress)
-    return load_model(header.path, parameters)
-
-
-def _new_context(model: Any, settings: Settings, context: int, chunk: int, on_gpu: bool) -> Any:
-    parameters = llama.llama_context_default_params()
-    parameters.n_ctx = context
-    parameters.n_batch = parameters.n_ubatch = chunk
-    parameters.n_outputs_max = min(chunk, LLAMACPP_LOGIT_ROWS)
-    parameters.n_threads = parameters.n_threads_batch = settings.threads or usable_cores()
-    parameters.type_k = parameters.type_v = GGMLQuantizationType[settings.kv_type.upper()]
-    parameters.op_offload = on_gpu
-    parameters.flash_attn_type = {
-        None: llama.LLAMA_FLASH_ATTN_TYPE_AUTO,
-        True: llama.LLAMA_FLASH_ATTN_TYPE_ENABLED,
-        False: llama.LLAMA_FLASH_ATTN_TYPE_DISABLED,
-    }[settings.flash_attention]
-    if created := llama.llama_init_from_model(model, parameters):
-        return created
-    raise log.failure(f"set up a context of {context:,} tokens", "Check context, kv_type and flash_attention.")
 
 
 def _flash_attention_refused(log_text: str) -> bool:

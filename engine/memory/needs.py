@@ -171,9 +171,7 @@ def _tensor_sizes(header: Header, repacked: bool, drafts: bool) -> dict[str, int
         ordered = sorted(part.tensors.items(), key=lambda entry: entry[1].offset)
         for index, (name, tensor) in enumerate(ordered):
             if (size := tensor.size) is None:
-                size = (
-                    ordered[index + 1][1].offset if ordered[index + 1 :] else part.file_bytes
-                ) - tensor.offset
+                size = (ordered[index + 1][1].offset if ordered[index + 1 :] else part.file_bytes) - tensor.offset
             if not drafts and is_drafting_tensor(name, header):
                 continue
             sizes[name] = int(size * (_REPACKED.get(tensor.format, 1) if repacked else 1))

@@ -1,8 +1,11 @@
 """Choose a context and an offload that fit, or refuse with the numbers."""
 
+import math
 import os
 from bisect import bisect_left
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import MemoryPlan
@@ -11,15 +14,17 @@ from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.hardware.health import raise_gtt_advice
 from redkiln.engine.hardware.sensors import Reading, Sensors
 from redkiln.engine.memory.needs import Footprint
+from redkiln.engine.memory.offload import Offload, llamacpp_offload, tiers
 from redkiln.engine.memory.room import Room, measure_room
 from redkiln.engine.settings import EngineName, Settings
-from redkiln.engine.units import size
+from redkiln.engine.units import MIB, size
 from redkiln.presets.preset import Preset
 
 # Past these, few chats would use the memory. A CPU would take minutes to fill even the smaller one.
 _ROOMY_CONTEXT_ON_GPU, _ROOMY_CONTEXT_ON_CPU = 32_768, 8192
 _SMALL_CONTEXT = 4096
 _CONTEXT_STEP = 256
+_CONTEXT_SHARE = 8
 
 
 class DoesNotFit(RedkilnError):
@@ -33,6 +38,7 @@ class Choice:
     """None where no GPU is used."""
     plan: MemoryPlan
     notes: tuple[str, ...] = ()
+    offload: Offload | None = None
 
 
 class Planner:
@@ -46,34 +52,89 @@ class Planner:
         footprint = Footprint(self._header, self._engine, settings, preset)
         return choose(footprint, self._engine, settings, self._reading, self._on_gpu)
 
+    def check_kept(self, settings: Settings, preset: Preset, choice: Choice) -> Choice:
+        """The plan for other live settings, over weights that stay where `choice` put them."""
+        footprint = Footprint(self._header, self._engine, settings, preset)
+        room = measure_room(self._reading, settings, self._on_gpu)
+        kept = replace(choice, plan=footprint.plan(choice.context, choice.gpu_layers, choice.offload))
+        if settings.memory_check and not room.holds(kept.plan):
+            raise DoesNotFit(_shortage(room, kept.plan), _what_would_fit(footprint, room, kept))
+        return kept
+
     def longest_context(self, settings: Settings, preset: Preset, choice: Choice) -> int:
         footprint = Footprint(self._header, self._engine, settings, preset)
         room = measure_room(self._reading, settings, self._on_gpu)
-        return _longest_fitting(footprint, room, footprint.trained_context or choice.context, choice.gpu_layers)
+        return _longest_fitting(footprint, room, footprint.trained_context or choice.context, choice)
 
 
 def choose(footprint: Footprint, engine: EngineName, settings: Settings, reading: Reading, on_gpu: bool) -> Choice:
-    """Give up context before layers: a layer on the CPU costs more speed than a short context costs use."""
+    """Give up context, then experts, then layers: each costs more speed than the one before."""
     room = measure_room(reading, settings, on_gpu)
     contexts = _contexts(footprint, settings, on_gpu)
     most_layers = (
         footprint.all_layers if settings.gpu_layers is None else min(settings.gpu_layers, footprint.all_layers)
     )
-    options = [(context, most_layers if on_gpu else None) for context in contexts]
-    whole = Choice(*options[-1], footprint.plan(*options[-1]))
-    if on_gpu and engine == "llamacpp" and settings.gpu_layers is None:
-        options += [(contexts[-1], layers) for layers in reversed(range(most_layers))]
+    layers = most_layers if on_gpu else None
+    whole = Choice(contexts[-1], layers, footprint.plan(contexts[-1], layers))
     gtt_advice = _gtt_advice(reading.gpu, room, whole.plan, settings)
-    for context, layers in options:
-        if room.holds(plan := footprint.plan(context, layers)):
-            notes = [f"The context is {context:,} tokens, because more would not fit."] if context < contexts[0] else []
-            if layers != whole.gpu_layers:
-                notes += [f"{_shortage(room, whole.plan)} So some layers run on the CPU, which is slower.", gtt_advice]
-            return Choice(context, layers, plan, tuple(filter(None, notes)))
+    is_apu = bool(on_gpu and reading.gpu and reading.gpu.integrated)
+    options = _Options(footprint, engine, settings, room, is_apu)
+    for option in options.best_first(contexts, layers):
+        if room.holds(option.plan):
+            notes = [f"The context is {option.context:,} tokens, because more would not fit."]
+            notes *= option.context < contexts[0]
+            if option.gpu_layers != layers:
+                notes.append(f"{_shortage(room, whole.plan)} So some layers run on the CPU, which is slower.")
+            elif option.offload and not room.holds(whole.plan):
+                notes.append(_shortage(room, whole.plan))
+            if option.offload and footprint.experts:
+                notes.append(option.offload.describe(footprint.experts))
+            return replace(option, notes=tuple(filter(None, [*notes, gtt_advice])))
+    whole = options.offloaded(whole.context, layers) if options.must_offload else whole
     if not settings.memory_check:
-        return Choice(whole.context, whole.gpu_layers, whole.plan, (f"{_shortage(room, whole.plan)} Loading anyway.",))
+        return replace(whole, notes=(f"{_shortage(room, whole.plan)} Loading anyway.",))
     remedy = gtt_advice or _what_would_fit(footprint, room, whole)
     raise DoesNotFit(_shortage(room, whole.plan), f"{remedy} To try anyway, use --set memory_check=off.")
+
+
+@dataclass(frozen=True)
+class _Options:
+    footprint: Footprint
+    engine: EngineName
+    settings: Settings
+    room: Room
+    is_apu: bool
+
+    @property
+    def must_offload(self) -> bool:
+        by_layer = self.engine == "llamacpp" and self.settings.cpu_expert_layers is not None
+        return bool(self.footprint.experts and (self.settings.expert_cache or by_layer))
+
+    def best_first(self, contexts: list[int], layers: int | None) -> Iterator[Choice]:
+        if not self.must_offload:
+            yield from (Choice(context, layers, self.footprint.plan(context, layers)) for context in contexts)
+        may_offload = self.footprint.experts and (self.must_offload or layers is not None)
+        for context in contexts if may_offload else ():
+            # What the context takes, the experts lose.
+            is_modest = self.footprint.plan(context, layers).cache * _CONTEXT_SHARE <= (self.room.gpu or self.room.ram)
+            if is_modest or context == contexts[-1]:
+                yield self.offloaded(context, layers)
+        if layers and self.engine == "llamacpp" and self.settings.gpu_layers is None:
+            for fewer in reversed(range(layers)):
+                plain = Choice(contexts[-1], fewer, self.footprint.plan(contexts[-1], fewer))
+                yield self.offloaded(contexts[-1], fewer) if may_offload else plain
+
+    def offloaded(self, context: int, layers: int | None) -> Choice:
+        experts, plan = self.footprint.experts, partial(self.footprint.plan, context, layers)
+        assert experts
+        if self.engine == "triton":
+            offload = tiers(experts, plan, self.room, self.settings, self.is_apu)
+            if offload.cache_bytes > (self.settings.expert_cache or offload.cache_bytes):
+                cause = f"An expert_cache of {size(self.settings.expert_cache)} cannot hold one step's experts."
+                raise DoesNotFit(cause, f"It needs {math.ceil(offload.cache_bytes / MIB)}MiB at least.")
+        else:
+            offload = llamacpp_offload(experts, plan, self.room, self.settings, layers is not None)
+        return Choice(context, layers, plan(offload), offload=offload if offload.layers else None)
 
 
 def _contexts(footprint: Footprint, settings: Settings, on_gpu: bool) -> list[int]:
@@ -98,14 +159,15 @@ def _shortage(room: Room, plan: MemoryPlan) -> str:
     return f"The model needs {size(needed)} of {pool} ({listed}), and {size(available)} is available."
 
 
-def _longest_fitting(footprint: Footprint, room: Room, at_most: int, gpu_layers: int | None) -> int:
+def _longest_fitting(footprint: Footprint, room: Room, at_most: int, choice: Choice) -> int:
+    plan = partial(footprint.plan, gpu_layers=choice.gpu_layers, offload=choice.offload)
     contexts = [*range(_CONTEXT_STEP, at_most, _CONTEXT_STEP), at_most]
-    fitting = bisect_left(contexts, True, key=lambda context: not room.holds(footprint.plan(context, gpu_layers)))
+    fitting = bisect_left(contexts, True, key=lambda context: not room.holds(plan(context)))
     return contexts[fitting - 1] if fitting else 0
 
 
 def _what_would_fit(footprint: Footprint, room: Room, whole: Choice) -> str:
-    if context := _longest_fitting(footprint, room, whole.context, whole.gpu_layers):
+    if context := _longest_fitting(footprint, room, whole.context, whole):
         return f"It would fit with --set context={context}."
     smaller = whole.plan.weights - max(room.gpu_shortfall(whole.plan), room.ram_shortfall(whole.plan))
     return f"A model of up to {size(smaller)} would fit." if smaller > 0 else "Close other programs."

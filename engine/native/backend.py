@@ -1,34 +1,45 @@
 """The contract, on torch and our Triton kernels."""
 
 import hashlib
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 import triton
 from msgspec.structs import replace
 
-from redkiln.engine.backend import Backend, Logits, Trace
+from redkiln.engine.backend import Backend, ExpertTraffic, Logits, Trace, without_missing_draft_layer
+from redkiln.engine.cache import CachedResult
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Loaded, Progress, Report
 from redkiln.engine.files.header import Header
 from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.engine.kernel_reports import SelfCheck
 from redkiln.engine.memory.planner import Choice, Planner
+from redkiln.engine.native.decoding import DeviceDecoding
 from redkiln.engine.native.device import Target, choose_target
 from redkiln.engine.native.kernel_bench import read_ceiling
 from redkiln.engine.native.model import Model
 from redkiln.engine.native.prefill import Prefiller
 from redkiln.engine.native.refusals import FailedSelfCheck
-from redkiln.engine.native.self_check import CacheKind, cache_kind, run_self_check, self_check_cache
+from redkiln.engine.native.self_check import (
+    CacheKind,
+    cache_kind,
+    features_of,
+    run_self_check,
+    self_check_cache,
+)
 from redkiln.engine.native.spec import DeltaNet
 from redkiln.engine.native.stepper import Stepper
 from redkiln.engine.native.support import check_supported, read_spec
 from redkiln.engine.native.tracing import trace_on_cpu, trace_on_gpu
 from redkiln.engine.native.weights import FileWeights
 from redkiln.engine.placement import PRESET_SETTINGS, Placement, adjust_preset
-from redkiln.engine.settings import Sampling, Settings
+from redkiln.engine.settings import LLAMACPP_ONLY, Sampling, Settings
+from redkiln.engine.speculation import Decoding, Drafter
+from redkiln.engine.units import MIB
 from redkiln.engine.variables import variables_in_effect
 from redkiln.kernels.launch import logged_launches
 from redkiln.kernels.rows import Rows
@@ -38,13 +49,15 @@ from redkiln.presets.tiles import tile_texts
 
 class TritonBackend(Backend):
     def __init__(self, header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> None:
-        spec, target = read_spec(header), choose_target(placement.gpu)
+        settings, notes = without_missing_draft_layer(settings, header)
+        spec, target = read_spec(header, settings.speculation == "mtp"), choose_target(placement.gpu)
         self._header, self._gpu, self._target = header, placement.gpu, target
         self._on_gpu = target.device.type == "cuda"
         self._planner = Planner(header, "triton", placement.gpu, self._on_gpu)
-        choice = self._planner.choose(settings, placement.preset)
+        self._choice = choice = self._planner.choose(settings, placement.preset)
         self._cache_kind = cache_kind(header, choice.context, settings.kv_type)
-        graph_is_sound = self._check(placement.preset, self._cache_kind, report)
+        graph_is_sound = self._check(settings, placement.preset, self._cache_kind, report)
+        unused = [key for key in LLAMACPP_ONLY if getattr(settings, key) is not None]
         effective = replace(
             settings,
             env=variables_in_effect(),
@@ -52,13 +65,19 @@ class TritonBackend(Backend):
             context=choice.context,
             flash_attention=True,
             gpu_layers=header.hyperparameter("block_count") + 1 if self._on_gpu else 0,
-            load_mode=None,
+            **dict.fromkeys(unused),
+            expert_cache=max(choice.offload.cache_bytes, MIB) if choice.offload else None,
         )
-        notes = list(choice.notes)
+        notes += choice.notes
+        if choice.offload and choice.offload.mapped_layers and self._on_gpu and settings.graph is not False:
+            notes.append("Graphs are off: a step has to wait for experts from disk.")
+        if settings.tail_skip:
+            is_lossy = "tail_skip leaves experts out, which changes answers; `redkiln grade` shows by how much."
+            notes.append(is_lossy if choice.offload else "tail_skip does nothing: no expert is outside the GPU.")
         if self._on_gpu and not graph_is_sound and settings.graph is not False:
             notes.append("Graphs are off: in the self-check, a replay differed from a plain step.")
-        if settings.load_mode:
-            notes.append("Only llama.cpp takes load_mode.")
+        if unused:
+            notes.append(f"Only llama.cpp takes {', '.join(unused)}.")
         versions = {"torch": str(torch.__version__), "triton": triton.__version__}
         pci = placement.gpu.pci if placement.gpu else None
         loaded = Loaded("triton", target.label, reason, effective, pci, tuple(notes), versions=versions)
@@ -67,20 +86,25 @@ class TritonBackend(Backend):
         """The most tokens that the cache has held since it was empty."""
         with self._naming_a_shortage():
             torch.cuda.empty_cache()  # of the self-check's tensors, or the weights would be scattered among them
-            weights = FileWeights(header, target.device)
-            self._model = Model(spec, weights, choice.context, settings.kv_type)
+            weights = FileWeights(header, target.device, keeps_pages=not (placement.gpu and placement.gpu.integrated))
+            self._model = Model(spec, weights, choice.context, settings.kv_type, choice.offload)
             self._build_paths(settings, placement.preset, choice, graph_is_sound)
             weights.fill(report)
+            if tiers := self._model.tiers:
+                file = header.path.stat()
+                self._heat = CachedResult("experts", list[list[int]], header.path.name, file.st_size, file.st_mtime)
+                tiers.fill(self._heat.get(), target.run, placement.preset.expert_streaming, report)
             torch.cuda.empty_cache()
             self._warm_up(report)
 
     def adjust(self, settings: Settings, report: Report) -> None:
+        settings = self._with_loaded_speculation(settings)
         preset = adjust_preset(load_preset(self._preset.name), settings, self._gpu)
         check_supported(self._header, settings, preset)
-        choice = self._planner.choose(replace(settings, context=self.context), preset)
+        choice = self._planner.check_kept(settings, preset, self._choice)
         kind, before = cache_kind(self._header, self.context, settings.kv_type), self._cache_kind
         with self._naming_a_shortage():
-            graph_is_sound = self._check(preset, kind, report)
+            graph_is_sound = self._check(settings, preset, kind, report)
         del self._stepper, self._prefiller
         if kind != before:
             self.reset()
@@ -110,6 +134,9 @@ class TritonBackend(Backend):
             block.uses.zero_()
         return counts or None
 
+    def take_expert_traffic(self) -> ExpertTraffic | None:
+        return self._model.tiers.take_traffic() if self._model.tiers else None
+
     def read_ceiling_gb_per_s(self) -> float | None:
         try:
             return read_ceiling(self._model.device) / 1e9
@@ -119,6 +146,8 @@ class TritonBackend(Backend):
     def close(self) -> None:
         if hasattr(self, "_model"):
             self._wait()
+            if self._model.tiers:
+                self._model.tiers.close()
             del self._stepper, self._prefiller, self._model
             if self._on_gpu:
                 torch.cuda.empty_cache()
@@ -132,18 +161,20 @@ class TritonBackend(Backend):
             fix = "Lower it with --set context=N, or use a smaller quant."
             raise RedkilnError(f"{what} does not fit in the memory of {self._target.label}.", fix) from error
 
-    def _check(self, preset: Preset, cache: CacheKind, report: Report) -> bool:
+    def _check(self, settings: Settings, preset: Preset, cache: CacheKind, report: Report) -> bool:
         """Raise unless the kernels pass the self-check. Return whether a graph may be used."""
         if not self._on_gpu:
             return False
-        placement = Placement(self._gpu, preset)
-        return bool(_passed_self_check(self._header, placement, self._target, report, cache).graph_matches)
+        placement, features = Placement(self._gpu, preset), features_of(settings, bool(self._choice.offload))
+        return bool(_passed_self_check(self._header, placement, self._target, report, cache, features).graph_matches)
 
     def _build_paths(self, settings: Settings, preset: Preset, choice: Choice, graph_is_sound: bool) -> None:
         preset = replace(preset, prefill_chunk=min(preset.prefill_chunk, self.context))
         self._prefiller = Prefiller(self._model, preset, self._target.run)
         self._preset = preset = replace(preset, prefill_chunk=self._prefiller.longest_chunk)
-        self._stepper = Stepper(self._model, preset, self._target.run)
+        self._stepper = Stepper(self._model, preset, self._target.run, settings.step_tokens - 1)
+        if tiers := self._model.tiers:
+            tiers.tail_skip.fill_(settings.tail_skip or 0.0)
         self._has_logits = False
         torch.set_num_threads(threads := settings.threads or usable_cores())
         effective = replace(
@@ -153,7 +184,8 @@ class TritonBackend(Backend):
             kv_type=settings.kv_type,
             preset=preset.name,
             threads=threads,
-            graph=graph_is_sound and settings.graph is not False,
+            graph=graph_is_sound and settings.graph is not False and not (tiers and tiers.reads_from_disk),
+            tail_skip=settings.tail_skip if tiers else None,
         )
         longest = self._planner.longest_context(settings, preset, choice)
         self.loaded = replace(self.loaded, settings=effective, memory_plan=choice.plan, longest_context=longest)
@@ -163,7 +195,7 @@ class TritonBackend(Backend):
         if not self._on_gpu:
             return
         lengths = [1, *self._prefiller.warm_up_lengths()]
-        self.rewind(max(self.context - max(lengths), 0))
+        self.rewind(max(self.context - max(*lengths, self.settings.step_tokens), 0))
         state = self._model.recurrent_state.clone()
         with logged_launches() as launches:
             for done, length in enumerate(lengths):
@@ -174,12 +206,15 @@ class TritonBackend(Backend):
                     launches_per_token = len(launches)
                 else:
                     self._read_chunk([0] * length)
+            for step in self._stepper.all_steps[1:]:
+                self._stage([0] * self.settings.step_tokens)
+                step.eager_step()
         self._stepper.draw(appended=0)
-        if self.settings.graph:
-            self._stepper.capture()
+        for step in self._stepper.all_steps if self.settings.graph else ():
+            step.capture()
         self._model.recurrent_state.copy_(state)
         self._wait()
-        paths = launches, self.settings.graph, self.prefill_chunk
+        paths = launches, self.settings.graph, self.prefill_chunk, self.settings.tail_skip, self.settings.expert_cache
         digest = hashlib.sha256(repr(paths).encode()).hexdigest()[:16]
         self.loaded = replace(self.loaded, launches_per_token=launches_per_token, launch_digest=digest)
 
@@ -206,6 +241,8 @@ class TritonBackend(Backend):
         else:
             self._read_chunk(chunk)
         self._wait()
+        if self._preset.persistent_kernel:
+            self._model.check_queue()
 
     def _score(self, chunk: list[int]) -> Logits:
         return self._prefiller.all_logits(self._read_chunk(chunk)).numpy()
@@ -213,13 +250,30 @@ class TritonBackend(Backend):
     def _last_logits(self) -> Logits:
         return self._stepper.decoder.logits[0].to("cpu", copy=True).numpy()
 
-    def _sample_and_append(self, sampling: Sampling) -> Generator[int, None, None]:
+    @contextmanager
+    def _decoding(self, sampling: Sampling) -> Iterator[Decoding]:
         self._model.length.fill_(len(self.tokens))
-        return self._stepper.tokens(sampling, len(self.tokens))
+        try:
+            yield DeviceDecoding(self._stepper, sampling, len(self.tokens))
+        finally:
+            if self._model.tiers:
+                self._heat.put(self._model.tiers.heat.tolist())
+
+    def _draft_layer(self) -> Drafter:
+        assert self._stepper.drafter
+        return self._stepper.drafter
+
+    def _score_draft(self, chunk: list[int], kept: int) -> Logits:
+        verifier = self._stepper.verifier
+        assert verifier
+        self._stage(chunk)
+        verifier.step()
+        verifier.keep(len(self.tokens), kept)
+        return verifier.decoder.logits[:kept].to("cpu", copy=True).numpy()
 
     def _truncate(self, length: int, state: torch.Tensor | None) -> int:
         # The kernels read no further than the length that each call is given, so only a ring can have lost anything.
-        self._furthest = max(self._furthest, len(self.tokens))
+        self._furthest = max(self._furthest, len(self.tokens) + self.settings.step_tokens - 1)
         if not length or self._furthest - length > self._model.ring_slack:
             self._furthest = length = 0
         elif state is not None:
@@ -237,10 +291,10 @@ class TritonBackend(Backend):
 
 
 def _passed_self_check(
-    header: Header, placement: Placement, target: Target, report: Report, cache: CacheKind
+    header: Header, placement: Placement, target: Target, report: Report, *variant: Any
 ) -> SelfCheck:
-    if (result := self_check_cache(header, placement, cache).get()) is None:
-        result = run_self_check(header, placement, target, report, cache)
+    if (result := self_check_cache(header, placement, *variant).get()) is None:
+        result = run_self_check(header, placement, target, report, *variant)
     for check in result.failed:
         fix = "Use --set engine=llamacpp. `redkiln kernels check MODEL` runs the check again."
         raise FailedSelfCheck(f"failed its self-check: the kernel {check.kernel} {check.describe_failure()}", fix)

@@ -20,13 +20,13 @@ from redkiln.kernels.matrix import LAYOUTS, matrices_in
 from redkiln.kernels.offline import compiling_for
 from redkiln.presets.preset import Preset
 
-_USES_DOT = ("project", "gate_up", "add_residual", "expert_gate_up", "expert_down")
+_USES_DOT = ("project", "gate_up", "add_residual", "expert_gate_up", "expert_down", "persistent_feed_forward")
 _USES_MATRIX_UNIT = ("gemm", "prefill_attention", "split_attention", "grouped_gate_up", "grouped_down", "delta_scan")
 _CONTEXT = 32_768
 
 
 def compile_preset(
-    preset: Preset, target: str, shape: str, formats: Sequence[str], kv_type: str = "f16"
+    preset: Preset, target: str, shape: str, formats: Sequence[str], kv_type: str = "f16", draft_tokens: int = 0
 ) -> Iterator[CompiledKernel]:
     """The model's matrices take `formats` in turn. With none, they keep the shape's own."""
     header = synthetic_header(SHAPES[shape], SHAPES[shape].default_format)
@@ -43,6 +43,13 @@ def compile_preset(
         Specimen(
             header, replace(preset, prefill_gemm=way), torch.device("meta"), record, layers, _CONTEXT, kv_type
         ).exercise()
+    # A draft, expert tiers and the persistent kernel launch kernels of their own.
+    if draft_tokens:
+        optional, features = (
+            replace(preset, persistent_kernel=True),
+            (draft_tokens, SHAPES[shape].has_draft_layer, True),
+        )
+        Specimen(header, optional, torch.device("meta"), record, layers, _CONTEXT, kv_type, *features).exercise()
     with compiling_for(target) as compiled:
         for op, args in launches:
             known = len(compiled)

@@ -11,14 +11,19 @@ from redkiln.kernels.matvec import project
 from redkiln.presets.preset import Preset
 
 
+def new_step(model: Model, preset: Preset, run: Runner, tokens: int, length: torch.Tensor) -> Step:
+    spec, device = model.spec, model.device
+    residual = torch.zeros((tokens, spec.hidden), dtype=torch.float32, device=device)
+    return Step(run, preset, spec.epsilon, length, residual, empty_activation(tokens, spec.hidden, device), model.queue)
+
+
 class Decoder:
     def __init__(self, model: Model, preset: Preset, run: Runner, tokens: int = 1) -> None:
-        spec, device = model.spec, model.device
-        residual = torch.zeros((tokens, spec.hidden), dtype=torch.float32, device=device)
-        self._model = model
-        self._step = Step(
-            run, preset, spec.epsilon, model.length, residual, empty_activation(tokens, spec.hidden, device)
-        )
+        spec, device, state = model.spec, model.device, model.recurrent_state
+        self._model, self._step = model, new_step(model, preset, run, tokens, model.length)
+        self._draft_step = new_step(model, preset, run, tokens, model.length) if model.draft_layer else None
+        self.snapshots = state.new_zeros((tokens - 1, len(state))) if tokens > 1 and len(state) else None
+        self._step.snapshots = self.snapshots
         self.logits = torch.zeros((tokens, spec.vocabulary), dtype=torch.float32, device=device)
 
     def forward(self) -> None:
@@ -30,6 +35,8 @@ class Decoder:
         for block, norms in model.stages:
             block.decode(step, norms)
         self._project_logits()
+        if model.draft_layer and self._draft_step:
+            model.draft_layer.follow_step(self._draft_step, model.history, step.residual, self.snapshots)
 
     def logits_from(self, residual: torch.Tensor) -> None:
         """The logits of a prompt's last position, from its final residual."""

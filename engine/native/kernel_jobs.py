@@ -10,7 +10,7 @@ from redkiln.engine.files.synthetic import synthetic_header
 from redkiln.engine.native.compile_gate import compile_preset
 from redkiln.engine.native.device import choose_target
 from redkiln.engine.native.kernel_bench import bench_kernels
-from redkiln.engine.native.self_check import cache_kind, run_self_check
+from redkiln.engine.native.self_check import cache_kind, features_of, run_self_check
 from redkiln.engine.native.support import check_supported
 from redkiln.engine.placement import adjust_preset, interpreting, place
 from redkiln.engine.settings import parse_settings
@@ -23,7 +23,10 @@ def compile_kernels(job: CompileKernels, send: Send) -> None:
     if interpreting():
         raise RedkilnError("Triton compiles nothing while TRITON_INTERPRET is set.", "Unset it.")
     preset = adjust_preset(load_preset(job.preset), parse_settings(job.settings))
-    for kernel in compile_preset(preset, job.target, job.shape, job.formats, parse_settings(job.settings).kv_type):
+    settings = parse_settings(job.settings)
+    for kernel in compile_preset(
+        preset, job.target, job.shape, job.formats, settings.kv_type, settings.step_tokens - 1
+    ):
         send(kernel)
 
 
@@ -40,7 +43,8 @@ def run_kernels(job: RunKernels, send: Send) -> None:
         send(bench_kernels(header, placement.preset, target, send))
         return
     context = settings.context or header.hyperparameter("context_length", 0)
-    send(run_self_check(header, placement, target, send, cache_kind(header, context, settings.kv_type)))
+    cache, features = cache_kind(header, context, settings.kv_type), features_of(settings, bool(settings.expert_cache))
+    send(run_self_check(header, placement, target, send, cache, features))
 
 
 def _header(job: RunKernels) -> Header:

@@ -71,6 +71,9 @@ class Prefiller:
                 run(norm_rows, updates[0].rows, raw.rows, norms.own, spec.epsilon, tile)
             for update in updates:
                 run(add_norm_rows, normed, residual, update.rows, norms.next, spec.epsilon, tile, update.bias)
+        if model.draft_layer:
+            arena.used = lasting
+            model.draft_layer.follow_chunk(chunk, model.history, model.length, residual)
         return residual, normed
 
 

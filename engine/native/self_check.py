@@ -9,11 +9,13 @@ import triton
 from redkiln.engine.cache import CachedResult, kernels_fingerprint
 from redkiln.engine.events import Progress, Report
 from redkiln.engine.files.header import Header
+from redkiln.engine.files.parts import joined
 from redkiln.engine.kernel_reports import KernelCheck, SelfCheck
 from redkiln.engine.native.device import Target
 from redkiln.engine.native.specimen import Specimen, distinct_layers
 from redkiln.engine.native.support import read_spec
 from redkiln.engine.placement import Placement
+from redkiln.engine.settings import Settings
 from redkiln.engine.variables import variables_in_effect
 from redkiln.kernels.checking import TOLERANCE, twin_error
 from redkiln.kernels.dequantise import embed
@@ -29,7 +31,19 @@ class CacheKind(NamedTuple):
     kv_type: str
 
 
-_PLAIN = CacheKind(0, "f16")
+class Features(NamedTuple):
+    """What else a load's kernels are compiled for."""
+
+    draft_tokens: int = 0
+    has_draft_layer: bool = False
+    is_tiered: bool = False
+
+
+_PLAIN, _NO_FEATURES = CacheKind(0, "f16"), Features()
+
+
+def features_of(settings: Settings, is_tiered: bool) -> Features:
+    return Features(settings.step_tokens - 1, settings.speculation == "mtp", is_tiered)
 
 
 def cache_kind(header: Header, context: int, kv_type: str) -> CacheKind:
@@ -77,11 +91,17 @@ def _last_line(error: BaseException) -> str:
 
 
 def run_self_check(
-    header: Header, placement: Placement, target: Target, report: Report, cache: CacheKind = _PLAIN
+    header: Header,
+    placement: Placement,
+    target: Target,
+    report: Report,
+    cache: CacheKind = _PLAIN,
+    features: Features = _NO_FEATURES,
 ) -> SelfCheck:
     checker, graph_matches = _Checker(report), None
-    specimen = Specimen(header, placement.preset, target.device, checker, distinct_layers(header), *cache)
     try:
+        layers = distinct_layers(header)
+        specimen = Specimen(header, placement.preset, target.device, checker, layers, *cache, **features._asdict())
         # Once plain, where every element counts, and once with the activations that real models reach.
         for checker.plants_outliers in (False, True):
             specimen.exercise()
@@ -92,32 +112,37 @@ def run_self_check(
         graph_matches = _replay_matches(specimen) if target.device.type == "cuda" else None
     result = SelfCheck(target.label, placement.preset.name, TOLERANCE, tuple(checker.checks.values()), graph_matches)
     if not any(check.failure for check in result.kernels):  # what stopped a kernel running may be put right
-        self_check_cache(header, placement, cache).put(result)
+        self_check_cache(header, placement, cache, features).put(result)
     return result
 
 
 def _replay_matches(specimen: Specimen) -> bool:
     model, stepper, state = specimen.model, specimen.stepper, specimen.model.recurrent_state.clone()
+    history = model.history.clone()
 
     def three_steps() -> list[torch.Tensor]:
         model.length.fill_(200)
         model.recurrent_state.copy_(state)
-        for _ in range(3):
-            stepper.step()
+        model.history.copy_(history)
+        for step in 3 * stepper.all_steps:
+            step.step()
         return [stepper.decoder.logits.clone(), model.history.clone(), model.length.clone()]
 
     eager = three_steps()
     try:
-        stepper.capture()
+        for step in stepper.all_steps:
+            step.capture()
     except RuntimeError:
         return False
     stepper.decoder.logits.zero_()
     return all(map(torch.equal, eager, three_steps()))
 
 
-def self_check_cache(header: Header, placement: Placement, cache: CacheKind = _PLAIN) -> CachedResult[SelfCheck]:
+def self_check_cache(
+    header: Header, placement: Placement, cache: CacheKind = _PLAIN, features: Features = _NO_FEATURES
+) -> CachedResult[SelfCheck]:
     gpu = placement.gpu
     card = gpu and (gpu.name, gpu.pci, gpu.driver)
     software = str(torch.__version__), triton.__version__, kernels_fingerprint(), variables_in_effect()
-    model = read_spec(header), sorted((name, tensor.format) for name, tensor in header.tensors.items())
-    return CachedResult("self-checks", SelfCheck, card, software, model, placement.preset, cache)
+    model = read_spec(header), sorted((name, tensor.format) for name, tensor in joined(header).tensors.items())
+    return CachedResult("self-checks", SelfCheck, card, software, model, placement.preset, cache, features)

@@ -135,6 +135,21 @@ Layer = tuple[Stage, Stage]
 
 
 @dataclass(frozen=True)
+class DraftSpec:
+    """A layer after the last, for multi-token prediction. What it lacks of its own, it takes from the model."""
+
+    layer: Layer
+    own: frozenset[str]
+    """Of `embed_tokens`, `shared_head_head` and `shared_head_norm`."""
+
+    def tensors(self, hidden: int, vocabulary: int) -> Shapes:
+        shapes: Shapes = {"eh_proj": (hidden, 2 * hidden), "enorm": (hidden,), "hnorm": (hidden,)}
+        shapes |= {name: (hidden,) if name.endswith("norm") else (vocabulary, hidden) for name in self.own}
+        own = {f"nextn.{name}.weight": shape for name, shape in shapes.items()}
+        return own | {name: shape for stage in self.layer for name, shape in stage.tensors(hidden).items()}
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     hidden: int
     vocabulary: int
@@ -143,10 +158,12 @@ class ModelSpec:
     layers: tuple[Layer, ...]
     embedding_scale: float = 1.0
     has_rope_divisors: bool = False
+    draft: DraftSpec | None = None
 
     @property
     def parts(self) -> list[Part]:
-        return [stage.part for layer in self.layers for stage in layer]
+        layers = (*self.layers, self.draft.layer) if self.draft else self.layers
+        return [stage.part for layer in layers for stage in layer]
 
     @property
     def attentions(self) -> list[Attention]:
@@ -157,6 +174,8 @@ class ModelSpec:
         shapes: Shapes = {"token_embd.weight": table, "output_norm.weight": (self.hidden,)}
         shapes |= {} if self.tied else {"output.weight": table}
         shapes |= {"rope_freqs.weight": (self.attentions[0].rotary // 2,)} if self.has_rope_divisors else {}
+        drafting = self.draft.tensors(self.hidden, self.vocabulary) if self.draft else {}
+        shapes |= {f"blk.{len(self.layers)}.{name}": shape for name, shape in drafting.items()}
         return shapes | {
             f"blk.{index}.{name}": shape
             for index, layer in enumerate(self.layers)

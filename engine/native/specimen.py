@@ -6,10 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from redkiln.engine.events import ignore_progress
 from redkiln.engine.files.header import Header
+from redkiln.engine.files.parts import joined
 from redkiln.engine.files.random_blocks import random_weights
+from redkiln.engine.memory.offload import Offload
 from redkiln.engine.native.model import Model
 from redkiln.engine.native.prefill import Prefiller
+from redkiln.engine.native.spec import Mixture, ModelSpec
 from redkiln.engine.native.stepper import Stepper
 from redkiln.engine.native.support import read_spec
 from redkiln.engine.native.weights import Half, matrix_sizes
@@ -50,6 +54,10 @@ class _RandomWeights:
         experts, rows, columns = matrix_sizes(self._tensors[name], half)
         return random_matrix(self._rng, self._tensors[name].format, rows, columns, self.device, experts)
 
+    def experts(self, name: str, half: Half | None, which: Sequence[int]) -> Matrix:
+        _, rows, columns = matrix_sizes(self._tensors[name], half)
+        return random_matrix(self._rng, self._tensors[name].format, rows, columns, self.device, len(which))
+
     def floats(self, name: str) -> torch.Tensor:
         values = self._rng.normal(0 if name.endswith(".bias") else 1, 0.2, self._tensors[name].shape)
         values = -0.1 * abs(values) if name.endswith("ssm_a") else values  # a state must fade
@@ -63,6 +71,7 @@ def _layer_formats(header: Header, layer: int) -> dict[str, str]:
 
 def distinct_layers(header: Header) -> list[int]:
     """The fewest layers that between them hold each part in each of its mixes of formats."""
+    header = joined(header)
     spec, kept = read_spec(header), []
     seen: set[object] = set()
     for index, layer in enumerate(spec.layers):
@@ -84,11 +93,17 @@ class Specimen:
         layers: Sequence[int],
         context: int = 0,
         kv_type: str = "f16",
+        draft_tokens: int = 0,
+        has_draft_layer: bool = False,
+        is_tiered: bool = False,
     ) -> None:
-        whole = read_spec(header)
+        whole = read_spec(header := joined(header), has_draft_layer)
         spec = dataclasses.replace(whole, layers=tuple(whole.layers[layer] for layer in layers))
-        context = max(context, _START + preset.prefill_chunk + 8, 256)
-        self.model = Model(spec, _RandomWeights(header, layers, device), context, kv_type)
+        context = max(context, _START + preset.prefill_chunk + 8, 272)
+        weights = _RandomWeights(header, [*layers, len(whole.layers)], device)
+        self.model = Model(spec, weights, context, kv_type, _tiers(spec, 1 + draft_tokens) if is_tiered else None)
+        if self.model.tiers and device.type != "meta":
+            self.model.tiers.fill(None, run, preset.expert_streaming, ignore_progress)
         for layer in (block.layer for block in self.model.attentions):
             for cache, scales in ((layer.key_cache, layer.key_scales), (layer.value_cache, layer.value_scales)):
                 if scales is None:
@@ -100,7 +115,7 @@ class Specimen:
         self.model.history.random_(spec.vocabulary, generator=_seeded(device))
         self.prefiller = Prefiller(self.model, preset, run)
         self.prefiller.launch_flops = 0  # attention then goes a span at a time, as in a long context
-        self.stepper = Stepper(self.model, preset, run)
+        self.stepper = Stepper(self.model, preset, run, draft_tokens)
         self.stepper.configure(Sampling(repetition_penalty=1.1, seed=0))
 
     def exercise(self) -> None:
@@ -110,7 +125,17 @@ class Specimen:
             residual, _ = self.prefiller.forward(_START, count)
         self.stepper.decoder.logits_from(residual[-1:])
         self.stepper.draw(appended=0)
-        self.stepper.eager_step()
+        self.model.length.fill_(_START)
+        for step in self.stepper.all_steps:
+            step.eager_step()
+
+
+def _tiers(spec: ModelSpec, step_tokens: int) -> Offload | None:
+    """The smallest cache, so that steps miss; and two waves for the rest."""
+    if not (mixture := next((part for part in spec.parts if isinstance(part, Mixture)), None)):
+        return None
+    slots = min(mixture.used * step_tokens, mixture.experts)
+    return Offload(len(spec.layers), 0, slots=slots, staged=(mixture.experts - slots + 1) // 2)
 
 
 def _seeded(device: torch.device, seed: int = 0) -> torch.Generator | None:

@@ -1,42 +1,24 @@
-"""The decode loop. A step runs the model and samples the next token, as one graph replay."""
-
-from collections.abc import Generator
+"""Decode steps. Each runs the model and samples what follows, as one graph replay."""
 
 import numpy as np
 import torch
 
-from redkiln.engine.errors import EngineFailure
-from redkiln.engine.native.decode import Decoder
+from redkiln.engine.native.decode import Decoder, new_step
 from redkiln.engine.native.model import Model
 from redkiln.engine.settings import PENALTY_WINDOW, Sampling
 from redkiln.kernels.launch import Runner
-from redkiln.kernels.sampling import NO_TOKEN, Draw, empty_shortlist, sample
+from redkiln.kernels.sampling import Draw, empty_shortlist, sample
 from redkiln.presets.preset import Preset
 
+_GREEDY = (1, 1, 1, 0)
+"""A top-k of one. Its draws are zero, so that a tie goes to the first token."""
 
-class Stepper:
-    def __init__(self, model: Model, preset: Preset, run: Runner) -> None:
-        self._model, self._preset, self._run = model, preset, run
-        self._on_gpu = model.device.type == "cuda"
-        self.decoder = Decoder(model, preset, run)
-        settings, uniforms = (torch.zeros(size, device=model.device) for size in (6, len(model.history)))
-        self._draw = Draw(settings, uniforms, model.history, model.length)
-        self._shortlist = empty_shortlist(model.spec.vocabulary, model.device)
-        self._mailbox = torch.zeros(1, dtype=torch.int32, pin_memory=self._on_gpu)
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self.configure(Sampling(temperature=0))
 
-    def configure(self, sampling: Sampling) -> None:
-        # Greedy is a top-k of one, and a draw of zero so that a tie goes to the first token.
-        greedy = sampling.temperature == 0
-        filters = (
-            (1, 1, 1, 0)
-            if greedy
-            else (max(sampling.temperature, 1e-6), sampling.top_k, sampling.top_p, sampling.min_p)
-        )
-        self._draw.settings.copy_(torch.tensor([*filters, sampling.repetition_penalty, sampling.presence_penalty]))
-        uniforms = np.random.default_rng(sampling.seed).random(len(self._draw.uniforms), dtype=np.float32)
-        self._draw.uniforms.copy_(torch.from_numpy(uniforms * np.float32(not greedy)))
+class Replayable:
+    _graph: torch.cuda.CUDAGraph | None = None
+
+    def eager_step(self) -> None:
+        raise NotImplementedError
 
     def capture(self) -> None:
         """Record a step. Its kernels must have run once: nothing can be compiled during a capture."""
@@ -51,29 +33,93 @@ class Stepper:
         else:
             self.eager_step()
 
+
+class Sampler:
+    def __init__(self, model: Model, preset: Preset, run: Runner, length: torch.Tensor) -> None:
+        self._tile, self._run = preset.sampling, run
+        settings, uniforms = (torch.zeros(size, device=model.device) for size in (6, len(model.history)))
+        self._draw = Draw(settings, uniforms, model.history, length)
+        self._shortlist = empty_shortlist(model.spec.vocabulary, model.device)
+        self.configure(Sampling(temperature=0))
+
+    def configure(self, sampling: Sampling) -> None:
+        """Each position has its own random number, so a seed gives the same text with drafts and without."""
+        greedy = sampling.temperature == 0
+        filters = (
+            _GREEDY if greedy else (max(sampling.temperature, 1e-6), sampling.top_k, sampling.top_p, sampling.min_p)
+        )
+        self._draw.settings.copy_(torch.tensor([*filters, sampling.repetition_penalty, sampling.presence_penalty]))
+        uniforms = np.random.default_rng(sampling.seed).random(len(self._draw.uniforms), dtype=np.float32)
+        self._draw.uniforms.copy_(torch.from_numpy(uniforms * np.float32(not greedy)))
+
+    def draw(self, logits: torch.Tensor, appended: int) -> None:
+        self._run(sample, self._draw, logits, appended, PENALTY_WINDOW, self._shortlist, self._tile)
+
+
+class Stepper(Replayable):
+    """The plain step, and those that speculation adds."""
+
+    def __init__(self, model: Model, preset: Preset, run: Runner, draft_tokens: int = 0) -> None:
+        self.model, self.decoder = model, Decoder(model, preset, run)
+        self.sampler = Sampler(model, preset, run, model.length)
+        self.verifier = Verifier(self, Decoder(model, preset, run, 1 + draft_tokens)) if draft_tokens else None
+        self.drafter = LayerDrafter(model, preset, run, draft_tokens) if draft_tokens and model.draft_layer else None
+
+    @property
+    def all_steps(self) -> list[Replayable]:
+        return [step for step in (self, self.drafter, self.verifier) if step]
+
+    def configure(self, sampling: Sampling) -> None:
+        self.sampler.configure(sampling)
+
     def eager_step(self) -> None:
         self.decoder.forward()
         self.draw(appended=1)
 
     def draw(self, appended: int) -> None:
-        logits = self.decoder.logits[0]
-        self._run(sample, self._draw, logits, appended, PENALTY_WINDOW, self._shortlist, self._preset.sampling)
+        self.sampler.draw(self.decoder.logits[0], appended)
 
-    def tokens(self, sampling: Sampling, position: int) -> Generator[int, None, None]:
-        """Each token's own step is queued before the host waits for that token, so the GPU never idles."""
-        self.configure(sampling)
-        self.draw(appended=0)
-        arrived = torch.cuda.Event() if self._on_gpu else None
-        while True:
-            self._mailbox.copy_(self._model.history[position : position + 1], non_blocking=True)
-            if arrived:
-                arrived.record()
-            self.step()
-            if arrived:
-                arrived.synchronize()
-            if (token := int(self._mailbox)) == NO_TOKEN:
-                raise EngineFailure(
-                    "The model's output is not a number.", "Check the file, or use --set engine=llamacpp."
-                )
-            position += 1
-            yield token
+
+class Verifier(Replayable):
+    """A token and a draft in one pass over the weights. What is sampled after each overwrites the draft."""
+
+    def __init__(self, plain: Stepper, decoder: Decoder) -> None:
+        self._model, self._sampler, self._next_logits = plain.model, plain.sampler, plain.decoder.logits[0]
+        self.decoder = decoder
+
+    def eager_step(self) -> None:
+        self.decoder.forward()
+        for logits in self.decoder.logits:
+            self._sampler.draw(logits, appended=1)
+
+    def keep(self, start: int, count: int) -> None:
+        """Take back all but the first `count` tokens of the step that began at `start`."""
+        self._model.length.fill_(start + count)
+        self._next_logits.copy_(self.decoder.logits[count - 1])
+        if (snapshots := self.decoder.snapshots) is not None and count <= len(snapshots):
+            self._model.recurrent_state.copy_(snapshots[count - 1])
+
+
+class LayerDrafter(Replayable):
+    """Writes the draft layer's guesses into the history, after the token at the model's length."""
+
+    def __init__(self, model: Model, preset: Preset, run: Runner, count: int) -> None:
+        self._model, self._step = model, new_step(model, preset, run, 1, model.length.clone())
+        self._sampler = Sampler(model, preset, run, self._step.length)
+        self.logits = torch.zeros((count, 1, model.spec.vocabulary), dtype=torch.float32, device=model.device)
+
+    def eager_step(self) -> None:
+        model, layer = self._model, self._model.draft_layer
+        assert layer
+        self._step.length.copy_(model.length)
+        hidden = layer.state[None]
+        for logits in self.logits:
+            hidden = layer.guess(self._step, model.history, hidden, logits)
+            self._sampler.draw(logits[0], appended=1)
+
+    def may_draft(self, tokens: list[int]) -> bool:
+        return True
+
+    def draft(self, tokens: list[int], following: int, count: int) -> list[int]:
+        self.step()
+        return self._model.history[len(tokens) + 1 :][:count].clamp(min=0).tolist()

@@ -3,10 +3,12 @@
 Whatever no architecture's file accounts for sends a model to llama.cpp.
 """
 
+import dataclasses
 import math
 import re
 
 from redkiln.engine.files.header import Header
+from redkiln.engine.files.parts import joined
 from redkiln.engine.native.architectures import ARCHITECTURES
 from redkiln.engine.native.architectures.keys import Keys
 from redkiln.engine.native.refusals import Unsupported
@@ -35,7 +37,7 @@ def check_supported(header: Header, settings: Settings, preset: Preset) -> None:
         raise Unsupported("has no attention but flash attention")
     if settings.gpu_layers is not None:
         raise Unsupported("keeps all layers on the GPU, so it does not take gpu_layers")
-    for attention in set(read_spec(header).attentions):
+    for attention in set(read_spec(header, settings.speculation == "mtp").attentions):
         if settings.kv_type == "q8_0" and attention.head_size % 32:
             raise Unsupported(f"does not implement kv_type=q8_0 with a head size of {attention.head_size}")
         if preset.prefill_attention == "vendor" and (attention.window or attention.sinks or settings.kv_type != "f16"):
@@ -43,12 +45,11 @@ def check_supported(header: Header, settings: Settings, preset: Preset) -> None:
             raise Unsupported("cannot pass a window, sinks or a quantised cache to the vendor's attention", fix)
 
 
-def read_spec(header: Header) -> ModelSpec:
-    """Raise `Unsupported` unless the engine implements every key and tensor in the file."""
+def read_spec(header: Header, drafting: bool = False) -> ModelSpec:
+    """Raise `Unsupported` unless the engine implements each key and tensor. With `drafting`, its draft layer too."""
+    header = joined(header)
     if header.architecture not in ARCHITECTURES:
         raise Unsupported(f"does not implement the architecture {header.architecture!r}")
-    if header.metadata.get("split.count", 1) > 1:
-        raise Unsupported("does not read split files")
     if "token_embd.weight" not in header.tensors:
         raise Unsupported("needs the tensor token_embd.weight, which this file lacks")
     keys = Keys(header)
@@ -56,6 +57,9 @@ def read_spec(header: Header) -> ModelSpec:
     keys.refuse_the_rest()
     if not spec.layers:
         raise Unsupported("finds no layer in this file")
+    if drafting and header.hyperparameter("nextn_predict_layers") and not spec.draft:
+        raise Unsupported("does not implement this model's draft layers", "Use --set speculation=lookup.")
+    spec = spec if drafting else dataclasses.replace(spec, draft=None)
     _check_tensors(header, spec)
     return spec
 
@@ -69,7 +73,7 @@ def is_drafting_tensor(name: str, header: Header) -> bool:
 def _check_tensors(header: Header, spec: ModelSpec) -> None:
     expected = spec.tensors()
     for name, tensor in header.tensors.items():
-        if is_drafting_tensor(name, header):
+        if not spec.draft and is_drafting_tensor(name, header):
             continue
         if name not in expected:
             raise Unsupported(f"does not implement the tensor {name}")

@@ -1,7 +1,9 @@
 """Streams a file's tensors to the device and repacks them there. The model is never held twice."""
 
 import math
+import os
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,9 +12,9 @@ import torch
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Progress, Report
 from redkiln.engine.files.header import Header, TensorInfo
+from redkiln.engine.files.parts import joined, tensor_files
+from redkiln.engine.memory.offload import LOADING_PIECE
 from redkiln.kernels.matrix import Matrix, empty_matrix, repack_rows
-
-_PIECE_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class WeightSource(Protocol):
 
     def matrix(self, name: str, half: Half | None = None) -> Matrix: ...
     def floats(self, name: str) -> torch.Tensor: ...
+    def experts(self, name: str, half: Half | None, which: Sequence[int]) -> Matrix: ...
 
 
 def matrix_sizes(tensor: TensorInfo, half: Half | None) -> tuple[int, int, int]:
@@ -39,9 +42,10 @@ def matrix_sizes(tensor: TensorInfo, half: Half | None) -> tuple[int, int, int]:
 class FileWeights:
     """Hands out empty tensors, and `fill` reads them all. Allocated first, they lie together with no gaps."""
 
-    def __init__(self, header: Header, device: torch.device) -> None:
-        self.device = device
-        self._header = header
+    def __init__(self, header: Header, device: torch.device, keeps_pages: bool = True) -> None:
+        """Where the GPU's memory is RAM, the system should not also keep the file's pages."""
+        self.device, self._keeps_pages = device, keeps_pages
+        self._header, self._files = joined(header), tensor_files(header)
         self._matrices: defaultdict[str, list[tuple[Matrix, Half | None]]] = defaultdict(list)
 
     def matrix(self, name: str, half: Half | None = None) -> Matrix:
@@ -54,22 +58,34 @@ class FileWeights:
     def floats(self, name: str) -> torch.Tensor:
         tensor = self._header.tensors[name]
         values = torch.empty(tensor.shape, dtype=torch.float32)
-        self._read(values.view(torch.uint8).view(-1), tensor.offset)
+        self._read(values.view(torch.uint8).view(-1), name, 0)
         return values.to(self.device)
+
+    def experts(self, name: str, half: Half | None, which: Sequence[int]) -> Matrix:
+        """Read at once."""
+        tensor = self._header.tensors[name]
+        count, rows, columns = matrix_sizes(tensor, half)
+        stored = torch.empty((len(which), (tensor.size or 0) // count), dtype=torch.uint8)
+        for expert, piece in zip(which, stored, strict=True):
+            self._read(piece, name, expert * len(piece))
+        own = stored.view(len(which), 2, -1)[:, half.index] if half else stored
+        matrix = empty_matrix(tensor.format, rows, columns, self.device, len(which))
+        repack_rows(matrix, 0, own.contiguous().to(self.device).view(len(which) * rows, -1))
+        return matrix
 
     def fill(self, report: Report) -> None:
         tensors = {name: self._header.tensors[name] for name in self._matrices}
         total, done = sum(tensor.size or 0 for tensor in tensors.values()), 0
         staging = torch.empty(0, dtype=torch.uint8)
-        for name, tensor in sorted(tensors.items(), key=lambda entry: entry[1].offset):
+        for name, tensor in sorted(tensors.items(), key=lambda entry: (self._files[entry[0]], entry[1].offset)):
             rows, (_, any_half) = math.prod(tensor.shape[:-1]), self._matrices[name][0]
             row_bytes, period = (tensor.size or 0) // rows, 2 * any_half.run if any_half else 1
-            rows_each = max(_PIECE_BYTES // (row_bytes * period), 1) * period
-            if len(staging) < (needed := max(rows_each * row_bytes, _PIECE_BYTES)):
+            rows_each = max(LOADING_PIECE // (row_bytes * period), 1) * period
+            if len(staging) < (needed := max(rows_each * row_bytes, LOADING_PIECE)):
                 staging = torch.empty(needed, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
             for row in range(0, rows, rows_each):
                 piece = staging[: min(rows_each, rows - row) * row_bytes]
-                self._read(piece, tensor.offset + row * row_bytes)
+                self._read(piece, name, row * row_bytes)
                 arrived = piece.to(self.device)
                 for matrix, half in self._matrices[name]:
                     own = arrived.view(-1, 2, half.run * row_bytes)[:, half.index] if half else arrived
@@ -77,8 +93,10 @@ class FileWeights:
                 done += len(piece)
                 report(Progress("Loading the model", done, total, "bytes"))
 
-    def _read(self, into: torch.Tensor, offset: int) -> None:
-        with self._header.path.open("rb") as file:
-            file.seek(offset)
+    def _read(self, into: torch.Tensor, name: str, start: int) -> None:
+        with self._files[name].open("rb") as file:
+            file.seek(offset := self._header.tensors[name].offset + start)
             if file.readinto(into.numpy().data) != len(into):
-                raise RedkilnError(f"{self._header.path} changed while it was being loaded.", "Try again.")
+                raise RedkilnError(f"{self._files[name]} changed while it was being read.", "Try again.")
+            if not self._keeps_pages and hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file.fileno(), offset, len(into), os.POSIX_FADV_DONTNEED)

@@ -130,8 +130,12 @@ class Worker:
         assert self._process.stdout
         with self._process.stdout as responses:
             for line in responses:
-                with suppress(ValueError):  # a line cut by a kill, or a greeting from Python's start-up files
+                try:
                     self._inbox.put(messages.response_decoder.decode(line))
+                except ValueError as error:
+                    # Any other is a line cut by a kill, or a greeting from Python's start-up files.
+                    if line.startswith(b'{"type":') and line.endswith(b"\n"):
+                        self._inbox.put(Failed(f"The engine's message cannot be read: {error}.", "", fatal=True))
         self._ended.set()
         self._inbox.put(None)
 

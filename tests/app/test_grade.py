@@ -9,6 +9,7 @@ from redkiln.app.tuner.verdict import compare_answers, judge
 from redkiln.engine.text.filler import filler_sentences
 from support.commands import assert_clear_error, redkiln, returned
 from support.faulty_worker import SWITCH, faulty_starter
+from support.models import write_tiny
 
 
 def graded(grader, switch):
@@ -95,3 +96,12 @@ def test_filler_is_seeded_and_no_run_of_words_repeats():
 def test_what_cannot_be_graded_is_refused(tiny_model):
     assert_clear_error(redkiln("grade", tiny_model), "nothing to grade")
     assert_clear_error(redkiln("grade", tiny_model, "--set", "temperature=1"), "has no grade")
+
+
+def test_an_extreme_tail_skip_is_degraded(tmp_path):
+    path = write_tiny(tmp_path, "qwen3moe", "Q4_K", layers=1, experts=24, experts_used=4)
+    tiered = {"engine": "triton", "expert_cache": "1MiB", "threads": 1}
+    effort = Effort(steps=12, long_prompt=768, seeds=0)
+    with Grader(LocalModel("mixture", str(path), 0), effort, command_line=tiered) as grader:
+        grade = graded(grader, {"tail_skip": 1})
+    assert grade.verdict == "degraded" and grade.kl_by_phase["prefill"] == 0 < grade.kl_by_phase["decode"]

@@ -12,7 +12,7 @@ from redkiln.engine.reply import stream_reply
 from redkiln.engine.settings import Sampling
 from redkiln.engine.text.prompt import Prompt
 from redkiln.engine.text.tokenizer import Tokenizer
-from support.models import rewrite, write_tiny
+from support.models import rewrite, split, write_tiny
 from support.parity import divergences
 
 TOKENS = list(range(300, 340))
@@ -117,3 +117,13 @@ def test_logits_that_are_no_numbers_end_the_reply_with_an_error(tiny_model, tmp_
     broken = rewrite(write_tiny(tmp_path, "llama", "F16"), tensors={"output_norm.weight": np.full(256, np.nan)})
     with open_backend(broken, {"engine": "triton"}) as backend, pytest.raises(RedkilnError, match="not a number"):
         generated(backend)
+
+
+@pytest.mark.parametrize("engine", ["llamacpp", "triton"])
+def test_a_split_file_gives_the_logits_of_the_whole(engine, tmp_path):
+    whole = write_tiny(tmp_path, "qwen3moe", "Q4_K")
+    results = []
+    for path in (whole, split(whole, tensors_each=7)):
+        with open_backend(path, {"engine": engine, "context": 64, "expert_cache": "1MiB"}) as backend:
+            results.append([backend.prefill([5, 6, 7]), backend.step(8)])
+    assert path.name.endswith("-00001-of-00004.gguf") and np.array_equal(*results)

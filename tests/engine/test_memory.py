@@ -45,12 +45,15 @@ def test_a_model_that_fits_gets_a_roomy_context_and_all_layers(plan_on):
     assert choice.plan.cache == 36 * 2 * 8 * 128 * 2 * 32768
 
 
-def test_context_gives_way_first_and_then_layers(plan_on):
+def test_context_gives_way_first_then_experts_and_then_layers(plan_on):
     shorter = plan_on(sysfs.XTX, "qwen3-8b", vram_budget="8GiB")
     assert (shorter.context, shorter.gpu_layers) == (16384, 37) and "16,384" in shorter.notes[0]
     offloaded = plan_on(sysfs.RX_9070, "qwen3-30b-a3b")
-    assert offloaded.context == 4096 and 30 < offloaded.gpu_layers < 49 and "on the CPU" in offloaded.notes[1]
+    assert (offloaded.context, offloaded.gpu_layers) == (16384, 49) and "layers are in RAM" in offloaded.notes[2]
     assert 14.5 * GIB < offloaded.plan.total < 15.25 * GIB
+    dense = plan_on(sysfs.RX_9070, "qwen3-8b", vram_budget="4GiB")
+    assert dense.context == 4096 and 15 < dense.gpu_layers < 37 and "on the CPU" in dense.notes[1]
+    assert 3.8 * GIB < dense.plan.total <= 4 * GIB
 
 
 def test_a_refusal_gives_the_numbers_and_a_context_that_fits_and_can_be_overruled(plan_on):

@@ -11,6 +11,7 @@ KERNELS = {"project", "gate_up", "add_residual", "quantise", "dequantise", "gemm
 KERNELS |= {"split_attention", "merge_splits", "prefill_attention", "penalise", "draw"}
 EXPERT_KERNELS = {"route", "sort_choices", "expert_gate_up", "expert_down", "grouped_gate_up", "grouped_down"}
 DELTA_KERNELS = {f"delta_{name}" for name in ("step", "convolve", "solve", "scan", "gate")}
+OPTIONAL_KERNELS = {"admit", "fetch_experts", "persistent_feed_forward"}
 LOADS_IN_FLIGHT = r"""
 import re, torch
 from redkiln.engine.placement import adjust_preset
@@ -40,7 +41,7 @@ def test_every_preset_compiles_cleanly_for_its_own_targets():
     compiled = redkiln_json("kernels", "compile", "--quick")
     for target in TARGETS:
         assert {one["kernel"] for one in compiled if one["target"] == target} >= KERNELS
-    assert {one["kernel"] for one in compiled} == KERNELS | EXPERT_KERNELS | DELTA_KERNELS
+    assert {one["kernel"] for one in compiled} == KERNELS | EXPERT_KERNELS | DELTA_KERNELS | OPTIONAL_KERNELS
     assert {name for one in compiled for name in one["formats"]} == set(FORMATS)
     assert all(one["spills"] == 0 and one["lds_bytes"] <= 65536 and one["vgprs"] > 0 for one in compiled)
     for one in compiled:

@@ -23,9 +23,9 @@ def delta_layer(bench, start):
 @pytest.mark.parametrize(("start", "tokens"), [(0, 1), (2, 1), (77, 3)])
 def test_step(bench, start, tokens):
     out, projected = bench.activation(tokens, HEADS * SIZE), bench.floats(tokens, WIDTH)
-    bench.assert_matches_twin(
-        delta_step, out, projected, delta_layer(bench, start), bench.ints(start), bench.preset.delta_step
-    )
+    snapshots = tuple(bench.floats(tokens - 1, HEADS * SIZE * SIZE + TAPS * CHANNELS))
+    arguments = delta_layer(bench, start), bench.ints(start), bench.preset.delta_step, snapshots
+    bench.assert_matches_twin(delta_step, out, projected, *arguments)
 
 
 @pytest.mark.parametrize(("start", "count", "repeats"), [(0, 63, False), (1, 2, False), (50, 40, True)])

@@ -2,8 +2,11 @@ import pytest
 import torch
 import triton.language as tl
 
+from redkiln.engine.native.tiers.planes import as_words, laid_out, words_each
+from redkiln.kernels.expert_cache import Moves, Residency, admit_experts, fetch_experts
 from redkiln.kernels.expert_gemm import grouped_down, grouped_gate_up
 from redkiln.kernels.expert_matvec import expert_down, expert_gate_up
+from redkiln.kernels.matrix import dequantise_expert
 from redkiln.kernels.routing import Experts, Routing, Sorted, route, sort_choices
 from redkiln.kernels.rows import Rows
 from redkiln.presets.preset import MatrixTile, MatvecTile, RowTile
@@ -81,3 +84,37 @@ def test_prefill_with_an_expert_that_has_no_tokens(bench, formats, hidden, width
     bench.assert_matches_twin(
         grouped_down, rows(choices, hidden), experts, rows(choices, width), routing.weights, by_expert, tile
     )
+
+    # Some of the experts, in other slots: the rows of the others stay as they were.
+    some, before = by_expert._replace(slots=bench.ints(-1, 4, 0, -1, 1)), bench.floats(choices, width)
+    bench.assert_matches_twin(grouped_gate_up, after := before.clone(), experts, rows(tokens, hidden), some, tile)
+    assert (after != before).all(1).sum() == by_expert.counts[1] + by_expert.counts[4]
+    bench.assert_matches_twin(
+        grouped_down, rows(choices, hidden), experts, rows(choices, width), routing.weights, some, tile
+    )
+
+
+@pytest.mark.parametrize(("tokens", "tail_skip"), [(1, 0.0), (2, 0.0), (2, 0.45)])
+def test_the_cache_gives_missing_experts_the_coldest_slots(bench, tokens, tail_skip):
+    slots, heat = bench.ints(3, -1, 0, 5, -1, 1, 2, -1, 4, -1, 6), bench.ints(900, 0, 5, 700, 0, 1, 5, 0, 800, 9, 600)
+    cache = Residency(slots, heat, bench.ints(10, 1), bench.floats(1).fill_(tail_skip))
+    chosen = bench.ints(7, 5, 1, 4, 7, 9).view(2, USED)[:tokens]
+    routing = Routing(chosen.clone(), bench.ints(5, 3, 2, 6, 3, 1).view(2, USED)[:tokens] / 10, None)
+    moves = Moves(bench.ints(*[9] * tokens * USED), bench.ints(*[9] * tokens * USED))
+    bench.assert_matches_twin(admit_experts, routing, moves, cache, bench.preset.expert_admission)
+    arrivals = [1, 7] if tokens == 1 else [4, 7] if tail_skip else [1, 4, 7, 9]
+    assert moves.experts[moves.slots >= 0].tolist() == arrivals and moves.slots[:2].tolist() == [0, 2]
+    assert sorted(slots[slots >= 0].tolist()) == list(range(7)) and cache.counts[1] == 1 + len(arrivals)
+    assert (routing.experts == slots[chosen.long()])[routing.weights > 0].all()
+    assert torch.allclose(routing.weights.sum(1), routing.weights.new_ones(1))
+
+
+def test_fetching_copies_every_plane_of_the_named_experts(bench):
+    whole = network(bench, *MIXTURES["biased"])
+    records = torch.cat(as_words(whole), 1).cpu()
+    records = records.pin_memory() if bench.device.type == "cuda" else records
+    cache = laid_out(whole, 3, bench.ints(0).repeat(3 * words_each(whole)))
+    moves, tile = Moves(bench.ints(4, 0, 1), bench.ints(0, -1, 2)), RowTile(rows=2, columns=4096, warps=4)
+    bench.assert_matches_twin(fetch_experts, as_words(cache), records, moves, tile)
+    assert torch.equal(dequantise_expert(cache.down, 2), dequantise_expert(whole.down, 1))
+    assert torch.equal(cache.up_bias[0], whole.up_bias[4]) and not cache.up_bias[1].any()

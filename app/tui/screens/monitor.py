@@ -6,10 +6,11 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import VerticalGroup, VerticalScroll
 from textual.screen import Screen
-from textual.widgets import Footer, Static
+from textual.widgets import Static
 
-from redkiln.app.display import describe_plan, describe_spill, measure, used_of
+from redkiln.app.display import describe_decoding, describe_plan, describe_spill, measure, used_of
 from redkiln.app.monitor.telemetry import Telemetry
+from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.app.tui.widgets.meters import RateMeter, UsageMeter
 from redkiln.app.tui.widgets.status import StatusBar
 from redkiln.engine.hardware.sensors import Reading
@@ -25,22 +26,22 @@ class MonitorScreen(Screen[None]):
     MonitorScreen #spill { color: $text-error; padding: 0 1; }
     MonitorScreen #plan { color: $text-muted; }
     """
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,f2", "dismiss", "Back", key_display="esc", id="back")]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,f2", "dismiss", "Back", id="back", tooltip="Go back")]
 
     def __init__(self, telemetry: Telemetry) -> None:
         super().__init__()
         self._telemetry = telemetry
         self._rates = {name: RateMeter(name) for name in ("Decode", "Prefill")}
         self._usage = {name: UsageMeter(name) for name in ("VRAM", "GTT", "RAM", "Load")}
-        self._texts = {name: Static(id=name, markup=False) for name in ("spill", "plan", "sensors")}
+        self._texts = {name: Static(id=name, markup=False) for name in ("spill", "decoding", "plan", "sensors")}
         self._card = VerticalGroup(self._usage["Load"], self._texts["sensors"])
 
     def compose(self) -> ComposeResult:
-        speed = VerticalGroup(*self._rates.values())
+        speed = VerticalGroup(*self._rates.values(), self._texts["decoding"])
         memory = VerticalGroup(*(self._usage[name] for name in ("VRAM", "GTT", "RAM")), self._texts["plan"])
         speed.border_title, memory.border_title = "Speed", "Memory"
         yield VerticalScroll(self._texts["spill"], speed, memory, self._card)
-        yield from (StatusBar(self._telemetry), Footer())
+        yield from (StatusBar(self._telemetry), KeyBar())
 
     def on_mount(self) -> None:
         self.call_after_refresh(self._redraw)
@@ -51,6 +52,8 @@ class MonitorScreen(Screen[None]):
         prefills, loaded = telemetry.prefill_history, telemetry.runner.loaded
         self._rates["Decode"].show(telemetry.decode_tps, telemetry.decode_history)
         self._rates["Prefill"].show(prefills[-1] if prefills else None, prefills)
+        self._texts["decoding"].update(decoding := describe_decoding(telemetry.latest_reply))
+        self._texts["decoding"].display = bool(decoding)
         self._texts["plan"].update(describe_plan(loaded) if loaded else "No model is loaded.")
         self._texts["spill"].update(describe_spill(telemetry.spilled_bytes))
         self._texts["spill"].display = bool(telemetry.spilled_bytes)

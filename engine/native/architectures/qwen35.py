@@ -2,7 +2,9 @@
 
 from redkiln.engine.native.architectures.keys import Keys
 from redkiln.engine.native.refusals import Unsupported
-from redkiln.engine.native.spec import Attention, DeltaNet, FeedForward, Mixture, ModelSpec, Stage
+from redkiln.engine.native.spec import Attention, DeltaNet, DraftSpec, FeedForward, Layer, Mixture, ModelSpec, Stage
+
+_OPTIONAL_IN_DRAFT = ("embed_tokens", "shared_head_head", "shared_head_norm")
 
 
 def describe(keys: Keys) -> ModelSpec:
@@ -10,11 +12,16 @@ def describe(keys: Keys) -> ModelSpec:
 
 
 def describe_hybrid(keys: Keys, feed_forward: FeedForward | Mixture) -> ModelSpec:
-    keys.layers -= keys.take("nextn_predict_layers", int, 0)  # these only draft
+    keys.layers -= (draft_layers := keys.take("nextn_predict_layers", int, 0))
     attention, delta_net = _attention(keys), _delta_net(keys)
+
+    def layer(is_recurrent: bool) -> Layer:
+        return Stage(delta_net if is_recurrent else attention, "attn_norm"), Stage(feed_forward, "post_attention_norm")
+
+    own = frozenset(name for name in _OPTIONAL_IN_DRAFT if keys.has_tensor(f"nextn.{name}.weight"))
     return keys.model(
-        (Stage(delta_net if is_recurrent else attention, "attn_norm"), Stage(feed_forward, "post_attention_norm"))
-        for is_recurrent in keys.pattern("attention.recurrent_layers", "full_attention_interval", 4)
+        map(layer, keys.pattern("attention.recurrent_layers", "full_attention_interval", 4)),
+        draft=DraftSpec(layer(False), own) if draft_layers == 1 else None,
     )
 
 

@@ -64,14 +64,18 @@ class AttentionBlock:
         step.run(decode_attention, attended, qkv, self.layer, heads, step.length, parts, tile, preset.attention_merge)
         step.finish(self._output, attended, norms, preset.matvec_attention_output, self._output_bias)
 
+    def remember(self, chunk: Chunk, normed: Rows) -> tuple[Rows, torch.Tensor]:
+        """Put a chunk's keys and values into the cache. Return its projection, and its rotated queries."""
+        qkv, queries = chunk.multiply(self._qkv, normed), chunk.arena.take(chunk.count, self.width)
+        chunk.run(rope_cache, queries, qkv, self.layer, self._heads, chunk.start, chunk.preset.rope)
+        return qkv, queries
+
     def prefill(self, chunk: Chunk, normed: Rows) -> list[Update]:
         preset, arena, place = chunk.preset, chunk.arena, (self.layer, self._heads, chunk.start)
-        qkv = chunk.multiply(self._qkv, normed)
-        queries, attended = (arena.take(chunk.count, self.width) for _ in range(2))
+        (qkv, queries), attended = self.remember(chunk, normed), arena.take(chunk.count, self.width)
         scratch = arena.take(chunk.count, self._heads.QUERIES.value, 2, kind=torch.float32)
         span = max(int(chunk.launch_flops / (4 * self.width * chunk.count)) - chunk.count, 1)
         attention = vendor_attention if preset.prefill_attention == "vendor" else prefill_attention
-        chunk.run(rope_cache, queries, qkv, *place, preset.rope)
         tile = preset.wide_attention if self._is_wide else preset.attention
         chunk.run(attention, attended, queries, qkv, *place, span, scratch, tile)
         return [Update(chunk.multiply([self._output], chunk.rescaled(attended)), self._output_bias)]

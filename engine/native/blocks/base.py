@@ -69,6 +69,10 @@ class Step:
     length: torch.Tensor
     residual: torch.Tensor
     normed: Activation
+    queue: torch.Tensor
+    """The persistent kernel's."""
+    snapshots: torch.Tensor | None = None
+    """The model's recurrent state after each token but the last."""
     _buffers: dict[Hashable, Any] = field(default_factory=dict)
 
     def buffer(self, key: Hashable, make: Callable[[], Buffer]) -> Buffer:
@@ -108,6 +112,7 @@ class Arena:
 
     def __init__(self, memory: torch.Tensor | None = None) -> None:
         self.used = self.most_used = 0
+        self.only_measures = memory is None
         # Making a view takes microseconds, and every layer asks for the same ones.
         self._view = lru_cache(_KEPT_VIEWS)(partial(_view, memory))
 

@@ -18,6 +18,7 @@ class DeltaNetBlock:
     def __init__(self, spec: DeltaNet, materials: Materials, state: torch.Tensor) -> None:
         """`state` is its `state_size` floats of the model's."""
         self._spec, self._width = spec, spec.value_heads * spec.size
+        self._place = slice(start := int(state.storage_offset()), start + len(state))
         self._inputs = tuple(map(materials.matrix, ("attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha")))
         self._output = materials.matrix("ssm_out")
         self.layer = DeltaLayer(
@@ -36,7 +37,8 @@ class DeltaNetBlock:
 
     def decode(self, step: Step, norms: Norms) -> None:
         projected, read = step.project(self._inputs, step.preset.matvec_qkv), step.activation("attended", self._width)
-        step.run(delta_step, read, projected, self.layer, step.length, step.preset.delta_step)
+        snapshots = () if step.snapshots is None else tuple(step.snapshots[:, self._place])
+        step.run(delta_step, read, projected, self.layer, step.length, step.preset.delta_step, snapshots)
         step.finish(self._output, read, norms, step.preset.matvec_attention_output)
 
     def prefill(self, chunk: Chunk, normed: Rows) -> list[Update]:

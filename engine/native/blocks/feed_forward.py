@@ -3,6 +3,7 @@
 from redkiln.engine.native.blocks.base import Chunk, Materials, Norms, Step, Update, flops_of
 from redkiln.engine.native.spec import FeedForward
 from redkiln.kernels.matvec import gate_up
+from redkiln.kernels.persistent import persistent_feed_forward
 from redkiln.kernels.rows import Rows, gate_rows
 
 
@@ -17,6 +18,11 @@ class FeedForwardBlock:
 
     def decode(self, step: Step, norms: Norms) -> None:
         preset, gated = step.preset, step.activation("gated", self._spec.width)
+        if preset.persistent_kernel and norms.own is None and len(step.residual) == 1:
+            into, matrices = (step.residual, step.normed, norms.next, gated), (self.gate, self.up, self.down)
+            form = step.epsilon, self._spec.gating, preset.matvec_gate_up, preset.persistent_programs
+            step.run(persistent_feed_forward, *into, matrices, step.queue, *form)
+            return
         tiles = preset.matvec_gate_up, preset.quantise
         step.run(gate_up, gated, self.gate, self.up, step.normed, step.epsilon, *tiles, self._spec.gating)
         step.finish(self.down, gated, norms, preset.matvec_down)

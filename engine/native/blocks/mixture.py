@@ -1,5 +1,8 @@
 """A mixture of experts. The routing never leaves the device."""
 
+from collections.abc import Iterable, Sequence
+from functools import partial
+
 import torch
 import triton.language as tl
 from msgspec.structs import replace
@@ -7,7 +10,9 @@ from msgspec.structs import replace
 from redkiln.engine.native.blocks.base import Chunk, Materials, Norms, Step, Update, flops_of
 from redkiln.engine.native.blocks.feed_forward import FeedForwardBlock
 from redkiln.engine.native.spec import FeedForward, Mixture
+from redkiln.engine.native.tiers.tiers import Tiers
 from redkiln.engine.native.weights import Half
+from redkiln.kernels.expert_cache import Moves, admit_experts
 from redkiln.kernels.expert_gemm import grouped_down, grouped_gate_up
 from redkiln.kernels.expert_matvec import expert_down, expert_gate_up
 from redkiln.kernels.routing import Experts, Routing, Sorted, route, sort_choices
@@ -21,19 +26,31 @@ def expert_tile(spec: Mixture, preset: Preset, tokens: int) -> MatrixTile:
     return replace(preset.expert_gemm, tokens=min(next(heights, preset.expert_gemm.tokens), preset.expert_gemm.tokens))
 
 
+def _read_experts(
+    spec: Mixture, materials: Materials, biases: list[torch.Tensor | None], which: Sequence[int] | None
+) -> Experts:
+    """With None, all of them."""
+    fused = [("ffn_gate_up_exps", Half(index, spec.width)) for index in (0, 1)]
+    names = [*(fused if spec.fused else [("ffn_gate_exps", None), ("ffn_up_exps", None)]), ("ffn_down_exps", None)]
+    if which is None:
+        gate, up, down = (materials.matrix(name, half) for name, half in names)
+    else:
+        gate, up, down = (
+            materials.weights.experts(f"{materials.prefix}{name}.weight", half, which) for name, half in names
+        )
+        biases = [None if bias is None else bias[list(which)] for bias in biases]
+    return Experts(gate, up, down, biases[0], biases[1], biases[2], tl.constexpr(spec.gating))
+
+
 class MixtureBlock:
-    def __init__(self, spec: Mixture, materials: Materials) -> None:
+    def __init__(self, spec: Mixture, materials: Materials, tiers: Tiers | None = None) -> None:
         self._spec, gating = spec, tl.constexpr(spec.gating)
         self._routers = tuple(map(materials.matrix, ["ffn_gate_inp"] + ["ffn_gate_inp_shexp"] * spec.shared))
         self._router_bias = materials.floats("ffn_gate_inp.bias", spec.biases)
-        if spec.fused:
-            gate, up = (materials.matrix("ffn_gate_up_exps", Half(index, spec.width)) for index in (0, 1))
-        else:
-            gate, up = materials.matrix("ffn_gate_exps"), materials.matrix("ffn_up_exps")
-        gate_bias, up_bias, down_bias = (
-            materials.floats(f"ffn_{name}_exps.bias", spec.biases) for name in ("gate", "up", "down")
-        )
-        self._experts = Experts(gate, up, materials.matrix("ffn_down_exps"), gate_bias, up_bias, down_bias, gating)
+        biases = [materials.floats(f"ffn_{name}_exps.bias", spec.biases) for name in ("gate", "up", "down")]
+        read = partial(_read_experts, spec, materials, biases)
+        self._tiers, self._tiered = tiers, tiers.add_layer(read) if tiers else None
+        self._experts = self._tiered.cache if self._tiered else read(None)
         self._shared = (
             FeedForwardBlock(FeedForward(spec.width, spec.gating), materials, "_shexp") if spec.shared else None
         )
@@ -59,6 +76,12 @@ class MixtureBlock:
         )
         scores = Rows(step.project(self._routers, preset.matvec_router), None)
         step.run(route, routing, scores, self._router_bias, self.uses, preset.routing)
+        if layer := self._tiered:
+            moves = Moves(
+                *(step.tensor(f"moved {role}", spec.used, kind=torch.int32).flatten() for role in Moves._fields)
+            )
+            step.run(admit_experts, routing, moves, layer.residency, preset.expert_admission)
+            layer.fetch(layer.cache, moves, step.run, preset.expert_fetch)
         step.run(expert_gate_up, *gated, *networks, step.normed, routing, step.epsilon, preset.matvec_expert_gate_up)
         tiles = preset.matvec_expert_down, preset.quantise
         step.run(expert_down, step.residual, step.normed, norms.next, *networks, *gated, routing, *tiles)
@@ -87,8 +110,15 @@ class MixtureBlock:
             arena.take(choices, spec.width, kind=torch.float32),
             arena.rows(choices, self._experts.down.rows),
         )
-        chunk.run(grouped_gate_up, gated, self._experts, normed, by_expert, tile)
-        chunk.run(grouped_down, results, self._experts, chunk.rescaled(gated), routing.weights, by_expert, tile)
+        waves: Iterable[tuple[Experts, torch.Tensor | None]] = [(self._experts, None)]
+        if self._tiers and self._tiered and not arena.only_measures:
+            waves = self._tiers.streamer.waves(self._tiered, by_expert, chunk)
+            gated.zero_()  # all rows are rescaled after each wave
+        mark = arena.used
+        for experts, slots in waves:
+            arena.used, held = mark, by_expert._replace(slots=slots)
+            chunk.run(grouped_gate_up, gated, experts, normed, held, tile)
+            chunk.run(grouped_down, results, experts, chunk.rescaled(gated), routing.weights, held, tile)
         if self._shared is None or shared_weights is None:
             return [Update(results)]
         ((shared, _),) = self._shared.prefill(chunk, normed)

@@ -1,0 +1,84 @@
+"""From our settings to llama.cpp's: the device, the model's parameters and a context's."""
+
+import ctypes
+from typing import Any
+
+from gguf import GGMLQuantizationType
+
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.events import Progress, Report
+from redkiln.engine.files.header import Header
+from redkiln.engine.hardware.cpu import usable_cores
+from redkiln.engine.hardware.detection import NO_GPU
+from redkiln.engine.hardware.gpu import Gpu
+from redkiln.engine.llamacpp.devices import Device, gpu_devices
+from redkiln.engine.llamacpp.library import ggml_function, llama, load_model
+from redkiln.engine.memory.needs import LLAMACPP_LOGIT_ROWS
+from redkiln.engine.memory.planner import Choice
+from redkiln.engine.settings import Settings
+
+
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def choose_device(gpu: Gpu | None, settings: Settings) -> tuple[Device | None, list[str]]:
+    if settings.gpu in NO_GPU:
+        return None, []
+    devices = gpu_devices()
+    if gpu is None:
+        if settings.gpu and not devices:
+            raise RedkilnError(f"This build of llama.cpp has no device {settings.gpu}.", "Run `redkiln setup`.")
+        return min(devices, key=lambda device: device.integrated, default=None), []
+    # Each API numbers cards its own way; the PCI address is the same in all. Not every driver tells it.
+    matches = [device for device in devices if device.pci and device.pci == gpu.pci] or [
+        device for device in devices if not (device.pci and gpu.pci) and device.integrated == gpu.integrated
+    ]
+    if matches:
+        return matches[0], []
+    cause = f"This build of llama.cpp cannot use the {gpu.name}"
+    if settings.gpu is not None:
+        raise RedkilnError(f"{cause}.", "Run `redkiln setup`, or use --set gpu=none.")
+    return None, [f"{cause}, so the model runs on the CPU. See `redkiln doctor`."]
+
+
+def load_weights(header: Header, settings: Settings, choice: Choice, device: Device | None, report: Report) -> Any:
+    def on_progress(share: float, _user_data: object) -> bool:
+        report(Progress("Loading the model", round(share * 100), 100))
+        return True
+
+    handles = (ctypes.c_void_p * 2)(device.handle if device else None, None)
+    parameters = llama.llama_model_default_params()
+    parameters.devices = ctypes.addressof(handles)
+    parameters.n_gpu_layers = choice.gpu_layers or 0
+    parameters.load_mtp = settings.speculation == "mtp"
+    mode: str = settings.load_mode or "auto"
+    overrides = (_Override * 2)()
+    if offload := choice.offload:
+        pattern = rf"^blk\.({'|'.join(map(str, range(offload.layers)))})\.ffn_\w+_exps\."
+        overrides[0] = _Override(pattern.encode(), ggml_function("ggml_backend_cpu_buffer_type", ctypes.c_void_p)())
+        parameters.tensor_buft_overrides = ctypes.addressof(overrides)
+        # Only what is read gets pinned. Mapped memory crosses the link much more slowly.
+        mode = "mmap" if offload.mapped_layers else "none"
+    parameters.load_mode = getattr(llama, f"LLAMA_LOAD_MODE_{mode.upper()}")
+    parameters.progress_callback = llama.llama_progress_callback(on_progress)
+    return load_model(header.path, parameters)
+
+
+def context_parameters(settings: Settings, choice: Choice, chunk: int, on_gpu: bool) -> Any:
+    parameters = llama.llama_context_default_params()
+    parameters.n_ctx = choice.context
+    parameters.n_rs_seq = settings.step_tokens - 1
+    parameters.moe_cache_size = choice.offload.cache_bytes if choice.offload else 0
+    parameters.moe_cache_cpu_share = settings.expert_cpu_share or 0.0
+    parameters.n_batch = parameters.n_ubatch = chunk
+    parameters.n_outputs_max = min(chunk, LLAMACPP_LOGIT_ROWS)
+    parameters.n_threads = parameters.n_threads_batch = settings.threads or usable_cores()
+    parameters.type_k = parameters.type_v = GGMLQuantizationType[settings.kv_type.upper()]
+    parameters.op_offload = on_gpu
+    parameters.flash_attn_type = {
+        None: llama.LLAMA_FLASH_ATTN_TYPE_AUTO,
+        True: llama.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+        False: llama.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+    }[settings.flash_attention]
+    return parameters

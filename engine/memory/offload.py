@@ -1,0 +1,101 @@
+"""Where a mixture's experts go when the GPU cannot hold them all."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from redkiln.engine.events import MemoryPlan
+from redkiln.engine.memory.room import Room
+from redkiln.engine.settings import Settings
+from redkiln.engine.units import MIB, size
+
+LOADING_PIECE = 32 * MIB
+"""How much of a file is repacked at once."""
+_STAGING_SHARE = 8
+
+
+@dataclass(frozen=True)
+class ExpertSizes:
+    count: int
+    each_step: int
+    """The most that one step, with its draft, can choose in a layer."""
+    layer_bytes: tuple[int, ...]
+    """Of all of a layer's experts."""
+
+    @property
+    def one_of_each_layer(self) -> int:
+        return math.ceil(sum(self.layer_bytes) / self.count)
+
+    @property
+    def largest(self) -> int:
+        return math.ceil(max(self.layer_bytes) / self.count)
+
+
+@dataclass(frozen=True)
+class Offload:
+    """The first layers' experts lie in pinned RAM, and those of the next are mapped from disk."""
+
+    pinned_layers: int
+    mapped_layers: int
+    cache_bytes: int = 0
+    slots: int = 0
+    """On the Triton engine: how many experts a layer keeps on the GPU."""
+    staged: int = 0
+    """And how many fit in each of the two buffers that a prompt streams the others through."""
+
+    @property
+    def layers(self) -> int:
+        return self.pinned_layers + self.mapped_layers
+
+    def describe(self, experts: ExpertSizes) -> str:
+        homes = {"in RAM": self.pinned_layers, "read from disk": self.mapped_layers}
+        listed = ", and those of ".join(f"{count} layers are {home}" for home, count in homes.items() if count)
+        share = self.slots / experts.count or self.cache_bytes / sum(experts.layer_bytes[: self.layers])
+        cache = f" A cache of {size(self.cache_bytes)} holds the {min(share, 1):.0%} that are used most."
+        return f"The experts of {listed}.{cache if self.cache_bytes else ''}"
+
+
+PlanWith = Callable[[Offload], MemoryPlan]
+
+
+def tiers(experts: ExpertSizes, plan: PlanWith, room: Room, settings: Settings, is_apu: bool) -> Offload:
+    """The Triton engine's: the largest cache that fits, or else the smallest that works."""
+    layers = len(experts.layer_bytes)
+    budget = settings.expert_cache or _spare(plan(Offload(0, layers)), room)
+
+    def with_slots(slots: int) -> Offload:
+        spare = min(budget // _STAGING_SHARE, budget - experts.each_step * experts.one_of_each_layer)
+        staged = min(max(spare // (2 * experts.largest), 1), experts.count - slots)
+        return Offload(0, layers, slots * experts.one_of_each_layer + 2 * staged * experts.largest, slots, staged)
+
+    options = [with_slots(slots) for slots in range(experts.each_step, experts.count + 1)]
+    offload = next((option for option in reversed(options) if option.cache_bytes <= budget), options[0])
+    # An APU's cache is in RAM already, and a pinned copy would hold those experts twice.
+    for pinned in () if is_apu else range(layers, 0, -1):
+        if not room.ram_shortfall(
+            plan(option := replace(offload, pinned_layers=pinned, mapped_layers=layers - pinned))
+        ):
+            return option
+    return offload
+
+
+def llamacpp_offload(experts: ExpertSizes, plan: PlanWith, room: Room, settings: Settings, on_gpu: bool) -> Offload:
+    """The fewest layers that make it fit; with the expert cache, all layers and the largest cache."""
+    most, layers = len(experts.layer_bytes), settings.cpu_expert_layers
+    has_cache = on_gpu and bool(settings.expert_cache or settings.expert_offload == "cache")
+    cache = (settings.expert_cache or 0) if has_cache else 0
+    if layers is None:
+        fits = bisect_left(range(most), True, key=lambda count: not room.gpu_shortfall(plan(Offload(count, 0))))
+        layers = most if has_cache else fits
+    offload = Offload(min(layers, most), 0, cache)
+    if has_cache and not cache:
+        spare = min(_spare(plan(offload), room), sum(experts.layer_bytes[:layers]))
+        offload = replace(offload, cache_bytes=spare if spare >= experts.each_step * experts.one_of_each_layer else 0)
+    is_mapped = settings.load_mode == "mmap" or (settings.load_mode is None and room.ram_shortfall(plan(offload)))
+    return replace(offload, pinned_layers=0, mapped_layers=offload.layers) if is_mapped else offload
+
+
+def _spare(plan: MemoryPlan, room: Room) -> int:
+    limits = [] if room.gpu is None else [room.gpu - plan.total]
+    return max(min(limits + [room.ram - room.ram_needed(plan)] * room.gpu_is_ram, default=0), 0)
