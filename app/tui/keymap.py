@@ -10,7 +10,7 @@ from functools import cache
 from textual.app import App
 from textual.binding import Binding
 from textual.dom import DOMNode
-from textual.keys import KEY_ALIASES, Keys, key_to_character
+from textual.keys import KEY_ALIASES, REPLACED_KEYS, Keys, key_to_character
 from textual.screen import Screen
 from textual.widgets import Input, TextArea
 
@@ -51,11 +51,17 @@ def places(app: type[DOMNode]) -> tuple[Place, ...]:
     """Imports every screen, so it stays out of the first paint."""
     found = [Place(app)]
     for entry in pkgutil.iter_modules(screens.__path__, f"{screens.__name__}."):
-        names = vars(importlib.import_module(entry.name)).values()
-        nodes = [one for one in names if isinstance(one, type) and issubclass(one, DOMNode)]
-        widgets = tuple(node for node in nodes if not issubclass(node, Screen | App))
-        found += [Place(one, widgets) for one in nodes if issubclass(one, Screen) and one.__module__ == entry.name]
+        for screen in _nodes_in(entry.name):
+            if issubclass(screen, Screen) and screen.__module__ == entry.name:
+                modules = (base.__module__ for base in screen.__mro__ if base.__module__.startswith("redkiln."))
+                nodes = dict.fromkeys(node for module in modules for node in _nodes_in(module))
+                found.append(Place(screen, tuple(node for node in nodes if not issubclass(node, Screen | App))))
     return tuple(found)
+
+
+def _nodes_in(module: str) -> list[type[DOMNode]]:
+    names = vars(importlib.import_module(module)).values()
+    return [one for one in names if isinstance(one, type) and issubclass(one, DOMNode)]
 
 
 def bindings_by_id(app: type[DOMNode]) -> dict[str, Binding]:
@@ -87,8 +93,7 @@ def checked_keymap(app: type[DOMNode], wanted: Mapping[str, str]) -> tuple[dict[
 def _parse_key(text: str) -> str:
     *modifiers, name = [text] if len(text) == 1 else text.lower().split("+")
     name = {"esc": "escape", "del": "delete", "return": "enter"}.get(name, name)
-    is_key = name in _NAMED_KEYS or (name.isprintable() and key_to_character(name) if len(name) < 40 else None)
-    if not is_key or not set(modifiers) <= set(_MODIFIERS):
+    if not (name in _NAMED_KEYS or _is_typed(name)) or not set(modifiers) <= set(_MODIFIERS):
         raise RedkilnError(f"{text!r} is not a key.", "Write it like ctrl+t, alt+enter, f9, pageup or x.")
     if len(name) == 1:
         name = next(iter(Binding.make_bindings([Binding(name, "")]))).key
@@ -129,7 +134,7 @@ def _built_in(owner: type) -> list[Binding]:
 
 
 def _is_typed(key: str) -> bool:
-    return (key_to_character(key) or "\0").isprintable()
+    return (key_to_character(REPLACED_KEYS.get(key, key)) or "\0").isprintable()
 
 
 def _with_neighbours(everywhere: tuple[Place, ...], keymap: dict[str, str]) -> dict[str, str]:

@@ -17,6 +17,12 @@ class Command(NamedTuple):
     node: DOMNode
     binding: Binding
 
+    @property
+    def applies(self) -> bool:
+        namespace, name, parameters = actions.parse(self.binding.action)
+        target = self.node.app if namespace == "app" else self.node.screen if namespace == "screen" else self.node
+        return bool(target.check_action(name, parameters))
+
 
 def declared(owner: type[DOMNode]) -> list[Binding]:
     """Ours, as against those that it inherits from Textual."""
@@ -38,7 +44,9 @@ def keys_of(node: DOMNode, binding: Binding) -> list[str]:
 
 def key_for(node: DOMNode, binding_id: str) -> str:
     """For a sentence that tells the user what to press."""
-    bindings = (binding for owner in (node, node.screen, node.app) for binding in declared(type(owner)))
+    if not node.is_attached:  # a job that ends while the app closes
+        return ""
+    bindings = (binding for owner in node.ancestors_with_self for binding in declared(type(owner)))
     return keys_of(node, next(binding for binding in bindings if binding.id == binding_id))[0]
 
 
@@ -47,10 +55,11 @@ def with_keys(node: DOMNode, text: str) -> str:
     return re.sub(r"\{(\w+)\}", lambda match: key_for(node, match[1]), text)
 
 
-def commands_now(screen: Screen[Any]) -> Iterator[Command]:
+def commands_on(screen: Screen[Any]) -> Iterator[Command]:
     """The focused widget's, the screen's, then the app's."""
     for node in (screen.focused or screen).ancestors_with_self:
-        for binding in declared(type(node)):
-            namespace, name, parameters = actions.parse(binding.action)
-            if {"app": screen.app, "screen": screen}.get(namespace, node).check_action(name, parameters):
-                yield Command(node, binding)
+        yield from (Command(node, binding) for binding in declared(type(node)))
+
+
+def commands_now(screen: Screen[Any]) -> Iterator[Command]:
+    return (command for command in commands_on(screen) if command.applies)

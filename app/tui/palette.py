@@ -12,7 +12,7 @@ from textual.worker import WorkerError
 
 from redkiln.app.chat.store import ChatStore
 from redkiln.app.display import printable
-from redkiln.app.library.store import LocalModel, list_models
+from redkiln.app.library.inventory import Entry, take_stock
 from redkiln.app.tui.keys import commands_now, keys_of
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.units import size
@@ -69,20 +69,19 @@ class Commands(Provider):
 
 
 class ModelsAndChats(Provider):
-    _models: list[LocalModel]
+    _models: list[Entry]
 
     async def startup(self) -> None:
-        self._models = (await asyncio.to_thread(list_models))[0]
+        self._models = [one for one in (await asyncio.to_thread(take_stock)).entries if one.is_available]
 
     async def search(self, query: str) -> Hits:
         shell = cast("Shell", self.app)
         if not shell.chat:
             return
-        for model in self._models:
-            if _has_words(f"model {model.name}", query):
-                yield _Entry(model.short_name, "model", size(model.bytes), partial(shell.use_model, model.name)).hit(
-                    _MODEL
-                )
+        for one in self._models:
+            if _has_words(f"model {one.model.name} {one.title}", query):
+                details = f"{size(one.model.bytes)} · {one.model.origin}"
+                yield _Entry(one.title, "model", details, partial(shell.use_model, one.spec)).hit(_MODEL)
         try:
             chats = await asyncio.to_thread(ChatStore().search, query, _MOST_CHATS)
         except RedkilnError as error:

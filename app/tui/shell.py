@@ -14,7 +14,7 @@ from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.config import preferences
 from redkiln.app.display import duration, printable
 from redkiln.app.preferences import Preferences
-from redkiln.app.tui.keys import key_for
+from redkiln.app.tui.keys import commands_on, key_for, keys_of, spelled_key, with_keys
 from redkiln.app.tui.screens.chat import ChatScreen
 from redkiln.app.tui.themes import REDKILN, REDKILN_LIGHT, WITHOUT_COLOUR
 from redkiln.engine.errors import RedkilnError
@@ -133,6 +133,16 @@ class Shell(App[None]):
             self._active_at = time.monotonic()
         await super().on_event(event)
 
+    def on_key(self, event: events.Key) -> None:
+        """A key that has to wait says so. Esc, Enter and letters are often pressed with nothing to do."""
+        if event.is_printable or event.key in ("escape", "enter"):
+            return
+        meant = [one for one in commands_on(self.screen) if spelled_key(event.key) in keys_of(*one)]
+        if meant and not any(one.applies for one in meant):
+            is_busy = self.screen is self.chat and self.screen.check_action("stop", ())
+            reason = with_keys(self.screen, " Wait for the model, or press {stop} to stop it.") if is_busy else ""
+            self.notify(f"{meant[0].binding.description} does not apply now.{reason}", markup=False, timeout=3)
+
     def on_notify(self, event: Notify) -> None:
         self.notices.append(f"{time.strftime('%H:%M:%S')} {event.notification.message}")
 
@@ -166,10 +176,11 @@ class Shell(App[None]):
         for name, problem in problems.items():
             self.complain(RedkilnError(f"The config file's keys.{name} is not used. {problem.cause}", problem.fix))
 
-    async def _unload_if_idle(self) -> None:
+    def _unload_if_idle(self) -> None:
         minutes, chat = self._preferences.idle_unload_minutes, self.chat
         if not (minutes and chat and self.runner and self.runner.loaded and chat.check_action("unload", ())):
             self._active_at = time.monotonic()
         elif time.monotonic() - self._active_at >= minutes * 60:
-            await chat.run_action("unload")
-            self.notify(f"The model was unloaded after {duration(minutes * 60)} idle.")
+            self._active_at = time.monotonic()
+            chat.call_later(chat.run_action, "unload")
+            self.notify(f"Unloading the model after {duration(minutes * 60)} idle.")

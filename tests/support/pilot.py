@@ -21,3 +21,12 @@ async def send(pilot, text, wait=True):
     if wait:
         await until(pilot, lambda: not pilot.app.screen.replying)
         await pilot.pause()
+
+
+async def command(pilot, words):
+    """Runs the palette's best match."""
+    await pilot.press("ctrl+p")
+    await until(pilot, "Search commands")
+    pilot.app.focused.value = words
+    await pilot.press("enter")
+    await until(pilot, lambda: not pilot.app.screen.has_class("--textual-command-palette"))

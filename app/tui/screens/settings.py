@@ -61,6 +61,7 @@ class SettingsScreen(Screen[None]):
         self._scope: list[str] = []
         """The model's names, or none for all models."""
         self._config: Config | None = None
+        self._saved: Row | None = None
         bindings = bindings_by_id(type(shell)).items()
         keys = {name: (one.key, f"{(one.tooltip or one.description).rstrip('.')}.") for name, one in bindings}
         themes = sorted(shell.available_themes, key=lambda name: (not name.startswith("redkiln"), name))
@@ -122,7 +123,7 @@ class SettingsScreen(Screen[None]):
 
     def action_scope(self) -> None:
         assert self._model
-        self._scope = [] if self._scope else spellings(self._model.name)
+        self._scope, self._saved = [] if self._scope else spellings(self._model.name), None
         self._reload(self._key)
 
     def action_edit(self) -> None:
@@ -173,10 +174,8 @@ class SettingsScreen(Screen[None]):
     def _changed(self, row: Row, is_saved: bool) -> None:
         if is_saved or row.key == "theme":  # a cancelled preview is taken back
             self._shell.apply_preferences()
+        self._saved = row if is_saved else None
         self._reload(row.key)
-        if is_saved:
-            reloads = not row.is_preference and row.key not in Sampling.__struct_fields__
-            self._explain("Saved. The next message loads the model with it." if reloads else "Saved.")
 
     def _stored(self, row: Row) -> object:
         return stored_value(self._config, row.key, self._scope) if self._config else None
@@ -225,14 +224,18 @@ class SettingsScreen(Screen[None]):
             (printable(value).ljust(_VALUE_WIDTH), "dim" if stored is None else "bold"),
         )
 
-    def _explain(self, news: str = "") -> None:
+    def _explain(self) -> None:
         if not self._config:
             return
         row = self._row
-        text = [(f"{news} ", "$text-success")] if news else []
+        if row is not self._saved:
+            self._saved = None
         if row:
-            text = [(f"{row.explanation}\n", ""), *text, (printable(" ".join(self._remarks(row))), "$text-muted")]
-        self._about.update(Content.assemble(*text) if row else "No setting has those words.")
+            reloads = not row.is_preference and row.key not in Sampling.__struct_fields__
+            news = "Saved. The next message loads the model with it. " if reloads else "Saved. "
+            remarks = printable(" ".join(self._remarks(row))), "$text-muted"
+            text = Content.assemble(f"{row.explanation}\n", (news if self._saved else "", "$text-success"), remarks)
+        self._about.update(text if row else "No setting has those words.")
         self.refresh_bindings()
 
     def _remarks(self, row: Row) -> list[str]:
