@@ -20,7 +20,7 @@ from redkiln.engine.units import size
 if TYPE_CHECKING:
     from redkiln.app.tui.shell import Shell
 
-_TITLE_WIDTH, _KEY_WIDTH = 18, 9
+_TITLE_WIDTH, _KEY_WIDTH = 16, 8
 _MOST_CHATS = 20
 _NO_COMMANDS = {"palette", "new_line", "page_up", "page_down"}
 # Commands by their title, then models, commands by their purpose, and chats.

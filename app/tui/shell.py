@@ -28,7 +28,8 @@ _Screen = TypeVar("_Screen", bound=Screen[Any])
 class Shell(App[None]):
     CSS = """
     * { scrollbar-size-vertical: 1; scrollbar-background: $surface; }
-    Toast { max-width: 76%; }
+    ToastRack { dock: top; align: right top; }  /* clear of the prompt and the status */
+    Toast { max-width: 76%; padding: 0 1; }
     Input.-textual-compact { padding: 0 1; }
     OptionList:nocolor > .option-list--option-highlighted { text-style: bold underline; }  /* it ignores reverse */
     DataTable:nocolor > .datatable--cursor, Input:nocolor > .input--cursor, Input:nocolor > .input--selection,
@@ -139,9 +140,10 @@ class Shell(App[None]):
             return
         meant = [one for one in commands_on(self.screen) if spelled_key(event.key) in keys_of(*one)]
         if meant and not any(one.applies for one in meant):
+            name = f"{spelled_key(event.key)} ({meant[0].binding.description})"
             is_busy = self.screen is self.chat and self.screen.check_action("stop", ())
             reason = with_keys(self.screen, " Wait for the model, or press {stop} to stop it.") if is_busy else ""
-            self.notify(f"{meant[0].binding.description} does not apply now.{reason}", markup=False, timeout=3)
+            self.notify(f"{name} does nothing now.{reason}", markup=False, timeout=3)
 
     def on_notify(self, event: Notify) -> None:
         self.notices.append(f"{time.strftime('%H:%M:%S')} {event.notification.message}")

@@ -202,7 +202,7 @@ async def test_an_idle_model_is_unloaded_but_not_during_a_reply(app, config, mon
         pilot.app.apply_preferences()
         await until(pilot, lambda: screen_text(pilot.app).count("word") > 30)
         await pilot.press("f9")
-        await until(pilot, lambda: any("Unload does not apply now" in notice for notice in pilot.app.notices))
+        await until(pilot, lambda: any("F9 (Unload) does nothing now" in notice for notice in pilot.app.notices))
         assert worker.is_running()
         await pilot.press("escape")
         await until(pilot, "not loaded")

@@ -14,6 +14,7 @@ from textual.widgets import Static
 from redkiln.app.config import machine_settings
 from redkiln.app.display import printable
 from redkiln.app.setup.doctor import Diagnosis, diagnose, write_report
+from redkiln.app.tui.keys import key_for
 from redkiln.app.tui.screens.setup import SetupScreen
 from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.engine.errors import RedkilnError
@@ -60,18 +61,20 @@ class DoctorScreen(Screen[None]):
     @work(exclusive=True)
     async def _examine(self) -> None:
         try:
-            lines = _lines(await asyncio.to_thread(diagnose, machine_settings(self._overrides)))
+            diagnosis = await asyncio.to_thread(diagnose, machine_settings(self._overrides))
+            lines = _lines(diagnosis, key_for(self, "setup"))
         except (RedkilnError, OSError) as error:
             lines = [(str(error), "finding")]
         await self._page.remove_children()
         await self._page.mount_all(Static(printable(text), markup=False, classes=kind) for text, kind in lines)
 
 
-def _lines(diagnosis: Diagnosis) -> list[tuple[str, str]]:
+def _lines(diagnosis: Diagnosis, setup_key: str) -> list[tuple[str, str]]:
     lines = [("GPUs", "heading")] + ([] if diagnosis.gpus else [("none", "")])
     for index, card in enumerate(diagnosis.gpus):
         lines += [(f"{index}: {card.name}{' (selected)' if card.selected else ''}", ""), (card.describe(), "detail")]
     lines += [("Runtimes", "heading"), *((title, "") for title in diagnosis.runtimes), ("Findings", "heading")]
     for finding in diagnosis.findings:
-        lines += [(finding.message, "finding"), (f"Fix: {finding.fix}", "fix")]
+        fix = finding.fix.replace("Run `redkiln setup`", f"Press {setup_key} to set up the runtimes")
+        lines += [(finding.message, "finding"), (f"Fix: {fix}", "fix")]
     return lines + ([] if diagnosis.findings else [("Nothing is wrong.", "")])

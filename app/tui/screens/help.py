@@ -19,7 +19,7 @@ _JOBS = {
     "tune": ("Tune", "tries switches on your card, and offers those that are faster and as accurate."),
     "rates": ("Rates", "measures a row of speeds that you can share."),
 }
-_MAIN_SCREENS = ("Chat", "Models", "Tune", "Rates", "Monitor", "Doctor", "Settings", "Log")
+_MAIN_SCREENS = ("Chat", "Chat list", "Models", "Tune", "Rates", "Monitor", "Doctor", "Settings", "Log")
 
 
 class HelpScreen(Screen[None]):

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from redkiln.app.tui.shell import Shell
 
 _KEY_WIDTH, _VALUE_WIDTH = 24, 22
+_WIDE = 120
 
 
 class SettingsScreen(Screen[None]):
@@ -62,6 +63,7 @@ class SettingsScreen(Screen[None]):
         """The model's names, or none for all models."""
         self._config: Config | None = None
         self._saved: Row | None = None
+        self._is_wide = shell.size.width >= _WIDE
         bindings = bindings_by_id(type(shell)).items()
         keys = {name: (one.key, f"{(one.tooltip or one.description).rstrip('.')}.") for name, one in bindings}
         themes = sorted(shell.available_themes, key=lambda name: (not name.startswith("redkiln"), name))
@@ -99,6 +101,11 @@ class SettingsScreen(Screen[None]):
 
     def on_option_list_option_selected(self) -> None:
         self.action_edit()
+
+    def on_resize(self) -> None:
+        if self._is_wide != (self.size.width >= _WIDE):
+            self._is_wide = not self._is_wide
+            self._reload(self._key)
 
     def on_input_changed(self) -> None:
         self._fill(None)
@@ -222,6 +229,7 @@ class SettingsScreen(Screen[None]):
         return Content.assemble(
             f"{' ' if stored is None else '•'} {name:<{_KEY_WIDTH + 12 * row.key.startswith('env.')}} ",
             (printable(value).ljust(_VALUE_WIDTH), "dim" if stored is None else "bold"),
+            (f"  {row.explanation.partition('. ')[0].rstrip('.')}" if self._is_wide else "", "dim"),
         )
 
     def _explain(self) -> None:

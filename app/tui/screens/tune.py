@@ -52,8 +52,8 @@ class TuneScreen(Screen[None]):
     TuneScreen #summary.bad { color: $text-error; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "start", "Start", priority=True, id="tune_start", tooltip="Try the switches on this machine"),
         Binding("a", "adopt", "Adopt", id="tune_adopt", tooltip="Keep what won, for this model on this card"),
+        Binding("enter", "start", "Start", priority=True, id="tune_start", tooltip="Try the switches on this machine"),
         Binding("u", "undo", "Undo", id="tune_undo", tooltip="Go back to the settings before the last tune"),
         Binding("r", "recheck", "Recheck", id="tune_recheck", tooltip="Try the adopted switches again after an update"),
         Binding("x", "rates", "Rates row", id="tune_rates", tooltip="Measure a rates row with the adopted settings"),
@@ -207,7 +207,8 @@ class TuneScreen(Screen[None]):
             self._offer = event if self._tuning.has_offer else None
             replaced = self._tuning.config_to_replace(event.result.change if event.result else {})
             warning = f" Adopting replaces your config file's {describe_change(replaced)}." if replaced else ""
-            self._write("summary", wording.describe_outcome(event) + warning)
+            invitation = with_keys(self, " Press {tune_adopt} to adopt it.") if self._offer else ""
+            self._write("summary", wording.describe_outcome(event) + invitation + warning)
             await self._show_trials(event.trials)
 
     def _consult(self, knob: Knob, trials: list[Trial]) -> bool:
