@@ -13,6 +13,7 @@ from benchmarks import MODEL, REPLY, seconds_until
 from redkiln.app.chat.store import ChatStore
 from redkiln.app.library.obtain import obtain
 from redkiln.app.tui.app import RedkilnApp
+from redkiln.app.tui.collector import collect_rarely
 from redkiln.engine.text.filler import endless_sentences
 from redkiln.engine.units import size
 from support.chats import chat_of
@@ -46,7 +47,9 @@ def fill(model):
 
 
 async def waited(condition):
+    deadline = time.monotonic() + 60
     while not condition():
+        assert time.monotonic() < deadline
         await asyncio.sleep(0.005)
 
 
@@ -122,6 +125,7 @@ def first_paint():
 
 
 def main():
+    collect_rarely()
     *_, model = obtain(MODEL)
     print(f"load average: {os.getloadavg()[0]:.2f}")
     print(f"first paint, no chats: {first_paint()}")

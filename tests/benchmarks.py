@@ -14,6 +14,7 @@ from redkiln.app.chat.conversation import Conversation
 from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.library.obtain import obtain
 from redkiln.app.tui.app import RedkilnApp
+from redkiln.app.tui.collector import collect_rarely
 from redkiln.engine.events import Fragment
 from redkiln.engine.hardware.detection import detect_gpus, select_gpu
 from redkiln.engine.hardware.sensors import Sensors
@@ -79,6 +80,7 @@ def sensor_share_of_a_core():
 
 
 def main():
+    collect_rarely()
     list(obtain(MODEL))
     for name, text, arguments in (
         ("--help", b"Commands:", ["--help"]),

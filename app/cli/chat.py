@@ -25,6 +25,9 @@ def chat(model: str | None, system: str | None, assignments: tuple[str, ...]) ->
         find_local(model)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise RedkilnError("The chat needs a terminal.", "In a script or a pipe, use `redkiln ask`.")
+    from redkiln.app.tui.collector import collect_rarely
+
+    collect_rarely()
     from redkiln.app.tui.app import RedkilnApp
 
     app = RedkilnApp(model, overrides, system)

@@ -188,7 +188,7 @@ async def test_a_long_chat_pages_through_every_message_with_few_widgets(app, tin
         await until(pilot, "llama.cpp on")
         transcript = app.screen.query_one(Transcript)
         app.screen.open_conversation(1, chat.messages[20].id)
-        await until(pilot, lambda: "<20>" in screen_text(app).splitlines()[0])
+        await until(pilot, lambda: "<20>" in "".join(screen_text(app).splitlines()[:2]))
 
         def view():
             return [line[:20].strip("▌ ") for line in screen_text(app).splitlines()[: transcript.size.height]]

@@ -51,14 +51,13 @@ class _Answer(Markdown):
 
 
 class Reply(VerticalGroup):
+    # Margins are above each block: a :last-child rule would restyle all of them whenever one is added.
     DEFAULT_CSS = """
-    Reply { margin-bottom: 1; }
     Reply Markdown { padding: 0 2; }
-    Reply Markdown > :last-child { margin-bottom: 0; }
-    Reply MarkdownHeader { margin: 1 0; }
+    Reply Markdown > MarkdownBlock.level-0 { margin: 1 0 0 0; }
     Reply MarkdownFence > Label { width: 1fr; padding: 0 1; }
-    Reply Collapsible { border: none; padding: 0 1; background: transparent; color: $text-muted; }
-    Reply Collapsible > Contents { padding: 0 0 1 3; }
+    Reply Collapsible { border: none; margin-top: 1; padding: 0 1; background: transparent; color: $text-muted; }
+    Reply Collapsible > Contents { padding: 0 0 0 3; }
     Reply CollapsibleTitle { color: $text-muted; }
     Reply .summary { padding: 0 2; color: $text-muted; }
     """

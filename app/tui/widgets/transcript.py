@@ -40,8 +40,8 @@ def entry_for(message: ChatMessage, usual_model: str = "") -> Entry:
 
 class Transcript(VerticalScroll, can_focus=False, can_focus_children=False):
     DEFAULT_CSS = """
-    Transcript { height: 1fr; scrollbar-size-vertical: 1; scrollbar-gutter: stable; }
-    Transcript > Static { padding: 0 2; margin-bottom: 1; }
+    Transcript { height: 1fr; scrollbar-size-vertical: 1; scrollbar-gutter: stable; margin-bottom: 1; }
+    Transcript > Static { padding: 0 2; margin-top: 1; }
     Transcript > .user { padding: 0 1; border-left: outer $primary; background: $surface; }
     Transcript > .info { color: $text-muted; }
     Transcript > .warning { color: $text-warning; }
