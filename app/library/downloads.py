@@ -69,11 +69,13 @@ class Downloads:
         return [self.start(spec) for spec in _read_queue()]
 
     def find_unfinished(self) -> None:
-        """List what `pull`, or a pause in an earlier run, left on disk."""
+        """List what `pull`, or a pause in an earlier run, left on disk, and no longer what was removed since."""
         from redkiln.app.library.partials import list_partials  # kept out of the first paint's imports
 
         partials = list_partials()
         with self._lock:
+            for removed in [one for one in self.all if one.model and not Path(one.model.path).exists()]:
+                del self._downloads[removed.spec.lower()]
             for partial in partials:
                 # One that was asked for with no quant may be this very one.
                 vague = self.get(partial.name.partition(":")[0])

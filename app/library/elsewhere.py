@@ -97,8 +97,9 @@ def _ollama_models(root: Path) -> Iterator[Known]:
             digest = next(layer.digest for layer in layers if layer.media_type == "application/vnd.ollama.image.model")
             blob = root / "blobs" / re.sub(r"\W", "-", digest)
             name = "/".join(manifest.parts[-4:-1]).removeprefix("registry.ollama.ai/").removeprefix("library/")
-            name = f"{OLLAMA_PREFIX}{name}:{manifest.name}"
-            yield Known(name=name, path=str(blob), bytes=blob.stat().st_size, origin=OLLAMA, root=str(root))
+            source = f"{name.removeprefix('hf.co/')}:{manifest.name}" if name.startswith("hf.co/") else None
+            name, size = f"{OLLAMA_PREFIX}{name}:{manifest.name}", blob.stat().st_size
+            yield Known(name=name, path=str(blob), bytes=size, origin=OLLAMA, root=str(root), source=source)
 
 
 def _loose_models(root: Path, origin: str) -> Iterator[Known]:

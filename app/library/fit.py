@@ -28,6 +28,7 @@ Verdict = Literal[
     "experts_in_ram",
     "partly_cpu",
     "cpu",
+    "experts_on_disk",
     "too_large",
     "no_engine",
     "not_chat",
@@ -35,7 +36,7 @@ Verdict = Literal[
     "unavailable",
     "unknown",
 ]
-RUNNABLE: tuple[Verdict, ...] = ("gpu", "experts_in_ram", "partly_cpu", "cpu")
+RUNNABLE: tuple[Verdict, ...] = ("gpu", "experts_in_ram", "partly_cpu", "cpu", "experts_on_disk")
 """Best first."""
 _CONTEXTS = (4096, 8192, 16_384, 32_768, 65_536, 131_072, 262_144)
 
@@ -125,13 +126,16 @@ class Machine:
             return Fit("too_large", (refusal.cause,), (engine,))
         longest = footprint.trained_context or choice.context
         contexts = tuple(map(at, sorted({choice.context, *(min(context, longest) for context in _CONTEXTS)})))
-        rate = estimate_decode(header, choice, self.gpu if on_gpu else None)
+        room = measure_room(self._reading, settings, on_gpu)
+        rate = estimate_decode(header, choice, self.gpu if on_gpu else None, room.ram - room.ram_needed(choice.plan))
         return Fit(
             _verdict(choice, footprint), choice.notes, (engine,), choice.context, choice.plan.total, rate, contexts
         )
 
 
 def _verdict(choice: Choice, footprint: Footprint) -> Verdict:
+    if choice.offload and choice.offload.mapped_layers:
+        return "experts_on_disk"
     if not choice.gpu_layers:
         return "cpu"
     if choice.gpu_layers < footprint.all_layers:

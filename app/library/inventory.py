@@ -66,7 +66,7 @@ def take_stock() -> Stock:
     models, problems = list_models()
     remember(others := scan())
     entries = [Entry(as_known(model), revision=model.revision) for model in models]
-    entries += [Entry(model) for model in sorted(others, key=lambda model: (model.origin, model.name.lower()))]
+    entries += [Entry(model) for model in others]
     with suppress(RedkilnError):  # among the problems already
         roots, names = places(), {entry.model.name for entry in entries if entry.is_ours}
         # One of ours that is here under its name was moved, with its folder.
@@ -74,6 +74,7 @@ def take_stock() -> Stock:
             one for one in known_models() if (one.name not in names if one.origin == OURS else Path(one.root) in roots)
         )
         entries += [Entry(model, is_available=False) for model in wanted if model.is_away]
+    entries.sort(key=lambda entry: (not entry.is_ours, entry.model.origin, entry.title.lower()))
     return Stock(entries, [problem for problem in problems if not isinstance(problem, Unavailable)])
 
 

@@ -10,7 +10,7 @@ from redkiln.engine.errors import RedkilnError
 from redkiln.engine.files.header import Header, Vocabularies, parse_header
 from redkiln.engine.units import MIB, size
 
-_FIRST_FETCH, _LARGEST_FETCH = MIB // 8, 4 * MIB
+_FIRST_FETCH, _LARGEST_FETCH = MIB // 8, 2 * MIB
 _LARGEST_HEADER = 128 * MIB
 _vocabularies: Vocabularies = {}
 

@@ -14,6 +14,7 @@ _VERDICTS: dict[Verdict, str] = {
     "experts_in_ram": "experts in RAM",
     "partly_cpu": "partly on CPU",
     "cpu": "on the CPU",
+    "experts_on_disk": "experts on disk",
     "too_large": "too large",
     "no_engine": "cannot load",
     "not_chat": "not a chat model",

@@ -42,6 +42,7 @@ _TONES: dict[str, Tone] = {
     "gpu": "success",
     "experts_in_ram": "warning",
     "partly_cpu": "warning",
+    "experts_on_disk": "error",
     "too_large": "error",
     "no_engine": "error",
     "damaged": "error",

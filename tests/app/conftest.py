@@ -1,3 +1,4 @@
+import os
 import socket
 
 import pytest
@@ -21,16 +22,19 @@ def undisturbed(monkeypatch):
 
 
 @pytest.fixture
-def hub(monkeypatch):
+def hub(no_network, monkeypatch):
     with Hub() as server:
         monkeypatch.setenv("HF_ENDPOINT", server.endpoint)
         yield server
         server.shutdown()
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def no_network(monkeypatch):
-    """The Hub's address is a port of ours on which nothing listens."""
+    """The Hub's address is a port of ours on which nothing listens, and the user's own token is not sent."""
+    monkeypatch.setattr("huggingface_hub.utils._headers.get_token", lambda: os.environ.get("HF_TOKEN"))
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")  # for commands, which read it as they start
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{reserved.getsockname()[1]}")

@@ -42,7 +42,7 @@ class ModelsScreen(Screen[str | None]):
 
     DEFAULT_CSS = """
     ModelsScreen Tabs { margin: 0 1 0 0; }
-    ModelsScreen Input { margin: 0 1; }
+    ModelsScreen Input { margin: 0 1 1 1; }
     """
     AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = [

@@ -62,7 +62,7 @@ class SetupScreen(Screen[None]):
             self._write(f"GPU runtimes for {plan.card}", "heading")
             if self._gpu and lacks_gpu_runtime(self._gpu):
                 facts = ", ".join(filter(None, [self._gpu.gfx, size(self._gpu.memory_budget_bytes)]))
-                self._write(f"Found this card ({facts}). Until it has a runtime, models run on the CPU.", "intro")
+                self._write(f"Found this card ({facts}). It needs a runtime to run models.", "intro")
             for runtime in plan.runtimes:
                 self._write(f"{runtime.title}: {runtime.summary()}")
                 self._write(f"  needs {runtime.needs}" if runtime.needs and not runtime.installed else "", "muted")

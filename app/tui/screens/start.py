@@ -1,6 +1,5 @@
 """The first run: what card was found, a model that fits it, and its download."""
 
-from collections import Counter
 from functools import partial
 from typing import ClassVar
 
@@ -17,7 +16,7 @@ from redkiln.app.display import describe_progress, printable
 from redkiln.app.library import wording
 from redkiln.app.library.downloads import Download, describe_download
 from redkiln.app.library.fit import Machine
-from redkiln.app.library.inventory import take_stock
+from redkiln.app.library.inventory import Stock, take_stock
 from redkiln.app.library.recommending import Recommendation, recommend
 from redkiln.app.tui.background import in_batches, on_thread
 from redkiln.app.tui.downloading import REFRESH_S, downloads_of
@@ -55,7 +54,7 @@ class StartScreen(Screen[str | None]):
         self._overrides = overrides
         self._recommendation: Recommendation | None = None
         self._download: Download | None = None
-        self._found: Counter[str] = Counter()
+        self._stock = Stock([], [])
         self._lacks_runtime, self._is_advising, self._was_active = False, True, False
         self._card, self._advice, self._state = (
             Static(id=name, markup=False) for name in ("machine", "advice", "state")
@@ -104,10 +103,8 @@ class StartScreen(Screen[str | None]):
     async def _advise(self) -> None:
         try:
             machine = await on_thread(partial(Machine, self._overrides))
-            self._card.update(
-                "\n".join(filter(None, [wording.describe_machine(machine), wording.runtime_warning(machine)]))
-            )
-            self._lacks_runtime, self._found = machine.lacks_runtime, (await on_thread(take_stock)).count_by_origin()
+            self._card.update(f"{wording.describe_machine(machine)}\n{wording.runtime_warning(machine)}".strip())
+            self._lacks_runtime, self._stock = machine.lacks_runtime, await on_thread(take_stock)
             self._offer()
             async for batch in in_batches(recommend(machine)):
                 if isinstance(last := batch[-1], Progress):
@@ -121,22 +118,22 @@ class StartScreen(Screen[str | None]):
         self._offer()
 
     def _offer(self) -> None:
-        """The first row is there from the start, so that no other moves under the cursor."""
+        """The first row is there from the start, so that the cursor is on it when the advice comes."""
         offers = {"get": "Looking for a model that suits this PC…" if self._is_advising else ""}
         if self._recommendation:
             listed = self._recommendation.listed
-            name = listed.title if listed.memory_gb else f"the starter model, {listed.title}"
+            name = listed.title if listed.memory_gb else "the starter model"
             offers["get"] = f"Download {name} ({size(listed.bytes)}) and chat"
-        offers["catalogue"] = "Browse the catalogue and the Hub, or name a file"
-        if self._found:
-            counts = ", ".join(f"{origin}: {count}" for origin, count in self._found.items())
+            if (entry := self._stock.find(listed.spec)) and entry.is_available:
+                offers["get"] = f"Chat with {name}, which is on this PC already"
+        if found := self._stock.count_by_origin():
+            counts = ", ".join(f"{origin}: {count}" for origin, count in found.items())
             offers["local"] = f"Use a model that is on this PC ({counts})"
+        offers["catalogue"] = "Browse the catalogue and the Hub, or name a file"
         offers["setup"] = "Install a GPU runtime" if self._lacks_runtime else ""
-        options, index = (
-            [Option(Content(text), name) for name, text in offers.items() if text],
-            self._choices.highlighted,
-        )
-        self._choices.set_options(options).highlighted = min(index or 0, len(options) - 1)
+        names, before = [name for name, text in offers.items() if text], self._choices.highlighted_option
+        self._choices.set_options(Option(Content(offers[name]), name) for name in names)
+        self._choices.highlighted = names.index(before.id) if before and before.id in names else 0
 
     def _follow_download(self) -> None:
         """Whichever is under way, also one that a restart resumed or that was started under Models."""

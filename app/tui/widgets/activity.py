@@ -32,7 +32,8 @@ class Activity(Horizontal):
             return
         self.progress = progress
         self._label_it()
-        self._bar.display = bool(progress and progress.total)
+        has_room = progress and len(describe_progress(progress)) + 20 <= self.app.size.width
+        self._bar.display = bool(progress and progress.total and (has_room or progress.unit != "bytes"))
         if progress and progress.total:
             self._bar.update(total=progress.total, progress=progress.done)
 

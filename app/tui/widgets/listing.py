@@ -37,12 +37,12 @@ class Listing(Vertical):
     DEFAULT_CSS = """
     Listing > .heading { height: 1; padding: 0 1; color: $text-muted; text-style: bold; text-wrap: nowrap; }
     Listing > OptionList, Listing > OptionList:focus {
-        height: 1fr; max-height: 100%; padding: 0 1; border: none; background: $background; background-tint: 0%;
+        height: auto; max-height: 65%; padding: 0 1; border: none; background: $background; background-tint: 0%;
         text-wrap: nowrap; text-overflow: ellipsis;
     }
     Listing > .message { padding: 1 1 0 1; height: auto; color: $text-muted; }
     Listing > .message.problem { color: $text-error; }
-    Listing > VerticalScroll { height: 35%; min-height: 6; max-height: 11; padding: 0 1; border-top: solid $panel; }
+    Listing > VerticalScroll { height: 1fr; padding: 0 1; border-top: solid $panel; }
     """
 
     class Moved(Message):
@@ -57,11 +57,12 @@ class Listing(Vertical):
         self._rows: list[Row] = []
         self._heading, self._message = Static(classes="heading"), Static(classes="message", markup=False)
         self._details = Static(markup=False)
-        self._message.display = False
+        self._pane = VerticalScroll(self._details)
+        self._message.display = self._pane.display = False
         self.options = OptionList()
 
     def compose(self) -> ComposeResult:
-        yield from (self._message, self._heading, self.options, VerticalScroll(self._details))
+        yield from (self._message, self._heading, self.options, self._pane)
 
     @property
     def current(self) -> str | None:
@@ -94,7 +95,7 @@ class Listing(Vertical):
         self._draw()
 
     def on_option_list_option_highlighted(self) -> None:
-        self._draw_details()
+        self._draw()
         self.post_message(self.Moved())
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
@@ -108,7 +109,12 @@ class Listing(Vertical):
         widths = self._widths(table)
         self._heading.update(self._line(table[0], widths, "") if self._rows else "")
         for index, (row, cells) in enumerate(zip(self._rows, table[1:], strict=True)):
-            self.options.replace_option_prompt_at_index(index, self._line(cells, widths, row.tone))
+            # A tone would be hard to read on the cursor's colour.
+            line = self._line(cells, widths, "" if index == self.options.highlighted else row.tone)
+            drawn = self.options.get_option_at_index(index).prompt
+            if not (isinstance(drawn, Content) and line.is_same(drawn)):
+                self.options.replace_option_prompt_at_index(index, line)
+        self._pane.display = bool(self._rows)
         self._draw_details()
 
     def _widths(self, table: list[list[Content]]) -> dict[int, int]:
