@@ -62,7 +62,7 @@ class Commands(Provider):
     def _entries(self) -> Iterator[_Entry]:
         shell = cast("Shell", self.app)
         for node, binding in commands_now(self.screen):
-            if binding.id not in _NO_COMMANDS:
+            if binding.description and binding.id not in _NO_COMMANDS:
                 run = partial(shell.run_action, binding.action, node)
                 yield _Entry(binding.description, keys_of(node, binding)[0], binding.tooltip, run)
         yield _Entry("Theme", "", "Choose the colours", partial(shell.edit_setting, "theme"))

@@ -141,7 +141,7 @@ class Shell(App[None]):
         meant = [one for one in commands_on(self.screen) if spelled_key(event.key) in keys_of(*one)]
         if meant and not any(one.applies for one in meant):
             name = f"{spelled_key(event.key)} ({meant[0].binding.description})"
-            is_busy = self.screen is self.chat and self.screen.check_action("stop", ())
+            is_busy = isinstance(self.screen, ChatScreen) and self.screen.check_action("stop", ())
             reason = with_keys(self.screen, " Wait for the model, or press {stop} to stop it.") if is_busy else ""
             self.notify(f"{name} does nothing now.{reason}", markup=False, timeout=3)
 

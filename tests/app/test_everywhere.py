@@ -43,10 +43,8 @@ def app(tiny_model, jobs):
 
 
 async def open_setting(pilot, words):
-    await pilot.press("slash")
     pilot.app.focused.value = words
-    await pilot.pause()
-    await pilot.press("enter", "enter")
+    await pilot.press("enter")
     await until(pilot, "Enter saves")
 
 
@@ -65,14 +63,17 @@ async def test_a_setting_is_checked_saved_and_reaches_the_next_load(app, config,
         await until(pilot, "cannot be '[/b]'")
         await type_value(pilot, "128")
         await until(pilot, "Saved. The next message")
-        await pilot.press("m", "enter")
+        assert config.read_text() == "# mine\ncontext = 128  # short\n"
+        await pilot.press("tab", "enter")
         await type_value(pilot, "256")
         await until(pilot, "256")
+        await pilot.press("tab", "ctrl+r")
+        await until(pilot, "This model has its own, 256")
         await pilot.press("f6")
         await send(pilot, "second")
         assert "Turn 3: second" in screen_text(pilot.app)
     assert [job.settings["context"] for job in jobs if hasattr(job, "settings")] == [64, 256]
-    assert config.read_text().startswith("# mine\ncontext = 128  # short\n")
+    assert config.read_text().split("\n\n") == ["# mine\n# short", "[models.tiny]\ncontext = 256\n"]
 
 
 async def test_a_broken_file_is_explained_and_left_alone(app, config):
@@ -81,7 +82,7 @@ async def test_a_broken_file_is_explained_and_left_alone(app, config):
         config.write_text("context = ")
         await pilot.press("f6")
         await until(pilot, "to mend the file")
-        await pilot.press("enter", "r", "m", "slash", "escape")
+        await pilot.press("x", "enter", "ctrl+r", "tab", "escape", "escape")
         assert pilot.app.screen is pilot.app.chat and config.read_text() == "context = "
 
 

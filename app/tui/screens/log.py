@@ -32,7 +32,7 @@ class LogScreen(Screen[None]):
     AUTO_FOCUS = "Log"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("n", "next_source", "Next log", id="log_next", tooltip="Show the engine's log, setup's, or notices"),
-        Binding("slash", "filter", "Filter", id="log_filter", tooltip="Show only the lines that hold some text"),
+        Binding("slash", "filter", "Filter", priority=True, id="log_filter", tooltip="Show only lines with some text"),
         Binding("c", "copy", "Copy", id="log_copy", tooltip="Copy the lines that are shown"),
         Binding("escape", "back", "Back", id="back", tooltip="Go back"),
     ]
@@ -63,7 +63,7 @@ class LogScreen(Screen[None]):
 
     def action_filter(self) -> None:
         self._filter.display = True
-        self._filter.focus()
+        self.set_focus(self._filter)  # at once, so that quick typing is not taken for commands
 
     def action_copy(self) -> None:
         lines = self._lines()

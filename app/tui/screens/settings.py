@@ -8,7 +8,6 @@ import click
 from textual.app import ComposeResult, SuspendNotSupported
 from textual.binding import Binding, BindingType
 from textual.content import Content
-from textual.events import Key
 from textual.screen import Screen
 from textual.widgets import Input, OptionList, Static
 from textual.widgets.option_list import Option
@@ -37,22 +36,27 @@ _WIDE = 120
 class SettingsScreen(Screen[None]):
     DEFAULT_CSS = """
     SettingsScreen > Static { padding: 0 1; }
-    SettingsScreen > Input { display: none; }
-    SettingsScreen > OptionList, SettingsScreen > OptionList:focus {
-        height: 1fr; max-height: 100%; border: none; background: $background; background-tint: 0%;
+    SettingsScreen > OptionList {
+        height: 1fr; max-height: 100%; border: none; background: $background;
         text-wrap: nowrap; text-overflow: ellipsis;
+    }
+    SettingsScreen > OptionList > .option-list--option-highlighted {
+        color: $block-cursor-foreground; background: $block-cursor-background;
     }
     SettingsScreen > OptionList > .option-list--option-disabled { color: $primary; text-style: bold; }
     SettingsScreen #about { min-height: 5; border-top: solid $panel-lighten-2; }
     """
-    AUTO_FOCUS = "OptionList"
+    AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "edit", "Change", id="settings_edit", tooltip="Give this setting a value"),
-        Binding("r", "reset", "Reset", id="settings_reset", tooltip="Take this setting out of the config file"),
-        Binding("slash", "search", "Search", id="settings_search", tooltip="Find a setting by its name or purpose"),
-        Binding("m", "scope", "Scope", id="settings_scope", tooltip="Set values for all models, or only this one"),
+        Binding("ctrl+r", "reset", "Reset", id="settings_reset", tooltip="Take this setting out of the config file"),
         Binding("escape", "back", "Back", id="back", tooltip="Go back"),
-        Binding("e", "open_file", "Edit file", id="settings_file", tooltip="Open the config file in your editor"),
+        Binding("tab", "scope", "Scope", id="settings_scope", tooltip="Set values for all models, or only this one"),
+        Binding("ctrl+o", "open_file", "Open file", id="settings_file", tooltip="Open the config file in your editor"),
+        Binding("up", "move('cursor_up')", show=False, id="previous_setting", tooltip="Go to the setting above"),
+        Binding("down", "move('cursor_down')", show=False, id="next_setting", tooltip="Go to the setting below"),
+        Binding("pageup", "move('page_up')", "Scroll up", show=False, id="page_up", tooltip="Scroll up"),
+        Binding("pagedown", "move('page_down')", "Scroll down", show=False, id="page_down", tooltip="Scroll down"),
     ]
 
     def __init__(self, shell: "Shell", command_line: Overrides) -> None:
@@ -69,7 +73,8 @@ class SettingsScreen(Screen[None]):
         themes = sorted(shell.available_themes, key=lambda name: (not name.startswith("redkiln"), name))
         self._rows = {row.key: row for row in setting_rows(themes, keys)}
         self._title, self._list, self._about = Static(), OptionList(), Static(id="about")
-        self._search = Input(placeholder="Search the settings", compact=True)
+        self._search = Input(placeholder="Type to search", compact=True, select_on_focus=False)
+        self._list.can_focus = False
 
     def compose(self) -> ComposeResult:
         yield from (self._title, self._search, self._list, self._about, KeyBar())
@@ -91,10 +96,9 @@ class SettingsScreen(Screen[None]):
         return self._rows.get(self._key or "")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        row, may_type = self._row, not self._search.has_focus
+        row = self._row
         allowed = {"edit": row, "reset": row and self._stored(row) is not None, "scope": self._model and self._config}
-        allowed |= {"search": self._config, "open_file": True}
-        return action not in allowed or bool(may_type and allowed[action])
+        return bool(allowed.get(action, True))
 
     def on_option_list_option_highlighted(self) -> None:
         self._explain()
@@ -108,22 +112,17 @@ class SettingsScreen(Screen[None]):
             self._reload(self._key)
 
     def on_input_changed(self) -> None:
-        self._fill(None)
+        if self._config:
+            self._fill(None)
 
     def on_input_submitted(self) -> None:
-        self._list.focus()
+        self.action_edit()
 
-    def on_key(self, event: Key) -> None:
-        if event.key == "down" and self._search.has_focus:
-            event.prevent_default().stop()
-            self._list.focus()
-
-    def action_search(self) -> None:
-        self._search.display = True
-        self._search.focus()
+    async def action_move(self, step: str) -> None:
+        await self._list.run_action(step)
 
     def action_back(self) -> None:
-        if self._search.display:
+        if self._search.value:
             self._end_search(self._key)
         else:
             self.dismiss()
@@ -134,7 +133,7 @@ class SettingsScreen(Screen[None]):
         self._reload(self._key)
 
     def action_edit(self) -> None:
-        if row := self._row:
+        if (row := self._row) and self.is_active:
             preview = self._shell.show_theme if row.key == "theme" else None
             editor = SettingEditor(row, as_text(row, self._stored(row)), partial(self._save, row), preview)
             self.app.push_screen(editor, lambda saved: self._changed(row, bool(saved)))
@@ -163,9 +162,8 @@ class SettingsScreen(Screen[None]):
 
     def _end_search(self, chosen: str | None) -> None:
         with self._search.prevent(Input.Changed):
-            self._search.value, self._search.display = "", False
+            self._search.value = ""
         self._reload(chosen)
-        self._list.focus()
 
     def _save(self, row: Row, text: str) -> None:
         value = from_text(row, text)
