@@ -3,8 +3,9 @@
 from contextlib import suppress
 from pathlib import Path
 
+from redkiln.app.library.known import Unavailable
 from redkiln.app.library.obtain import find_local
-from redkiln.app.library.store import LocalModel, find_model
+from redkiln.app.library.store import LocalModel, find_model, library_root
 from redkiln.engine.errors import RedkilnError
 
 
@@ -13,24 +14,30 @@ class ModelGone(RedkilnError):
 
 
 def find_again(name: str, path: str) -> LocalModel:
-    """By its name if the library still has it, even in another folder, and else by its path."""
-    listed = None
-    with suppress(RedkilnError, OSError):
-        listed = find_model(name)
-    if listed and (listed.path == path or (listed.name == name and not _is_there(path))):
-        return listed
-    if _is_there(path) and (model := find_local(path)):
-        return model
-    if _is_there(Path(path).parent):
-        raise ModelGone(f"The model {name} is gone: {path} was deleted or moved.", "Choose another model.")
-    raise ModelGone(
-        f"The model {name} is unavailable: the drive that holds {path} is away, or its folder was deleted.",
-        "Connect the drive, or choose another model.",
-    )
-
-
-def _is_there(path: str | Path) -> bool:
+    """Where it was, or else under the very same name in another folder. Nothing is downloaded."""
+    if _is_there(Path(path)):
+        with suppress(RedkilnError, OSError):
+            if (listed := find_model(name)) and listed.path == path:
+                return listed
+        if model := find_local(path):
+            return model
+    was_ours = Path(path).is_relative_to(library_root()) and _is_there(library_root())
+    seems_away = not (was_ours or _is_there(Path(path).parent))
+    doubt = ", or its folder was deleted"
     try:
-        return Path(path).exists()
-    except OSError:  # such as a network drive that has gone stale
-        return False
+        if (moved := find_local(name)) and moved.name == name:
+            return moved
+    except Unavailable:
+        seems_away, doubt = True, ""
+    except (RedkilnError, OSError):  # the library knows no such name
+        pass
+    if seems_away:
+        cause = f"The model {name} is unavailable: the drive that holds {path} is away{doubt}."
+        raise ModelGone(cause, "Connect the drive, or choose another model.")
+    raise ModelGone(f"The model {name} is gone: {path} was deleted or moved.", "Choose another model.")
+
+
+def _is_there(path: Path) -> bool:
+    with suppress(OSError):  # such as a network drive that has gone stale
+        return path.exists()
+    return False

@@ -12,8 +12,16 @@ from redkiln.engine.errors import RedkilnError
 @click.command()
 @click.argument("model", required=False)
 @click.option("--system", help="A system prompt.")
+@click.option("--open", "chat_id", metavar="ID", type=int, help="Go on with a chat that `redkiln chats` lists.")
+@click.option("--continue", "-c", "continues", is_flag=True, help="Go on with the latest chat.")
 @settings_option
-def chat(model: str | None, system: str | None, assignments: tuple[str, ...]) -> None:
+def chat(
+    model: str | None,
+    system: str | None,
+    assignments: tuple[str, ...],
+    chat_id: int | None = None,
+    continues: bool = False,
+) -> None:
     """Chat in the terminal."""
     from redkiln.app.config import layered_overrides, parse_assignments
     from redkiln.app.library.obtain import find_local
@@ -21,6 +29,10 @@ def chat(model: str | None, system: str | None, assignments: tuple[str, ...]) ->
     # A mistake in the command or the config file is reported before the screen opens.
     overrides = parse_assignments(assignments)
     layered_overrides([], overrides)
+    if continues or chat_id is not None:
+        if model or system or (continues and chat_id is not None):
+            raise click.UsageError("--open or --continue stands alone: a saved chat has its model and system prompt.")
+        chat_id = _checked_chat_id(chat_id)
     if model:
         find_local(model)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
@@ -30,7 +42,7 @@ def chat(model: str | None, system: str | None, assignments: tuple[str, ...]) ->
     collect_rarely()
     from redkiln.app.tui.app import RedkilnApp
 
-    app = RedkilnApp(model, overrides, system)
+    app = RedkilnApp(model, overrides, system, chat_id=chat_id)
     app.run()
     sys.exit(app.return_code)
 
@@ -69,6 +81,18 @@ def ask(
         raise RedkilnError("There is no prompt.", "Give it after the model, or pipe it in.")
     with ModelRunner(model, overrides) as runner:
         (print_reply_json if as_json else print_reply)(Conversation(runner, system, reasoning).send(text))
+
+
+def _checked_chat_id(chat_id: int | None) -> int:
+    """None stands for the latest."""
+    from redkiln.app.chat.store import ChatStore
+
+    if chat_id is not None:
+        ChatStore().load(chat_id)
+        return chat_id
+    if not (latest := ChatStore().search(limit=1)):
+        raise RedkilnError("No chat is saved yet.", "Start one with `redkiln`.")
+    return latest[0].id
 
 
 def _piped_input() -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from redkiln.app.chat.runner import ModelRunner
+from redkiln.app.chat.store import ChatStore
 from redkiln.app.config import machine_settings
 from redkiln.app.library.store import list_models
 from redkiln.app.tui.downloading import downloads_of, watch_downloads
@@ -25,10 +26,12 @@ class RedkilnApp(Shell):
         overrides: Overrides | None = None,
         system: str | None = None,
         start_worker: WorkerStarter = routes.start_worker,
+        chat_id: int | None = None,
     ) -> None:
         super().__init__(overrides or {})
         self._model = model
         self._system = system
+        self._chat_id = chat_id
         self._start_worker = start_worker
 
     def on_mount(self) -> None:
@@ -46,6 +49,16 @@ class RedkilnApp(Shell):
 
         self.push_screen(ModelsScreen(self._overrides), callback)
 
+    async def open_chat(self, chat_id: int) -> None:
+        """Also before a model is chosen: the chat names its own, and can be read without it."""
+        if self.chat:
+            await super().open_chat(chat_id)
+        elif await self._return_to(self.screen_stack[1]):
+            try:
+                await self.switch_screen(self._saved_chat_screen(chat_id))
+            except RedkilnError as error:
+                self.complain(error)
+
     def action_doctor(self) -> None:
         from redkiln.app.tui.screens.doctor import DoctorScreen
 
@@ -58,7 +71,9 @@ class RedkilnApp(Shell):
             return False
 
     def _open_first_model(self) -> None:
-        if self._model:
+        if self._chat_id is not None:
+            self.push_screen(self._saved_chat_screen(self._chat_id))
+        elif self._model:
             self._open_chat(self._model)
         else:
             self._offer_models(take_the_only_one=True)
@@ -73,6 +88,12 @@ class RedkilnApp(Shell):
             self._open_chat(models[0].name)
         else:
             self.push_screen(first_screen(self._overrides), self._open_chat)
+
+    def _saved_chat_screen(self, chat_id: int) -> ChatScreen:
+        chat = ChatStore().load(chat_id)
+        runner = ModelRunner(chat.model, self._overrides, self._start_worker)
+        self.runner = runner.for_model(chat.model, chat.model_path)
+        return ChatScreen(self.runner, self._system, chat_id)
 
     def _open_chat(self, model: str | None) -> None:
         assert model

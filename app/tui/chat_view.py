@@ -74,7 +74,6 @@ class ChatView(Screen[None]):
 
     def on_mount(self) -> None:
         self._redraw()
-        self.call_after_refresh(self._load)
         self.call_after_refresh(self._open_store)
         self._watch_sensors()
 

@@ -27,6 +27,7 @@ def opened_reasoning(prompt: str) -> str | None:
 class ReplyStream:
     def __init__(self, stop: Sequence[str] = (), reasoning_end: str | None = None) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held_return = ""
         self._stop = Scanner(stop)
         self._reasoning = Scanner([reasoning_end]) if reasoning_end else None
         # The reply's first characters, held until it is clear whether they open the reasoning.
@@ -42,7 +43,7 @@ class ReplyStream:
         """Return the new (answer, reasoning). Stop strings apply to the answer alone."""
         if self.stopped:
             return "", ""
-        text = self._pass_opening(self._decoder.decode(data, final), final)
+        text = self._pass_opening(self._whole_characters(data, final), final)
         reasoning = ""
         if self._channels:
             text, reasoning = self._channels.feed(text, final)
@@ -52,6 +53,12 @@ class ReplyStream:
                 return "", reasoning
             text, self._reasoning, self._at_section_start = self._reasoning.rest, None, True
         return self._stop.feed(self._trim_section_start(text), final), reasoning
+
+    def _whole_characters(self, data: bytes, final: bool) -> str:
+        """A CR waits for its LF: alone it would be drawn as a control character."""
+        text = self._held_return + self._decoder.decode(data, final)
+        self._held_return = "\r" if text.endswith("\r") and not final else ""
+        return text.removesuffix(self._held_return)
 
     def _pass_opening(self, text: str, final: bool) -> str:
         if self._opening is None:

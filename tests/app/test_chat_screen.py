@@ -166,6 +166,16 @@ async def test_a_chat_whose_model_is_away_opens_asks_and_goes_on(app, tiny_model
         assert [one.model for one in ChatStore().load(1).messages[3::2]] == ["other", "tiny"]
 
 
+async def test_with_no_model_left_a_chat_still_opens(home):
+    (home / "models").mkdir(parents=True)
+    saved_chat("old question", "old answer", model=home / "models" / "owner" / "deleted.gguf")
+    async with (app := RedkilnApp()).run_test(size=SIZE) as pilot:
+        await app.open_chat(1)
+        await until(pilot, "The model deleted is gone")
+        await pilot.press("n")
+        await until(pilot, "old answer")
+
+
 async def test_with_a_damaged_database_the_chat_goes_on_and_says_so(app, home):
     home.mkdir()
     (home / "chats.db").write_bytes(junk := b"junk" * 999)

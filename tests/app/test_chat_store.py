@@ -18,6 +18,7 @@ from redkiln.app.chat.records import ChatMessage, ChatOptions
 from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.chat.store import ChatStore
 from redkiln.app.cli import main
+from redkiln.app.cli.reply_view import print_reply
 from redkiln.engine.errors import RedkilnError
 from support.chats import limit_growth, saved_chat
 from support.scripted_worker import script, start_scripted_worker
@@ -180,6 +181,13 @@ def test_attachments_are_text_as_people_save_it(tmp_path):
     for wrong, words in ((tmp_path, "not a file"), (tmp_path / "gone", "no file")):
         with pytest.raises(RedkilnError, match=words):
             read_attachment(wrong)
+
+
+def test_ask_prints_a_models_text_as_written(conversation, capsys):
+    text = "[bold]x[/] Vec<String> [/INST] \x1b]0;title\x07 \x9b2J 窯🔥"
+    print_reply(conversation.send(script(reasoning=["\x1b[2J"], pieces=list(text))))
+    printed = capsys.readouterr()
+    assert printed.out == "[bold]x[/] Vec<String> [/INST] ␛]0;title␇ \\x9b2J 窯🔥\n" and "␛[2J" in printed.err
 
 
 def test_the_chats_command(tmp_path):

@@ -36,6 +36,12 @@ def test_a_reply_reads_the_same_however_it_is_split(text, options, expected, siz
     assert streamed(text, size, **options) == expected
 
 
+def test_a_line_end_that_is_split_across_tokens_comes_whole():
+    stream = ReplyStream()
+    pieces = [stream.feed(b"a\r"), stream.feed(b"\nb\r"), stream.feed(b"", final=True)]
+    assert [answer for answer, _ in pieces] == ["a", "\r\nb", "\r"]
+
+
 def test_bytes_that_are_no_text_do_not_stop_the_stream():
     assert ReplyStream().feed(b"a\xffb\xe7", final=True) == ("a\ufffdb\ufffd", "")
 

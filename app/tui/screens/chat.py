@@ -12,6 +12,7 @@ from redkiln.app.chat.attachments import Attachment
 from redkiln.app.chat.recorded import RecordedConversation
 from redkiln.app.chat.records import ChatMessage, ChatOptions, ChatSummary
 from redkiln.app.chat.remembered import find_again
+from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.display import printable
 from redkiln.app.tui.chat_view import ChatView
 from redkiln.app.tui.keys import with_keys
@@ -55,7 +56,16 @@ class ChatScreen(ChatView):
         Binding("pagedown", "page(1)", "Scroll down", priority=True, show=False, id="page_down", tooltip="Scroll down"),
     ]  # fmt: skip
 
-    _draft_before_edit: tuple[str, list[Attachment]] = ("", [])
+    def __init__(self, runner: ModelRunner, system: str | None, conversation_id: int | None = None) -> None:
+        super().__init__(runner, system)
+        self._first_id = conversation_id
+        self._draft_before_edit: tuple[str, list[Attachment]] = "", []
+
+    def on_mount(self) -> None:
+        if self._first_id is None:
+            self.call_after_refresh(self._load)
+        else:
+            self.call_after_refresh(self._open, self._first_id, None, loads=True)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         is_busy, has_messages = bool(self._stops) or self.replying, bool(self.conversation.chat.messages)
@@ -247,7 +257,7 @@ class ChatScreen(ChatView):
                 self.conversation.chat.name = new_name
 
     @work
-    async def _open(self, chat_id: int, message_id: int | None) -> None:
+    async def _open(self, chat_id: int, message_id: int | None, loads: bool = False) -> None:
         try:
             chat = await asyncio.to_thread(self.store.load, chat_id)
         except RedkilnError as error:
@@ -265,5 +275,7 @@ class ChatScreen(ChatView):
         except (RedkilnError, OSError) as error:
             await self._report(error)
         else:
-            if runner is not self.runner:
+            if loads:
+                self._load()
+            elif runner is not self.runner:
                 await self._transcript.add_notice(f"This chat is with {chat.model}. The next message loads it.")
