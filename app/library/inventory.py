@@ -8,7 +8,7 @@ from pathlib import Path
 
 from redkiln.app.library.elsewhere import OLLAMA, OLLAMA_PREFIX, places, scan
 from redkiln.app.library.known import OURS, Known, Unavailable, known_models, remember
-from redkiln.app.library.naming import SPLIT_SUFFIX
+from redkiln.app.library.naming import SPLIT_SUFFIX, helper_kind
 from redkiln.app.library.store import as_known, list_models, pick
 from redkiln.engine.errors import RedkilnError
 
@@ -22,6 +22,10 @@ class Entry:
     @property
     def is_ours(self) -> bool:
         return self.model.origin == OURS
+
+    @property
+    def is_helper(self) -> bool:
+        return bool(helper_kind(Path(self.model.path).name))
 
     @property
     def spec(self) -> str:
@@ -58,11 +62,11 @@ class Stock:
         return None
 
     def count_by_origin(self) -> Counter[str]:
-        return Counter(entry.model.origin for entry in self.entries)
+        return Counter(entry.model.origin for entry in self.entries if not entry.is_helper)
 
 
 def take_stock() -> Stock:
-    """Ours come first. Reads folders only: no model's file, and no network."""
+    """Ours come first, and helpers last. Reads folders only: no model's file, and no network."""
     models, problems = list_models()
     remember(others := scan())
     entries = [Entry(as_known(model), revision=model.revision) for model in models]
@@ -74,7 +78,7 @@ def take_stock() -> Stock:
             one for one in known_models() if (one.name not in names if one.origin == OURS else Path(one.root) in roots)
         )
         entries += [Entry(model, is_available=False) for model in wanted if model.is_away]
-    entries.sort(key=lambda entry: (not entry.is_ours, entry.model.origin, entry.title.lower()))
+    entries.sort(key=lambda entry: (entry.is_helper, not entry.is_ours, entry.model.origin, entry.title.lower()))
     return Stock(entries, [problem for problem in problems if not isinstance(problem, Unavailable)])
 
 
