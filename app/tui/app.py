@@ -43,7 +43,7 @@ class RedkilnApp(Shell):
         else:
             self._open_first_model()
 
-    def choose_model(self, callback: Callable[[str | None], object]) -> None:
+    def choose_model(self, callback: Callable[[str | None], None]) -> None:
         """Show the Models screen. `callback` gets the chosen MODEL, or None if the user went back."""
         from redkiln.app.tui.screens.models import ModelsScreen
 
