@@ -130,7 +130,7 @@ class Database:
         if isinstance(error, UnicodeEncodeError):
             return RedkilnError(f"{effect}: {error.object[:80]!a} holds bytes that are not text.")
         if code in _DAMAGE_CODES or isinstance(error, _Damaged | msgspec.DecodeError | UnicodeDecodeError):
-            fix = "It is left as it is. Restore it from a backup, or move it away to start a new one."
+            fix = f"It is left as it is. Restore it from a backup, or move {self.path.name}* away to start anew."
             return RedkilnError(f"{self.path} is damaged: {error}.", fix)
         if code == sqlite3.SQLITE_BUSY:
             return RedkilnError(f"{effect}: another program has locked {self.path}.", "Close it, then try again.")

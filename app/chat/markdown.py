@@ -14,8 +14,8 @@ class CodeBlock(NamedTuple):
 
 @cache
 def reply_parser() -> MarkdownIt:
-    """Without the rules that make text vanish or change: Vec<String> is no tag, and `[1]: note` no link target."""
-    parser = MarkdownIt("gfm-like", {"html": False}).disable(["reference", "entity"])
+    """Without the rules that make text vanish or change: Vec<String> is no tag, and a link shows its address."""
+    parser = MarkdownIt("gfm-like", {"html": False}).disable(["reference", "link", "image", "entity", "escape"])
     parser.core.ruler.push("keep_line_breaks", _keep_line_breaks)
     return parser
 

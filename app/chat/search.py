@@ -54,6 +54,8 @@ def _with_excerpt(
     body = connection.execute("SELECT body FROM words WHERE rowid = ?", (message_id,)).fetchone()[0]
     place = re.search("|".join(map(re.escape, terms)), body, re.IGNORECASE)
     start = max(place.start() - _EXCERPT_LEAD, 0) if place else 0
+    if place and start:  # at a word's start, where there is one
+        start = max(start, body.find(" ", start, place.start()) + 1)
     excerpt = "…" * bool(start) + one_line(body[start : start + 8 * _EXCERPT_LENGTH], _EXCERPT_LENGTH)
     return replace(chat, excerpt=excerpt, message_id=message_id)
 

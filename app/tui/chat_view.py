@@ -61,7 +61,9 @@ class ChatView(Screen[None]):
         self._transcript, self._activity, self._prompt = Transcript(), Activity(), Prompt()
         self._status = StatusBar(self.telemetry)
         self._reply: Reply | None = None
-        self._prompt_tokens = self._used_tokens = self._dropped = 0
+        self._prompt_tokens = self._dropped = 0
+        self._used_tokens: int | None = 0
+        """Unknown in a chat that a crash cut off, until its next reply."""
         self._told_of_saving: str | None = None
 
     @property
@@ -117,15 +119,16 @@ class ChatView(Screen[None]):
 
     async def _present(self, conversation: RecordedConversation, message_id: int | None = None) -> None:
         self.conversation, messages = conversation, conversation.chat.messages
-        last = next((message.finished for message in reversed(messages) if message.finished), None)
-        self._used_tokens, self._dropped = last.prompt_tokens + last.generated_tokens if last else 0, 0
+        last = messages[-1].finished if messages else None
+        self._used_tokens = last.prompt_tokens + last.generated_tokens if last else None if messages else 0
+        self._dropped = 0
         at = next((at for at, message in enumerate(messages) if message_id and message.id == message_id), None)
         await self._show_messages(messages, at)
         self._redraw()
         self.refresh_bindings()
 
     async def _show_messages(self, messages: Iterable[ChatMessage], at: int | None = None) -> None:
-        await self._transcript.show((entry_for(message, self.conversation.chat.model) for message in messages), at)
+        await self._transcript.show([entry_for(message, self.conversation.chat.model) for message in messages], at)
 
     async def _save(self) -> None:
         await asyncio.to_thread(self.conversation.save)
@@ -255,7 +258,9 @@ class ChatView(Screen[None]):
         for event in batch:
             self.telemetry.note(event)
             if isinstance(event, Loaded):
-                self._dropped = 0
+                self._dropped, chat, model = 0, self.conversation.chat, self.runner.model
+                if chat.messages and chat.model_path and model and model.path != chat.model_path:
+                    await self._transcript.add_notice(f"The chat goes on with {model.name}.")
                 await self._transcript.add_notice(describe_engine(event))
                 for note in event.notes:
                     await self._transcript.add_notice(note, "warning")

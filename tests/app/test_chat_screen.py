@@ -112,13 +112,13 @@ async def test_the_list_searches_renames_exports_and_deletes(app, tiny_model, tm
 
 async def test_copying_folding_and_the_notice_of_dropped_turns(app, monkeypatch):
     monkeypatch.setattr(export, "copy_to_clipboard", (copied := []).append)
-    text = "|a|\n|-|\n|[/INST] x|\n\n[1]: kept &amp;\nbreak\n\n```sh\nls \x1b\n```"
+    text = "|a|\n|-|\n|[/INST] x|\n\n[1]: kept &amp;\na[i](x) \\(y\n\n```sh\nls \x1b\n```"
     async with app.run_test(size=(80, 50), tooltips=True) as pilot:
         app.TOOLTIP_DELAY = 0.01
         await send(pilot, script(reasoning=["ponder", "ing"], pieces=[text], dropped=4))
         shown = screen_text(app)
         assert "the oldest 4 messages" in shown and "4 dropped · context 13/4,096" in shown
-        assert "  [1]: kept &amp;  " in shown and "  break  " in shown and "pondering" not in shown
+        assert "  [1]: kept &amp;  " in shown and "  a[i](x) \\(y  " in shown and "pondering" not in shown
         await pilot.hover(".cell")
         await until(pilot, lambda: screen_text(app).count("[/INST] x") > shown.count("[/INST] x"))
         await pilot.press("ctrl+t")
@@ -206,8 +206,8 @@ async def test_a_long_chat_pages_through_every_message_with_few_widgets(app, tin
         for key, goal in (("pageup", "<0>"), ("pagedown", "<49>"), ("pageup", "<10>")):
             while goal not in (before := view()):
                 await pilot.press(key)
+                await until(pilot, lambda before=before: view() != before, timeout=20)
                 await until(pilot, lambda: not transcript._will_slide and not transcript._changing.locked())
-                await until(pilot, lambda before=before: view() != before)
                 upper, lower = (before, view()) if key == "pagedown" else (view(), before)
                 numbers = {int(line.strip("<>")) for line in upper + lower if line.startswith("<")}
                 assert len(numbers) == max(numbers) - min(numbers) + 1, (upper, lower)

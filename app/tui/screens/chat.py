@@ -241,7 +241,8 @@ class ChatScreen(ChatView):
 
     @work
     async def _start_anew(self) -> None:
-        await self._present(RecordedConversation.new(self.runner, self.store, self._first_options))
+        if self._is_free():
+            await self._present(RecordedConversation.new(self.runner, self.store, self._first_options))
 
     def _open_found(self, found: ChatSummary | None) -> None:
         if found:

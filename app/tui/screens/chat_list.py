@@ -171,7 +171,8 @@ def _size(chat: ChatSummary) -> str:
 def _row(chat: ChatSummary, terms: list[str]) -> Content:
     when = datetime.fromtimestamp(chat.updated)
     day = f"Today {when:%H:%M}" if when.date() == date.today() else f"{when:%Y-%m-%d}"
-    title, detail = (Content(" ".join(printable(text).split())) for text in (chat.title, chat.excerpt or _size(chat)))
+    found = chat.excerpt if chat.excerpt != chat.title else ""
+    title, detail = (Content(" ".join(printable(text).split())) for text in (chat.title, found or _size(chat)))
     title, detail = title.stylize("bold"), detail.stylize("not bold $text-muted")
     if terms:
         words = re.compile("|".join(map(re.escape, terms)), re.IGNORECASE)

@@ -63,7 +63,7 @@ class ChatOptionsDialog(ModalScreen[ChatOptions | None]):
         super().__init__()
         self._system = PlainTextArea(options.system, compact=True, highlight_cursor_line=False, placeholder="none")
         switch = _spelled("reasoning", options.reasoning)
-        self._fields = {"reasoning": Input(switch, "as the model likes; or on, off", compact=True, id="reasoning")}
+        self._fields = {"reasoning": Input(switch, "auto; or on, off", compact=True, id="reasoning")}
         for key in SAMPLING_KEYS:
             value, source = starting[key]
             meaning = f"{shown} ({source})" if (shown := _spelled(key, value)) else _UNSET.get(key, "auto")

@@ -8,6 +8,7 @@ from redkiln.app.chat.attachments import Attachment
 from redkiln.app.chat.recorded import RecordedConversation
 from redkiln.app.chat.records import one_line
 from redkiln.app.display import printable
+from redkiln.engine.units import MISSING
 
 _GAUGE_CELLS = 10
 _NEARLY_FULL = 0.7
@@ -29,9 +30,11 @@ def frame_title(conversation: RecordedConversation, attachments: Sequence[Attach
     )
 
 
-def context_gauge(used: int, context: int | None, dropped: int) -> Content:
+def context_gauge(used: int | None, context: int | None, dropped: int) -> Content:
     if not context:
         return Content(f"context {used:,}" if used else "")
+    if used is None:
+        return Content(f"context {MISSING} of {context:,}")
     share = min(used / context, 1)
     filled = round(share * _GAUGE_CELLS)
     return Content.assemble(

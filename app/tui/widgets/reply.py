@@ -46,7 +46,7 @@ class _Table(MarkdownTable):
 
 class _Answer(Markdown):
     def get_block_class(self, block_name: str) -> type[MarkdownBlock]:
-        ours = {"fence": _Fence, "code_block": _Fence, "table_open": _Table}
+        ours: dict[str, type[MarkdownBlock]] = {"fence": _Fence, "code_block": _Fence, "table_open": _Table}
         return ours.get(block_name) or super().get_block_class(block_name)
 
 

@@ -111,6 +111,12 @@ class Transcript(VerticalScroll, can_focus=False, can_focus_children=False):
             reply.fold(self.is_folded)
 
     def turn_page(self, direction: int) -> None:
+        if self._will_slide or self._changing.locked():  # the next page may have no widgets yet
+            self.call_after_refresh(self.call_after_refresh, self._turn_page, direction)
+        else:
+            self._turn_page(direction)
+
+    def _turn_page(self, direction: int) -> None:
         self.release_anchor()
         self.scroll_relative(y=direction * (self.size.height - 1), animate=False, immediate=True)
         if self.is_vertical_scroll_end and self._is_at_end:
