@@ -56,7 +56,7 @@ class ModelsScreen(Screen[str | None]):
         ),
         Binding("left", "turn(-1)", "Previous tab", show=False, id="previous_tab", tooltip="Go to the tab on the left"),
         Binding("right", "turn(1)", "Next tab", id="next_tab", tooltip="Go to the tab on the right"),
-        Binding("slash", "search", "Search", id="search_hub", tooltip="Search the Hub, or type a repo or a path"),
+        Binding("slash", "search", "Search", priority=True, id="search_hub", tooltip="Search the Hub, or type a path"),
         Binding("p", "pause", "Pause", id="pause_download", tooltip="Pause this download, and keep what it has"),
         Binding("delete,d", "remove", "Remove", id="remove_model", tooltip="Delete a model or an unfinished download"),
         Binding("escape", "leave", "Back", id="back", tooltip="Go back"),
@@ -130,7 +130,7 @@ class ModelsScreen(Screen[str | None]):
 
     def action_search(self) -> None:
         self._open("hub")
-        self._input.focus()
+        self.set_focus(self._input)  # at once, so that quick typing is not taken for commands
 
     def action_choose(self) -> None:
         if self._tab == "local" and self._local.chosen:

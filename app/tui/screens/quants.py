@@ -24,7 +24,7 @@ from redkiln.app.tui.widgets.listing import Listing
 from redkiln.app.tui.widgets.machine_line import MachineLine
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.settings import Overrides
-from redkiln.engine.units import size
+from redkiln.engine.units import GIB, size
 
 
 class QuantsScreen(Screen[Quant | None]):
@@ -102,7 +102,7 @@ class QuantsScreen(Screen[Quant | None]):
         try:
             machine = await on_thread(partial(Machine, self._overrides))
             self._heading.show(machine)
-            note = f"{ESTIMATE_NOTE} Disk: {size(await on_thread(free_bytes))} free."
+            note = f"{ESTIMATE_NOTE} Free disk: {await on_thread(free_bytes) / GIB:,.0f} GiB"
             self.query_one("#note", Static).update(note)
             async for batch in in_batches(browse(self._spec, machine, self._stop)):
                 if quants := {one.spec: one for one in batch if isinstance(one, Quant)}:

@@ -48,6 +48,7 @@ class TuneScreen(Screen[None]):
     TuneScreen #title { color: $primary; text-style: bold; }
     TuneScreen #options { color: $text-muted; }
     TuneScreen > Columns { margin-top: 1; padding: 0 2 0 1; color: $text-muted; text-style: bold; }
+    TuneScreen.-wide Columns .rate { display: block; }
     TuneScreen #summary { border-top: solid $panel-lighten-2; }
     TuneScreen #summary.bad { color: $text-error; }
     """

@@ -39,7 +39,9 @@ class RateMeter(_Meter):
         yield from (*self._labels[:2], Sparkline(), self._labels[2])
 
     def show(self, latest: float | None, history: Sequence[float]) -> None:
-        self._write(f"{rate(latest)} tok/s", f"{rate(min(history))} to {rate(max(history))}" if history else "")
+        self._write(
+            f"{rate(latest)} tok/s", f"{rate(min(history))} to {rate(max(history))}" if len(history) > 1 else ""
+        )
         line = self.query_one(Sparkline)
         # A Sparkline scales to its own range, which makes noise look dramatic; the zeros pin it, and set its pace.
         width = max(line.size.width, 2)

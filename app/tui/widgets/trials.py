@@ -19,7 +19,6 @@ class Columns(HorizontalGroup):
     Columns Static { text-wrap: nowrap; text-overflow: ellipsis; }
     Columns .knob { width: 1fr; max-width: 34; }
     Columns .rate { width: 9; display: none; }
-    .-wide Columns .rate { display: block; }
     Columns .off, Columns .on { width: 11; text-align: right; }
     Columns .gain { width: 8; text-align: right; }
     Columns .accuracy { width: 12; padding-left: 2; }
