@@ -41,12 +41,14 @@ class ExpertTraffic:
     needed: int
     missed: int
     missed_bytes: int
+    held_share: float
 
     def figures(self, tokens: int) -> dict[str, float]:
         """Under the names that `Finished` has for them."""
         if not (self.needed and tokens):
             return {}
-        return {"expert_hit_rate": 1 - self.missed / self.needed, "missed_bytes_per_token": self.missed_bytes / tokens}
+        figures = {"expert_hit_rate": 1 - self.missed / self.needed, "expert_held_share": self.held_share}
+        return figures | {"missed_bytes_per_token": self.missed_bytes / tokens}
 
 
 class Backend(ABC):

@@ -94,6 +94,8 @@ class Finished(Event, frozen=True):
     expert_hit_rate: float | None = None
     """The share of the experts that decoding ran which the GPU held already."""
     missed_bytes_per_token: float | None = None
+    expert_held_share: float | None = None
+    """Of all experts: the hit rate that uniform routing would have."""
 
     @property
     def steps_per_s(self) -> float:

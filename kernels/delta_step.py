@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from redkiln.kernels.activation import Activation, store_activation, store_activation_twin
 from redkiln.kernels.gating import sigmoid, silu
-from redkiln.kernels.launch import Block, Pointer, Record, Scalar, jit, launch, with_twin
+from redkiln.kernels.launch import Block, Pointer, Record, Scalar, jit, jit_any_length, launch, with_twin
 from redkiln.presets.preset import RowTile
 
 
@@ -64,13 +64,13 @@ def _convolve(projected: Pointer, layer: Record, slot: Scalar, position: Scalar)
     return newest, silu(total)
 
 
-@jit
+@jit_any_length("token")
 def _delta_step(
-    out: Record, projected: Pointer, layer: Record, length: Pointer, snapshot: Pointer, TOKEN: tl.constexpr
+    out: Record, projected: Pointer, layer: Record, length: Pointer, snapshot: Pointer, token: Scalar
 ) -> None:
     VALUES: tl.constexpr = layer.VALUE_HEADS * layer.SIZE
-    head, position, lanes = tl.program_id(0), tl.load(length) + TOKEN, tl.arange(0, layer.SIZE)
-    projected += TOKEN * layer.WIDTH
+    head, position, lanes = tl.program_id(0), tl.load(length) + token, tl.arange(0, layer.SIZE)
+    projected += token * layer.WIDTH
     place = (head * layer.SIZE + lanes[:, None]) * layer.SIZE + lanes[None, :]
     state = tl.load(layer.state + place)
     slots = head % layer.KEY_HEADS, head % layer.KEY_HEADS + layer.KEY_HEADS, head + 2 * layer.KEY_HEADS
@@ -90,7 +90,7 @@ def _delta_step(
         tl.store(snapshot + place, state)
     read = tl.sum(state * query[None, :], 1)
     read *= tl.rsqrt(tl.sum(read * read) / layer.SIZE + layer.EPSILON)
-    store_activation(out, TOKEN, head * layer.SIZE, read * norm * silu(gate), None, VALUES)
+    store_activation(out, token, head * layer.SIZE, read * norm * silu(gate), None, VALUES)
     newest = new_query, new_key, new_value
     for part in tl.static_range(3):
         tl.store(layer.recent + position % layer.TAPS * layer.CHANNELS + slots[part] * layer.SIZE + lanes, newest[part])

@@ -126,6 +126,16 @@ class Preset(_Record, frozen=True):
         tiles = {key: tile for key, tile in asdict(self).items() if isinstance(tile, MatvecTile)}
         return replace(self, **{key: replace(tile, **switches) for key, tile in tiles.items()})
 
+    def for_tokens(self, tokens: int) -> "Preset":
+        """Several tokens' activations and sums take the registers that further loads and rows would."""
+
+        def narrowed(tile: MatvecTile) -> MatvecTile:
+            warps = max(tile.warps, min(2 * tile.warps, 16)) if tokens > 4 and tile.rows >= tile.groups else tile.warps
+            return replace(tile, warps=warps, unroll=1, wide_above_bytes=None)
+
+        names = ("matvec_qkv", "matvec_attention_output", "matvec_gate_up", "matvec_down", "matvec_head")
+        return replace(self, **{name: narrowed(getattr(self, name)) for name in names if tokens > 1})
+
 
 class Entry(_Record, frozen=True):
     """A value, and how far it can be trusted."""

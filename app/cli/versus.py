@@ -59,3 +59,7 @@ def versus(
         click.echo(
             f"In {steps} steps a layer used {use.used:.1f} of {use.of} experts; uniformly, {use.if_uniform:.1f}."
         )
+        if use.hit_rate is not None:
+            missed = size(round(use.missed_bytes_per_token or 0))
+            rates = f"{use.hit_rate:.1%} (uniformly, {use.hit_rate_if_uniform:.1%})"
+            click.echo(f"The cache's hit rate was {rates}, and it missed {missed} a token.")

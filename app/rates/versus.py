@@ -70,6 +70,9 @@ class ExpertUse(msgspec.Struct, frozen=True):
     used: float
     if_uniform: float
     of: int
+    hit_rate: float | None = None
+    hit_rate_if_uniform: float | None = None
+    missed_bytes_per_token: float | None = None
 
 
 class ArmResult(Event, frozen=True):
@@ -86,8 +89,13 @@ def run_versus(spec: str, overrides: Overrides, plan: Plan) -> Iterator[Event]:
     yield from obtain(spec)  # so that no load time includes a download
     context = max(prompt + reply for prompt, reply in plan.columns().values())
     for engine, arms in ARMS.items():
-        with ModelRunner(spec, {"context": context, "profile": False} | overrides | {"engine": engine}) as runner:
+        settings = {"context": context, "profile": False} | overrides | {"engine": engine}
+        with ModelRunner(spec, settings) as runner:
             yield from _run_engine(runner, [arm for arm in arms if plan.variants or not arm.variant], plan)
+            ran = runner.loaded and runner.loaded.settings
+        if ran and ran.gpu_layers and ran.expert_offload == "layers":  # its other way wins at decode
+            with ModelRunner(spec, settings | {"expert_offload": "cache"}) as runner:
+                yield from _run_engine(runner, [Arm(f"{arm.title}, expert cache", arm.bare) for arm in arms], plan)
 
 
 def _run_engine(runner: ModelRunner, arms: list[Arm], plan: Plan) -> Iterator[Event]:
@@ -140,7 +148,14 @@ def _expert_use(runner: ModelRunner, finished: Finished) -> ExpertUse | None:
     header = read_header(Path(runner.model.path))
     experts, each_step = header.hyperparameter("expert_count"), header.hyperparameter("expert_used_count")
     never_chosen = (1 - each_step / experts) ** finished.generated_tokens
-    return ExpertUse(finished.distinct_experts, experts * (1 - never_chosen), experts)
+    return ExpertUse(
+        finished.distinct_experts,
+        experts * (1 - never_chosen),
+        experts,
+        finished.expert_hit_rate,
+        finished.expert_held_share,
+        finished.missed_bytes_per_token,
+    )
 
 
 def speedups(results: list[ArmResult]) -> dict[str, float]:

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Literal
 
+from msgspec.structs import replace
+
 from redkiln.app.config import layered_overrides
 from redkiln.app.library.obtain import SYNTHETIC, obtain
 from redkiln.app.library.store import LocalModel, spellings
@@ -19,7 +21,8 @@ from redkiln.engine.settings import Overrides, parse_settings
 from redkiln.engine.worker.messages import CompileKernels, RunKernels
 from redkiln.presets.preset import preset_files
 
-_MATRICES_IN_A_SPECIMEN = 9
+_QUICK_MIX = (0, 1, 0, 1, 1, 0, 2, 2, 3)
+"""Which of four formats a dense model's matrices take. Those of one shape share theirs, and so their kernels."""
 _IN_EACH_FORMAT = ("qwen3-8b", "qwen3-30b-a3b")
 _OTHER_SHAPES = {
     "qwen35-35b-a3b": ("rx7900xtx", "f16"),
@@ -27,8 +30,8 @@ _OTHER_SHAPES = {
     "gemma3-12b": (None, "q8_0"),
 }
 """With the preset that a quick run takes, and a kind of cache."""
-_WITH_OPTIONS = {"qwen3-8b": "radeon8060s", "qwen35-35b-a3b": "rx7900xtx"}
-"""With speculation, a compile takes in expert tiers and the persistent kernel too."""
+_QUICK_DRAFTS = {("qwen3-8b", "rx9000"): 3, ("qwen35-35b-a3b", "rx7900xtx"): 1}
+"""With a draft, a compile takes in expert tiers and the persistent kernel too."""
 _MOST_COMPILERS = 8  # each holds a torch of its own
 
 
@@ -79,17 +82,19 @@ def plan_compiles(
         ]
     jobs = []
     for index, (preset, target) in enumerate(pairs):
-        mixed = tuple(formats[(2 * index + slot) % len(formats)] for slot in range(_MATRICES_IN_A_SPECIMEN))
+        mixed = tuple(formats[(2 * index + slot) % len(formats)] for slot in _QUICK_MIX)
         for shape in shapes or _IN_EACH_FORMAT[: 1 if quick else None]:
             mixes = [mixed] if quick else [(name,) for name in formats]
             jobs += [CompileKernels(preset, target, shape, mix, overrides) for mix in mixes]
         for shape, (quick_preset, kv_type) in () if is_narrowed else _OTHER_SHAPES.items():
             if not quick or preset == quick_preset:
                 jobs.insert(0, CompileKernels(preset, target, shape, (), {"kv_type": kv_type} | overrides))
-        for shape, quick_preset in () if is_narrowed else _WITH_OPTIONS.items():
-            if not quick or preset == quick_preset:
-                jobs.insert(0, CompileKernels(preset, target, shape, (), {"speculation": "lookup"} | overrides))
-    return jobs
+    return jobs if is_narrowed else [_with_draft(job, quick) for job in jobs]
+
+
+def _with_draft(job: CompileKernels, quick: bool) -> CompileKernels:
+    tokens = _QUICK_DRAFTS.get((job.shape, job.preset)) if quick else parse_settings().draft_tokens
+    return replace(job, settings={"speculation": "lookup", "draft_tokens": tokens} | job.settings) if tokens else job
 
 
 def compile_kernels(jobs: Sequence[CompileKernels], overrides: Overrides) -> Iterator[Event]:

@@ -12,7 +12,7 @@ from redkiln.presets.preset import Preset
 
 
 def new_step(model: Model, preset: Preset, run: Runner, tokens: int, length: torch.Tensor) -> Step:
-    spec, device = model.spec, model.device
+    spec, device, preset = model.spec, model.device, preset.for_tokens(tokens)
     residual = torch.zeros((tokens, spec.hidden), dtype=torch.float32, device=device)
     return Step(run, preset, spec.epsilon, length, residual, empty_activation(tokens, spec.hidden, device), model.queue)
 

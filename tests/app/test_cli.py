@@ -59,7 +59,7 @@ def test_a_missing_or_foreign_file_is_named(tmp_path, command):
         (["hi", "--temperature", "-1"], ["'temperature'", ">= 0"]),
         (["hi", "--set", "gpu=7"], ["gpu=7", "none"]),
         (["hi", "--set", "kv_type=q8_0", "--set", "flash_attention=off"], ["requires flash_attn"]),
-        (["hi", "--set", "kv_type=q8_0", "--set", "engine=triton"], ["kv_type=q8_0", "engine=llamacpp"]),
+        (["hi", "--set", "kv_type=q4_0", "--set", "engine=triton"], ["kv_type=q4_0", "engine=llamacpp"]),
         (["caf\udce9"], ["not text"]),
         ([], ["no prompt"]),
     ],

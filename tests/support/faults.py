@@ -14,8 +14,8 @@ def _change_parts(monkeypatch, kind, change):
     def changed(stage):
         return replace(stage, part=change(stage.part)) if isinstance(stage.part, kind) else stage
 
-    def read_changed(header):
-        spec = read_spec(header)
+    def read_changed(*arguments):
+        spec = read_spec(*arguments)
         return replace(spec, layers=tuple(tuple(map(changed, layer)) for layer in spec.layers))
 
     monkeypatch.setattr(backend, "read_spec", read_changed)

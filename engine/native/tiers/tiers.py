@@ -49,7 +49,7 @@ class Tiers:
         needed, missed = self._counts.T.tolist()
         self._counts.zero_()
         sizes = (4 * layer.words * count for layer, count in zip(self.layers, missed, strict=True))
-        return ExpertTraffic(sum(needed), sum(missed), sum(sizes))
+        return ExpertTraffic(sum(needed), sum(missed), sum(sizes), self._offload.slots / self.slots.shape[1])
 
     def close(self) -> None:
         for layer in self.layers:
