@@ -115,6 +115,7 @@ class ModelsScreen(Screen[str | None]):
         download, has_row = self._current_download(), self._panes[self._tab].current is not None
         allowed = {
             "choose": has_row and self.focused is not self._input,
+            "search": self.focused is not self._input,
             "pause": bool(download and download.is_active),
             "remove": has_row and self._tab in ("local", "downloads"),
             "leave": self._may_leave,

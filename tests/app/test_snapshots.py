@@ -1,0 +1,139 @@
+"""Every screen's text, at both sizes, against the files in snapshots/.
+
+After a change that is meant, run these with REDKILN_UPDATE_SNAPSHOTS=1 and read the diff.
+"""
+
+import difflib
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from redkiln.app.library.store import ModelRecord, model_folder, register
+from redkiln.app.tui.app import RedkilnApp
+from redkiln.app.tui.keymap import places
+from redkiln.app.tuner.journal import Journal
+from redkiln.app.tuner.schedule import Request
+from redkiln.app.tuner.search import Search
+from redkiln.app.tuner.tune import Tuning
+from redkiln.engine.paths import worker_log
+from redkiln.presets.knob import Knob
+from support.hub_models import hollow, stock_catalogue, write_sparse
+from support.pilot import screen_text, send, until
+from support.records import XTX_RECORD, saved
+from support.simulated_lab import SimulatedLab
+from support.staged import CannedWorker, save_chats, stage
+
+FOLDER = Path(__file__).with_name("snapshots")
+UPDATING = bool(os.environ.get("REDKILN_UPDATE_SNAPSHOTS"))
+MODEL = "owner/Example-8B:Q4_K_M"
+KNOBS = [
+    Knob(id="graphics-queue", env={"GGML_VK_ALLOW_GRAPHICS_QUEUE": "1"}),
+    Knob(id="no-fusion", env={"GGML_VK_DISABLE_FUSION": "1"}),
+    Knob(id="kv-type", settings={"kv_type": "q4_0"}),
+]
+
+
+@pytest.fixture(params=[(80, 24), (160, 50)], ids=["80x24", "160x50"])
+def size(request, monkeypatch, machine, home):
+    stage(monkeypatch, machine, home)
+    return request.param
+
+
+@pytest.fixture
+def app(size):
+    folder = model_folder(*MODEL.split(":"))
+    write_sparse(folder / "model.gguf", *hollow("qwen3-8b"))
+    register(folder, ModelRecord(name=MODEL, files=("model.gguf",)))
+    return RedkilnApp(MODEL, start_worker=CannedWorker)
+
+
+def lines_of(app):
+    return [line.rstrip() for line in screen_text(app).split("\n")]
+
+
+async def looks_like(pilot, name, *keys):
+    """Presses `keys`, and waits for the screen to be as saved. A snapshot is named after the screen's class."""
+    await pilot.press(*keys)
+    app, deadline = pilot.app, time.monotonic() + 30
+    path = FOLDER / f"{name}.{app.size.width}x{app.size.height}.txt"
+    if UPDATING:
+        await pilot.pause(3)
+        path.write_text("\n".join(lines_of(app)) + "\n", "utf-8", newline="\n")
+    wanted = path.read_text("utf-8").split("\n")[:-1]
+    while (shown := lines_of(app)) != wanted:
+        assert time.monotonic() < deadline, "\n".join(difflib.unified_diff(wanted, shown, path.name, lineterm=""))
+        await pilot.pause(0.03)
+    assert type(app.screen).__name__ == name.partition("-")[0]
+
+
+def test_every_screen_has_a_snapshot():
+    screens = {place.screen.__name__ for place in places(RedkilnApp)[1:]} | {"Palette"}
+    for size in ("80x24", "160x50"):
+        assert {path.name.split(".")[0].partition("-")[0] for path in FOLDER.glob(f"*.{size}.txt")} == screens
+
+
+async def test_the_chat_and_its_dialogs(app, size):
+    save_chats(MODEL, "What is a kiln?", "Plan three days in Lisbon")
+    async with app.run_test(size=size) as pilot:
+        await looks_like(pilot, "ChatScreen-new")
+        await looks_like(pilot, "ChatListScreen", "ctrl+f")
+        await looks_like(pilot, "Question", "f4")
+        await pilot.press("n", "escape")
+        await send(pilot, "How do I reverse a string in Python?")
+        await looks_like(pilot, "ChatScreen-reply")
+        await looks_like(pilot, "MessagePicker", "ctrl+g")
+        await looks_like(pilot, "ChatOptionsDialog", "escape", "ctrl+s")
+        await looks_like(pilot, "LineDialog", "escape", "ctrl+l")
+        await looks_like(pilot, "MonitorScreen", "escape", "f2")
+
+
+async def test_the_screens_that_open_everywhere(app, size, home):
+    (home / "config.toml").write_text("context = 8192\n")
+    worker_log().parent.mkdir()
+    worker_log().write_text("load_tensors: offloaded 37/37 layers to GPU\nllama_context: n_ctx = 8192\n")
+    async with app.run_test(size=size) as pilot:
+        await until(pilot, "F4 Tune")
+        await looks_like(pilot, "Palette", "ctrl+p")
+        await looks_like(pilot, "HelpScreen", "escape", "f1")
+        await looks_like(pilot, "LogScreen", "f7")
+        await looks_like(pilot, "SettingsScreen", "f6", *["down"] * 4)
+        await looks_like(pilot, "SettingEditor", "enter")
+
+
+async def test_the_tuner_the_rates_and_the_doctor(app, size, home, monkeypatch):
+    def factors(change):
+        return (1.2 if "env.GGML_VK_ALLOW_GRAPHICS_QUEUE" in change else 1) * (1.1 if "kv_type" in change else 1), 1
+
+    lab = SimulatedLab(factors, harm=lambda change: 0.05 if "kv_type" in change else 0.002 * bool(change))
+    monkeypatch.setattr(Tuning, "run", lambda *_: Search(lab, Request(KNOBS), Journal()).run())
+    monkeypatch.setattr(Tuning, "has_offer", True)
+    saved(XTX_RECORD, home / "rates")
+    async with app.run_test(size=size) as pilot:
+        await until(pilot, "F4 Tune")
+        await looks_like(pilot, "DoctorScreen", "f3")
+        await looks_like(pilot, "SetupScreen", "s")
+        await looks_like(pilot, "RatesScreen", "escape", "escape", "f5")
+        await pilot.press("escape")
+        await until(pilot, "F4 Tune")
+        await looks_like(pilot, "TuneScreen-new", "f4")
+        await looks_like(pilot, "TuneScreen-done", "enter")
+        await pilot.press("escape")
+        await until(pilot, "has not been adopted")
+
+
+async def test_the_models(app, size, hub):
+    hub.repos["owner/Example-30B-GGUF"] = {f"m-{one}.gguf": hollow("qwen3-30b-a3b", one)[0] for one in ("Q2_K", "Q8_0")}
+    async with app.run_test(size=size) as pilot:
+        await until(pilot, "F4 Tune")
+        await looks_like(pilot, "ModelsScreen-local", "ctrl+o")
+        await looks_like(pilot, "ModelsScreen-catalogue", "right")
+        await looks_like(pilot, "ModelsScreen-search", "slash", "3", "0", "enter")
+        await looks_like(pilot, "QuantsScreen", "enter")
+
+
+async def test_the_first_run(size, hub):
+    stock_catalogue(hub)
+    async with RedkilnApp(start_worker=CannedWorker).run_test(size=size) as pilot:
+        await looks_like(pilot, "StartScreen")
