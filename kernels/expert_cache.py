@@ -32,6 +32,11 @@ class Moves(NamedTuple):
     slots: torch.Tensor
 
 
+def no_moves(routing: Routing) -> Moves:
+    """With room for all that `routing` can miss."""
+    return Moves(*(torch.full_like(routing.experts.flatten(), ABSENT) for _ in Moves._fields))
+
+
 @jit
 def _admit(
     routing: Record,

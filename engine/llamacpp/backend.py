@@ -46,6 +46,7 @@ class LlamaCppBackend(Backend):
         settings, missing = without_missing_draft_layer(self._with_defaults(settings), header)
         notes += missing
         self._choice = self._planner.choose(settings, self._preset)
+        settings = self._choice.with_chunk(settings)
         self._model = load_weights(header, settings, self._choice, device, report)
         self._context: Any = None
         self._batch: Any = None
@@ -94,7 +95,8 @@ class LlamaCppBackend(Backend):
             raise
 
     def adjust(self, settings: Settings, report: Report) -> None:
-        settings, before = self._with_defaults(self._with_loaded_speculation(settings)), self._asked
+        settings = self._choice.with_chunk(self._with_defaults(self._with_loaded_speculation(settings)))
+        before = self._asked
         if all(getattr(settings, key) == getattr(before, key) for key in _CONTEXT_KEYS):
             self._set_threads(settings)
             return

@@ -4,8 +4,11 @@ import math
 import os
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+
+from msgspec import structs
 
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import MemoryPlan
@@ -16,6 +19,7 @@ from redkiln.engine.hardware.sensors import Reading, Sensors
 from redkiln.engine.memory.needs import Footprint
 from redkiln.engine.memory.offload import Offload, llamacpp_offload, tiers
 from redkiln.engine.memory.room import Room, measure_room
+from redkiln.engine.placement import adjust_preset
 from redkiln.engine.settings import EngineName, Settings
 from redkiln.engine.units import MIB, size
 from redkiln.presets.preset import Preset
@@ -24,7 +28,8 @@ from redkiln.presets.preset import Preset
 _ROOMY_CONTEXT_ON_GPU, _ROOMY_CONTEXT_ON_CPU = 32_768, 8192
 _SMALL_CONTEXT = 4096
 _CONTEXT_STEP = 256
-_CONTEXT_SHARE = 8
+_CONTEXT_SHARE, _CHUNK_SHARE = 8, 16
+_OFFLOAD_CHUNKS = {"triton": 4096, "llamacpp": 2048}
 
 
 class DoesNotFit(RedkilnError):
@@ -39,6 +44,11 @@ class Choice:
     plan: MemoryPlan
     notes: tuple[str, ...] = ()
     offload: Offload | None = None
+    prefill_chunk: int | None = None
+    """Where the plan counts on another than the preset's."""
+
+    def with_chunk(self, settings: Settings) -> Settings:
+        return structs.replace(settings, prefill_chunk=settings.prefill_chunk or self.prefill_chunk)
 
 
 class Planner:
@@ -49,6 +59,19 @@ class Planner:
         self._reading = Sensors(gpu if on_gpu else None).read(os.getpid())
 
     def choose(self, settings: Settings, preset: Preset) -> Choice:
+        choice = self._choose(settings, preset)
+        if choice.offload and self._on_gpu and settings.prefill_chunk is None:
+            # Each chunk of a prompt takes the offloaded experts across the link once, so a long one is worth some VRAM.
+            longer = structs.replace(settings, prefill_chunk=_OFFLOAD_CHUNKS[self._engine])
+            with suppress(DoesNotFit):
+                roomy = self._choose(longer, adjust_preset(preset, longer))
+                lost = roomy.plan.offloaded_experts - choice.plan.offloaded_experts
+                is_alike = (roomy.context, roomy.gpu_layers) == (choice.context, choice.gpu_layers)
+                if is_alike and lost * _CHUNK_SHARE <= choice.plan.total:
+                    return replace(roomy, prefill_chunk=longer.prefill_chunk)
+        return choice
+
+    def _choose(self, settings: Settings, preset: Preset) -> Choice:
         footprint = Footprint(self._header, self._engine, settings, preset)
         return choose(footprint, self._engine, settings, self._reading, self._on_gpu)
 

@@ -2,9 +2,8 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
 
 import torch
 import triton
@@ -16,21 +15,14 @@ from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Loaded, Progress, Report
 from redkiln.engine.files.header import Header
 from redkiln.engine.hardware.cpu import usable_cores
-from redkiln.engine.kernel_reports import SelfCheck
+from redkiln.engine.memory.offload import Offload
 from redkiln.engine.memory.planner import Choice, Planner
 from redkiln.engine.native.decoding import DeviceDecoding
-from redkiln.engine.native.device import Target, choose_target
+from redkiln.engine.native.device import choose_target
 from redkiln.engine.native.kernel_bench import read_ceiling
 from redkiln.engine.native.model import Model
 from redkiln.engine.native.prefill import Prefiller
-from redkiln.engine.native.refusals import FailedSelfCheck
-from redkiln.engine.native.self_check import (
-    CacheKind,
-    cache_kind,
-    features_of,
-    run_self_check,
-    self_check_cache,
-)
+from redkiln.engine.native.self_check import CacheKind, cache_kind, features_of, passed_self_check
 from redkiln.engine.native.spec import DeltaNet
 from redkiln.engine.native.stepper import Stepper
 from redkiln.engine.native.support import check_supported, read_spec
@@ -55,29 +47,21 @@ class TritonBackend(Backend):
         self._on_gpu = target.device.type == "cuda"
         self._planner = Planner(header, "triton", placement.gpu, self._on_gpu)
         self._choice = choice = self._planner.choose(settings, placement.preset)
+        settings = choice.with_chunk(settings)
+        preset = adjust_preset(placement.preset, settings, placement.gpu)
         self._cache_kind = cache_kind(header, choice.context, settings.kv_type)
-        graph_is_sound = self._check(settings, placement.preset, self._cache_kind, report)
-        unused = [key for key in LLAMACPP_ONLY if getattr(settings, key) is not None]
+        graph_is_sound = self._check(settings, preset, self._cache_kind, report)
+        layers = header.hyperparameter("block_count") + 1 if self._on_gpu else 0
         effective = replace(
             settings,
             env=variables_in_effect(),
             engine="triton",
             context=choice.context,
             flash_attention=True,
-            gpu_layers=header.hyperparameter("block_count") + 1 if self._on_gpu else 0,
-            **dict.fromkeys(unused),
+            **dict.fromkeys(LLAMACPP_ONLY) | {"gpu_layers": layers},
             expert_cache=max(choice.offload.cache_bytes, MIB) if choice.offload else None,
         )
-        notes += choice.notes
-        if choice.offload and choice.offload.mapped_layers and self._on_gpu and settings.graph is not False:
-            notes.append("Graphs are off: a step has to wait for experts from disk.")
-        if settings.tail_skip:
-            is_lossy = "tail_skip leaves experts out, which changes answers; `redkiln grade` shows by how much."
-            notes.append(is_lossy if choice.offload else "tail_skip does nothing: no expert is outside the GPU.")
-        if self._on_gpu and not graph_is_sound and settings.graph is not False:
-            notes.append("Graphs are off: in the self-check, a replay differed from a plain step.")
-        if unused:
-            notes.append(f"Only llama.cpp takes {', '.join(unused)}.")
+        notes += [*choice.notes, *_notes(settings, choice.offload, self._on_gpu, graph_is_sound)]
         versions = {"torch": str(torch.__version__), "triton": triton.__version__}
         pci = placement.gpu.pci if placement.gpu else None
         loaded = Loaded("triton", target.label, reason, effective, pci, tuple(notes), versions=versions)
@@ -88,17 +72,17 @@ class TritonBackend(Backend):
             torch.cuda.empty_cache()  # of the self-check's tensors, or the weights would be scattered among them
             weights = FileWeights(header, target.device, keeps_pages=not (placement.gpu and placement.gpu.integrated))
             self._model = Model(spec, weights, choice.context, settings.kv_type, choice.offload)
-            self._build_paths(settings, placement.preset, choice, graph_is_sound)
+            self._build_paths(settings, preset, choice, graph_is_sound)
             weights.fill(report)
             if tiers := self._model.tiers:
                 file = header.path.stat()
                 self._heat = CachedResult("experts", list[list[int]], header.path.name, file.st_size, file.st_mtime)
-                tiers.fill(self._heat.get(), target.run, placement.preset.expert_streaming, report)
+                tiers.fill(self._heat.get(), target.run, preset.expert_streaming, report)
             torch.cuda.empty_cache()
             self._warm_up(report)
 
     def adjust(self, settings: Settings, report: Report) -> None:
-        settings = self._with_loaded_speculation(settings)
+        settings = self._choice.with_chunk(self._with_loaded_speculation(settings))
         preset = adjust_preset(load_preset(self._preset.name), settings, self._gpu)
         check_supported(self._header, settings, preset)
         choice = self._planner.check_kept(settings, preset, self._choice)
@@ -146,8 +130,6 @@ class TritonBackend(Backend):
     def close(self) -> None:
         if hasattr(self, "_model"):
             self._wait()
-            if self._model.tiers:
-                self._model.tiers.close()
             del self._stepper, self._prefiller, self._model
             if self._on_gpu:
                 torch.cuda.empty_cache()
@@ -166,7 +148,7 @@ class TritonBackend(Backend):
         if not self._on_gpu:
             return False
         placement, features = Placement(self._gpu, preset), features_of(settings, bool(self._choice.offload))
-        return bool(_passed_self_check(self._header, placement, self._target, report, cache, features).graph_matches)
+        return bool(passed_self_check(self._header, placement, self._target, report, cache, features).graph_matches)
 
     def _build_paths(self, settings: Settings, preset: Preset, choice: Choice, graph_is_sound: bool) -> None:
         preset = replace(preset, prefill_chunk=min(preset.prefill_chunk, self.context))
@@ -257,7 +239,8 @@ class TritonBackend(Backend):
             yield DeviceDecoding(self._stepper, sampling, len(self.tokens))
         finally:
             if self._model.tiers:
-                self._heat.put(self._model.tiers.heat.tolist())
+                with suppress(OSError):  # a full disk only costs the next load its warm start
+                    self._heat.put(self._model.tiers.heat.tolist())
 
     def _draft_layer(self) -> Drafter:
         assert self._stepper.drafter
@@ -290,12 +273,15 @@ class TritonBackend(Backend):
         return self._prefiller.chunk_size(len(self.tokens))
 
 
-def _passed_self_check(
-    header: Header, placement: Placement, target: Target, report: Report, *variant: Any
-) -> SelfCheck:
-    if (result := self_check_cache(header, placement, *variant).get()) is None:
-        result = run_self_check(header, placement, target, report, *variant)
-    for check in result.failed:
-        fix = "Use --set engine=llamacpp. `redkiln kernels check MODEL` runs the check again."
-        raise FailedSelfCheck(f"failed its self-check: the kernel {check.kernel} {check.describe_failure()}", fix)
-    return result
+def _notes(settings: Settings, offload: Offload | None, on_gpu: bool, graph_is_sound: bool) -> Iterator[str]:
+    """What a user would expect of these settings, and does not get."""
+    if on_gpu and settings.graph is not False and not graph_is_sound:
+        yield "Graphs are off: in the self-check, a replay differed from a plain step."
+    elif on_gpu and settings.graph is not False and offload and offload.mapped_layers:
+        yield "Graphs are off: a step has to wait for experts from disk."
+    if settings.tail_skip and offload:
+        yield "tail_skip leaves experts out, which changes answers; `redkiln grade` shows by how much."
+    elif settings.tail_skip:
+        yield "tail_skip does nothing: no expert is outside the GPU."
+    if unused := [key for key in LLAMACPP_ONLY if getattr(settings, key) is not None]:
+        yield f"Only llama.cpp takes {', '.join(unused)}."

@@ -28,7 +28,8 @@ class Model:
         self, spec: ModelSpec, weights: WeightSource, context: int, kv_type: str = "f16", offload: Offload | None = None
     ) -> None:
         self.spec, self.device = spec, weights.device
-        self.capacity = ceil_div(context, _CAPACITY_STEP) * _CAPACITY_STEP
+        # No closure below may hold `self`: in a cycle, a closed model's VRAM would wait for the collector.
+        self.capacity = capacity = ceil_div(context, _CAPACITY_STEP) * _CAPACITY_STEP
         self.embedding = weights.matrix("token_embd.weight")
         self.head = self.embedding if spec.tied else weights.matrix("output.weight")
         self.output_norm = weights.floats("output_norm.weight")
@@ -41,14 +42,14 @@ class Model:
 
         @cache
         def rotations(rope: Rope, rotary: int) -> torch.Tensor:
-            return rotation_table(rope, rotary, self.capacity, divisors).to(self.device)
+            return rotation_table(rope, rotary, capacity, divisors).to(weights.device)
 
         def materials(index: int) -> Materials:
             return Materials(
                 weights,
                 f"blk.{index}.",
                 spec.epsilon,
-                self.capacity,
+                capacity,
                 kv_type,
                 lambda one: rotations(one.rope, one.rotary),
             )

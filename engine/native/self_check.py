@@ -12,6 +12,7 @@ from redkiln.engine.files.header import Header
 from redkiln.engine.files.parts import joined
 from redkiln.engine.kernel_reports import KernelCheck, SelfCheck
 from redkiln.engine.native.device import Target
+from redkiln.engine.native.refusals import FailedSelfCheck
 from redkiln.engine.native.specimen import Specimen, distinct_layers
 from redkiln.engine.native.support import read_spec
 from redkiln.engine.placement import Placement
@@ -113,6 +114,23 @@ def run_self_check(
     result = SelfCheck(target.label, placement.preset.name, TOLERANCE, tuple(checker.checks.values()), graph_matches)
     if not any(check.failure for check in result.kernels):  # what stopped a kernel running may be put right
         self_check_cache(header, placement, cache, features).put(result)
+    return result
+
+
+def passed_self_check(
+    header: Header,
+    placement: Placement,
+    target: Target,
+    report: Report,
+    cache: CacheKind,
+    features: Features = _NO_FEATURES,
+) -> SelfCheck:
+    """Run only if no result is kept. Raise unless every kernel passed."""
+    if (result := self_check_cache(header, placement, cache, features).get()) is None:
+        result = run_self_check(header, placement, target, report, cache, features)
+    for check in result.failed:
+        fix = "Use --set engine=llamacpp. `redkiln kernels check MODEL` runs the check again."
+        raise FailedSelfCheck(f"failed its self-check: the kernel {check.kernel} {check.describe_failure()}", fix)
     return result
 
 

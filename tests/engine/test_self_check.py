@@ -3,7 +3,7 @@ import torch
 
 from redkiln.engine.events import ignore_progress
 from redkiln.engine.files.header import read_header
-from redkiln.engine.native import backend
+from redkiln.engine.native import self_check
 from redkiln.engine.native.blocks import feed_forward
 from redkiln.engine.native.device import choose_target
 from redkiln.engine.native.refusals import Unsupported
@@ -53,9 +53,9 @@ def test_a_result_is_kept_and_a_failure_refuses_the_engine(setting, monkeypatch)
     with monkeypatch.context() as planted:
         planted.setattr(feed_forward, "gate_up", Op("gate_up", slightly_off, gate_up.twin))
         with pytest.raises(Unsupported, match="self-check: the kernel gate_up"):
-            backend._passed_self_check(*setting, CacheKind(0, "f16"))
+            self_check.passed_self_check(*setting, CacheKind(0, "f16"))
     with pytest.raises(Unsupported, match="gate_up"):
-        backend._passed_self_check(*setting, CacheKind(0, "f16"))
+        self_check.passed_self_check(*setting, CacheKind(0, "f16"))
 
 
 def test_each_mix_of_formats_is_checked_once(tmp_path):

@@ -205,3 +205,17 @@ def test_a_draft_never_passes_the_end_of_the_context(engine, tiny_model, monkeyp
     with open_backend(tiny_model, {"engine": engine, "speculation": "lookup", **EXACT, "context": 48}) as backend:
         reply(backend, Sampling(temperature=0))
         assert len(backend.tokens) == 48
+
+
+def test_a_warm_up_leaves_the_chat_as_it_was(hybrid, monkeypatch):
+    """Only a GPU needs one, so this is all that runs it elsewhere."""
+    settings = {"engine": "triton", "speculation": "mtp", "expert_cache": "16MiB", "prefill_chunk": 16}
+    with open_backend(hybrid, settings | EXACT) as backend:
+        backend.prefill(PROMPT)
+        before = draft_logits(backend, 7), backend.step(7)
+        backend.rewind(len(PROMPT))
+        backend._on_gpu = True
+        monkeypatch.setattr(backend, "_wait", lambda: None)
+        backend._warm_up(print)
+        backend._on_gpu = False
+        assert np.array_equal(draft_logits(backend, 7), before[0]) and np.array_equal(backend.step(7), before[1])

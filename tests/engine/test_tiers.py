@@ -1,5 +1,8 @@
 """Experts outside VRAM: the same logits, within the budgets."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -89,6 +92,17 @@ def test_the_kernels_too_give_the_same_logits(real_kernels, tmp_path):
     assert np.array_equal(*results)
 
 
+def test_a_closed_model_frees_its_tiers_at_once(mixture):
+    gc.disable()
+    try:
+        with open_backend(mixture, TRITON | {"expert_cache": "2MiB"}) as backend:
+            backend.prefill(TOKENS[:3])
+            layer = weakref.ref(backend._model.tiers.layers[0])
+        assert layer() is None
+    finally:
+        gc.enable()
+
+
 def test_a_cache_too_small_for_one_step_is_refused_with_the_size_that_would_do(mixture):
     with pytest.raises(DoesNotFit, match="3MiB at least"):
         open_backend(mixture, TRITON | {"expert_cache": "1MiB", "speculation": "lookup", "draft_tokens": 2})
@@ -132,6 +146,7 @@ def test_the_plan_fills_the_budgets_and_the_engine_stays_within_the_plan(monkeyp
     room = Room(int(vram * GIB), ram * GIB, False)
     choice = choose(monkeypatch, "triton", room)
     assert room.holds(choice.plan) and room.gpu - choice.plan.total < 100 * MIB
+    assert choice.prefill_chunk == 4096
     assert (choice.offload.mapped_layers > 0) == (ram < 24) and "experts" in choice.notes[-1]
 
     spec, meta = read_spec(LARGE), torch.device("meta")

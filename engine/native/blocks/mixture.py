@@ -12,7 +12,7 @@ from redkiln.engine.native.blocks.feed_forward import FeedForwardBlock
 from redkiln.engine.native.spec import FeedForward, Mixture
 from redkiln.engine.native.tiers.tiers import Tiers
 from redkiln.engine.native.weights import Half
-from redkiln.kernels.expert_cache import Moves, admit_experts
+from redkiln.kernels.expert_cache import admit_experts, no_moves
 from redkiln.kernels.expert_gemm import grouped_down, grouped_gate_up
 from redkiln.kernels.expert_matvec import expert_down, expert_gate_up
 from redkiln.kernels.routing import Experts, Routing, Sorted, route, sort_choices
@@ -77,9 +77,7 @@ class MixtureBlock:
         scores = Rows(step.project(self._routers, preset.matvec_router), None)
         step.run(route, routing, scores, self._router_bias, self.uses, preset.routing)
         if layer := self._tiered:
-            moves = Moves(
-                *(step.tensor(f"moved {role}", spec.used, kind=torch.int32).flatten() for role in Moves._fields)
-            )
+            moves = step.buffer("moves", lambda: no_moves(routing))
             step.run(admit_experts, routing, moves, layer.residency, preset.expert_admission)
             layer.fetch(layer.cache, moves, step.run, preset.expert_fetch)
         step.run(expert_gate_up, *gated, *networks, step.normed, routing, step.epsilon, preset.matvec_expert_gate_up)

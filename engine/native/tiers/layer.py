@@ -1,6 +1,7 @@
 """One layer's experts: the GPU's cache of them, and where a missing one comes from."""
 
 import mmap
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -26,6 +27,8 @@ class TieredLayer:
         self.words = words_each(like)
         self.cache = laid_out(like, slots, torch.empty(slots * self.words, dtype=torch.int32, device=self.device))
         self.records = _pinned((len(residency.slots), self.words), self.device) if is_pinned else None
+        if self.records is not None and self.device.type == "cuda":
+            weakref.finalize(self, _unpin, self.records).atexit = False
 
     def fill(self, run: Runner, tile: RowTile) -> None:
         """Load the pinned copy, and the cache with the hottest experts."""
@@ -48,11 +51,6 @@ class TieredLayer:
             for plane, arrived in zip(as_words(into), as_words(self._read(experts)), strict=True):
                 plane[slots] = arrived
 
-    def close(self) -> None:
-        if self.records is not None and self.device.type == "cuda":
-            torch.cuda.cudart().cudaHostUnregister(self.records.data_ptr())
-        self.records = None
-
     def _pieces(self, experts: list[int]) -> Iterator[list[int]]:
         step = max(LOADING_PIECE // (4 * self.words), 1)
         return (experts[start : start + step] for start in range(0, len(experts), step))
@@ -69,3 +67,9 @@ def _pinned(shape: tuple[int, int], device: torch.device) -> torch.Tensor:
         cause = f"The driver would not pin a further {size(records.nbytes)} of RAM for experts."
         raise RedkilnError(cause, "Lower ram_budget: the rest is then read from disk.")
     return records.view(shape)
+
+
+def _unpin(records: torch.Tensor) -> None:
+    """Before the memory is freed, or the driver would go on reading it at that address."""
+    torch.cuda.synchronize()
+    torch.cuda.cudart().cudaHostUnregister(records.data_ptr())

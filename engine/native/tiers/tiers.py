@@ -18,7 +18,7 @@ class Tiers:
     def __init__(self, offload: Offload, experts: int, device: torch.device) -> None:
         self._offload = offload
         self.slots, self.heat = torch.zeros((2, offload.layers, experts), dtype=torch.int32, device=device)
-        self._counts = torch.zeros((offload.layers, 2), dtype=torch.int32, device=device)
+        self._counts = torch.zeros((offload.layers, 4), dtype=torch.int32, device=device)[:, :2]  # aligned rows
         self.tail_skip = torch.zeros(1, dtype=torch.float32, device=device)
         self.layers: list[TieredLayer] = []
 
@@ -50,7 +50,3 @@ class Tiers:
         self._counts.zero_()
         sizes = (4 * layer.words * count for layer, count in zip(self.layers, missed, strict=True))
         return ExpertTraffic(sum(needed), sum(missed), sum(sizes), self._offload.slots / self.slots.shape[1])
-
-    def close(self) -> None:
-        for layer in self.layers:
-            layer.close()
