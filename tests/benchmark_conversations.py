@@ -21,7 +21,7 @@ from support.pilot import screen_text
 from support.scripted_worker import start_scripted_worker
 
 CHATS, MESSAGES, LONG_CHAT = 1000, 20, 500
-RUNS, STREAM_S = 5, 10
+RUNS, STREAM_S = 5, 4
 SIZE = (160, 50)
 SEARCHES = {"a rare word": "zirconium", "a word in every chat": "the", "signs, by a scan": "窯"}
 
@@ -113,7 +113,15 @@ async def stream(chat_id):
         watcher.cancel()
         app.simulate_key("escape")
         await waited(lambda: not screen.replying)
-    return f"{rate:.0f} tok/s drawn; between frames {spread(gaps)}; a key {spread(delays)}"
+        chat = screen.conversation.chat  # the next run starts from the same chat
+        chat.discarded, chat.messages = chat.messages[-2:], chat.messages[:-2]
+        screen.conversation.save()
+    return [rate], gaps, delays
+
+
+def describe_streams(runs):
+    rates, gaps, delays = ([value for run in measure for value in run] for measure in zip(*runs, strict=True))
+    return f"{statistics.median(rates):.0f} tok/s drawn; between frames {spread(gaps)}; a key {spread(delays)}"
 
 
 def spread(seconds):
@@ -134,8 +142,10 @@ def main():
     runs = [asyncio.run(browse(long_chat)) for _ in range(RUNS)]
     for name in runs[0]:
         print(f"{name}: {spread([times[name] for times in runs])}")
-    print(f"streaming, empty chat: {asyncio.run(stream(None))}")
-    print(f"streaming, {LONG_CHAT} messages: {asyncio.run(stream(long_chat))}")
+    # In turn, so that a change in the machine's load meets both alike.
+    empty, long = zip(*([asyncio.run(stream(chat)) for chat in (None, long_chat)] for _ in range(RUNS)), strict=True)
+    print(f"streaming, empty chat: {describe_streams(empty)}")
+    print(f"streaming, {LONG_CHAT} messages: {describe_streams(long)}")
     print(f"load average: {os.getloadavg()[0]:.2f}")
 
 

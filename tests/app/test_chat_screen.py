@@ -10,7 +10,7 @@ from redkiln.app.chat.store import ChatStore
 from redkiln.app.rates import export
 from redkiln.app.tui.app import RedkilnApp
 from redkiln.app.tui.widgets.prompt import Prompt
-from redkiln.app.tui.widgets.transcript import Transcript
+from redkiln.app.tui.widgets.transcript import Transcript, entry_for
 from support.chats import saved_chat
 from support.pilot import screen_text, send, until
 from support.scripted_worker import script, start_scripted_worker
@@ -197,6 +197,11 @@ async def test_a_long_chat_pages_through_every_message_with_few_widgets(app, tin
     async with app.run_test(size=SIZE) as pilot:
         await until(pilot, "llama.cpp on")
         transcript = app.screen.query_one(Transcript)
+        await transcript.add_notice("A slide is now due, before the next frame.")
+        await transcript.show(map(entry_for, chat.messages))
+        await transcript._slide()
+        await until(pilot, "<49>")
+        assert transcript.follows
         app.screen.open_conversation(1, chat.messages[20].id)
         await until(pilot, lambda: "<20>" in "".join(screen_text(app).splitlines()[:2]))
 

@@ -117,7 +117,7 @@ async def test_output_is_followed_until_the_user_scrolls_away(scripted):
         await send(pilot, script(pieces=["line\n\n"], repeat=9999, rate=20), wait=False)
         await until(pilot, lambda: transcript.scroll_y > 20)
         await pilot.press("pageup")
-        await until(pilot, lambda: not transcript.is_vertical_scroll_end and transcript._anchor_released)
+        await until(pilot, lambda: not transcript.follows)
         place, height = transcript.scroll_y, transcript.max_scroll_y
         await until(pilot, lambda: transcript.max_scroll_y > height + 6)
         assert transcript.scroll_y == place

@@ -119,7 +119,7 @@ class Transcript(VerticalScroll, can_focus=False, can_focus_children=False):
     def _turn_page(self, direction: int) -> None:
         self.release_anchor()
         self.scroll_relative(y=direction * (self.size.height - 1), animate=False, immediate=True)
-        if self.is_vertical_scroll_end and self._is_at_end:
+        if self.scroll_y >= self.max_scroll_y and self._is_at_end:
             self.anchor()
         self._slide_soon()
 
@@ -129,6 +129,11 @@ class Transcript(VerticalScroll, can_focus=False, can_focus_children=False):
 
     def on_resize(self) -> None:
         self._slide_soon()
+
+    @property
+    def follows(self) -> bool:
+        """By the anchor: the scroll position is that of the last frame."""
+        return self.is_anchored and not self._anchor_released
 
     @property
     def _is_at_end(self) -> bool:
@@ -174,7 +179,7 @@ class Transcript(VerticalScroll, can_focus=False, can_focus_children=False):
             height, children = self.size.height, list(self.children)
             if not (height and self._entries and self.is_attached):
                 return
-            follows = self._is_at_end and self.is_vertical_scroll_end
+            follows = self.follows
             spans = self._spans()
             view = self.scroll_y if not follows else max((bottom for _, bottom in spans), default=0) - height
             above = [child for child, (_, bottom) in zip(children, spans, strict=True) if bottom < view - 2 * height]
