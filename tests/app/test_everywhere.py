@@ -20,7 +20,8 @@ SIZE = (80, 24)
 
 
 @pytest.fixture
-def config(home):
+def config(home, monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
     home.mkdir(exist_ok=True)
     return home / "config.toml"
 
