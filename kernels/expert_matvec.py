@@ -68,11 +68,12 @@ def _expert_gate_up(
     x = of_token(x, token, experts.gate.COLUMNS)
     expert, weight = _routed(routing, router, token, slot, EXPERTS, USED)
     if slot < USED:
-        gates, ups = dot_rows(experts.gate, x, start, walk, expert), dot_rows(experts.up, x, start, walk, expert)
+        first = expert * WIDTH + start
+        gates, ups = dot_rows(experts.gate, x, first, walk, None), dot_rows(experts.up, x, first, walk, None)
         scale = inverse_rms(x, 0, experts.gate.COLUMNS, EPSILON)
         gate, up = row_sums(gates, 0, walk) * scale, row_sums(ups, 0, walk) * scale
         if experts.gate_bias is not None:
-            rows = expert * WIDTH + start + tl.arange(0, walk.ROWS)
+            rows = first + tl.arange(0, walk.ROWS)
             gate, up = gate + tl.load(experts.gate_bias + rows), up + tl.load(experts.up_bias + rows)
         store_activation(out, token, slot * WIDTH + start, gated(gate, up, experts.GATING) * weight, None, USED * WIDTH)
     elif routing.shared_weights is not None:

@@ -86,10 +86,7 @@ def _fetch_rows(
     ROW_UNITS: tl.constexpr = UNITS // walk.SLOTS
     units = clamped(units, UNITS, walk.GROUPS * walk.UNROLL)
     if experts is not None:
-        if walk.SLOTS == 1:
-            units += (tl.load(experts) if experts.dtype.is_ptr() else experts) * (matrix.ROWS * ROW_UNITS)
-        else:
-            units = tl.load(experts + units // ROW_UNITS) * (matrix.ROWS * ROW_UNITS) + units % ROW_UNITS
+        units = tl.load(experts + units // ROW_UNITS) * (matrix.ROWS * ROW_UNITS) + units % ROW_UNITS
     fetched: Record = ()
     for row in tl.static_range(COUNT):
         index = clamped(rows + row, matrix.ROWS, walk.ROWS) * ROW_UNITS + units
@@ -151,7 +148,7 @@ def _accumulate(
 def dot_rows(matrix: Record, x: Record, first_row: Scalar, walk: Record, experts: Pointer) -> Record:
     """Each thread's partial sums, by its row and then by token. `row_sums` finishes them.
 
-    `experts` is None, one expert's index, or points to the index of the expert in each slot.
+    `experts` is None, or points to the index of the expert in each slot.
     """
     # A thread takes 16 bytes of a row at a time: 32 codes, or 8 half floats.
     UNITS: tl.constexpr = walk.SLOTS * matrix.COLUMNS // (8 if is_float(matrix.FORMAT) else 32)

@@ -26,12 +26,11 @@ def with_hip_mask(
     if len(radeons := [(radeon.pci, radeon.driver) for radeon in dxgi.detect()]) < 2:
         return variables
     kept = CachedResult("hip-orders", tuple[str, ...], runtime, radeons)
-    order = kept.get() or _ask(start({name: value for name, value in variables.items() if name != _MASK}), runtime)
-    if gpu.pci not in order:
-        return variables
-    if not kept.get():
-        kept.put(order)
-    return variables | {_MASK: str(order.index(gpu.pci))}
+    if not (order := kept.get()):
+        order = _ask(start({name: value for name, value in variables.items() if name != _MASK}), runtime)
+        if gpu.pci in order:
+            kept.put(order)
+    return variables | {_MASK: str(order.index(gpu.pci))} if gpu.pci in order else variables
 
 
 def _ask(worker: Worker, runtime: Runtime) -> tuple[str, ...]:
