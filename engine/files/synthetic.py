@@ -30,9 +30,9 @@ def write_synthetic(path: Path, name: str, shape: Shape, format_name: str, repor
 def synthetic_header(shape: Shape, format_name: str) -> Header:
     """The header that such a file would have, with no file."""
     tensors = _Planner(shape, format_name).tensors()
-    return Header(
-        Path(), _metadata(shape), {one.name: TensorInfo(one.shape, one.format, 0, one.size) for one in tensors}
-    )
+    # A file holds float32. Kernels are compiled for these numbers, and a self-check is kept under them.
+    metadata = {key: float(np.float32(one)) if isinstance(one, float) else one for key, one in _metadata(shape).items()}
+    return Header(Path(), metadata, {one.name: TensorInfo(one.shape, one.format, 0, one.size) for one in tensors})
 
 
 def _metadata(shape: Shape) -> dict[str, Any]:

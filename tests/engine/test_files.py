@@ -9,6 +9,11 @@ from redkiln.engine.files import synthetic
 from redkiln.engine.files.header import read_header
 from redkiln.engine.files.random_blocks import random_weights
 from redkiln.engine.files.shapes import FORMATS, MIX, SHAPES
+from redkiln.engine.native.support import read_spec
+
+
+def test_a_shape_with_no_file_gives_the_same_kernels_as_its_file(tiny_model):
+    assert read_spec(synthetic.synthetic_header(SHAPES["tiny-llama"], "Q8_0")) == read_spec(read_header(tiny_model))
 
 
 def test_the_header_agrees_with_the_gguf_package(tiny_model):
