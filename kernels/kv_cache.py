@@ -69,6 +69,26 @@ def _slots(positions: Block, heads: Record) -> Block:
 
 
 @jit
+def _halves(words: Block) -> Block:
+    return tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+
+
+@jit
+def _codes_as_floats(words: Block) -> Block:
+    """Each word's four signed bytes as float16, two at a time: a conversion for each would take longer than the load.
+
+    0x6400 is 1,024, whose last bit is worth 1. So with a byte's sign bit flipped, it reads 1,152 plus that byte.
+    """
+    even, odd = (words & 0x00FF00FF) ^ 0x64806480, ((words >> 8) & 0x00FF00FF) ^ 0x64806480
+    return tl.join(_halves(even), _halves(odd)) - 1152.0
+
+
+@jit
+def _load_rows(plane: Pointer, first: Scalar, slots: Block, live: Block, columns: Block, WIDTH: tl.constexpr) -> Block:
+    return tl.load(plane + first * WIDTH + (slots * WIDTH + columns[None, :]), live & (columns[None, :] < WIDTH), 0)
+
+
+@jit
 def load_cached(
     cache: Pointer,
     scales: Pointer,
@@ -83,14 +103,14 @@ def load_cached(
     """Some lanes of the layer's keys or values at `positions`; zeros from `end` on, unless that is None."""
     first, slots = kv_head.to(tl.int64) * layer.capacity, _slots(positions, heads)
     live = tl.full((1, 1), 1, tl.int1) if end is None else (positions < end)[:, None]
-    lanes = tl.arange(0, LANES)[None, :] + first_lane
-    values = tl.load(cache + first * heads.SIZE + (slots * heads.SIZE + lanes), live & (lanes < heads.SIZE), 0)
-    if scales is not None:
-        GROUPS: tl.constexpr = heads.SIZE // 32
-        groups = tl.arange(0, LANES // 32)[None, :] + first_lane // 32
-        scale = tl.load(scales + first * GROUPS + (slots * GROUPS + groups), live & (groups < GROUPS), 0.0)
-        spread = tl.broadcast_to(scale[:, :, None], (slots.shape[0], LANES // 32, 32))
-        values = values.to(tl.float16) * tl.reshape(spread, values.shape)
+    if scales is None:
+        values = _load_rows(cache, first, slots, live, tl.arange(0, LANES) + first_lane, heads.SIZE)
+    else:
+        quads, groups = tl.arange(0, LANES // 4) + first_lane // 4, tl.arange(0, LANES // 32) + first_lane // 32
+        words = _load_rows(cache.to(tl.pointer_type(tl.int32)), first, slots, live, quads, heads.SIZE // 4)
+        scale = _load_rows(scales, first, slots, live, groups, heads.SIZE // 32)
+        codes = tl.reshape(_codes_as_floats(words), (slots.shape[0], LANES // 32, 32))
+        values = tl.reshape(codes * scale[:, :, None], (slots.shape[0], LANES))
     return values
 
 
