@@ -117,3 +117,14 @@ def clamped(indices: Block, COUNT: tl.constexpr, STEP: tl.constexpr) -> Block:
     if COUNT % STEP != 0:
         indices = tl.minimum(indices, COUNT - 1)
     return indices
+
+
+@jit
+def computed_once(halves: Block) -> Block:
+    """For a matrix product's float16 operand that every wave needs: have the waves share the work that leads to it.
+
+    AMD's backend would repeat that work in each wave, and spill.
+    """
+    if _vendor() == "hip":
+        halves = tl.inline_asm_elementwise("", "=v,0", [halves], tl.float16, False, 2)
+    return halves

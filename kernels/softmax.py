@@ -5,6 +5,7 @@ import triton.language as tl
 
 from redkiln.kernels.kv_cache import AttentionLayer, Heads, load_cached, load_cached_twin
 from redkiln.kernels.launch import Block, Record, Scalar, jit
+from redkiln.kernels.primitives import computed_once
 from redkiln.kernels.rows import Rows, true_values
 
 
@@ -78,6 +79,8 @@ def attend_cached(
         keys = load_cached(
             layer.key_cache, layer.key_scales, layer, heads, kv_head, positions, end, 0, heads.PADDED_SIZE
         )
+        if KEY_AXIS == 1 and layer.key_scales is not None:
+            keys = computed_once(keys)
         scores = tl.dot(queries, tl.trans(keys)) if KEY_AXIS == 1 else tl.dot(keys, queries)
     VALUES: tl.constexpr = state[0].shape[KEY_AXIS]
     values = load_cached(
