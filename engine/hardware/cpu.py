@@ -4,14 +4,21 @@ import math
 import platform
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import psutil
 
-# Threads that spin lose nine tenths of their speed beside one busy process, and threads that sleep at once lose
-# a third to waking each other. A few microseconds of spinning costs neither.
+# Threads that spin can lose nine tenths of their speed beside one busy process, and threads that sleep at once lose
+# a third to waking each other. So they spin for a few microseconds, and the `spin` knob tries longer.
 OPENMP_WAITING = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "150"}
+
+
+def openmp_defaults(environment: Mapping[str, str]) -> dict[str, str]:
+    """What `environment` lacks of ours, unless it asks for another policy."""
+    if environment.get("OMP_WAIT_POLICY", "passive") != "passive":
+        return {}
+    return {name: value for name, value in OPENMP_WAITING.items() if name not in environment}
 
 
 def usable_cores() -> int:

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from redkiln.engine.errors import RedkilnError
-from redkiln.engine.hardware.cpu import OPENMP_WAITING
+from redkiln.engine.hardware.cpu import openmp_defaults
 
-if "OMP_WAIT_POLICY" not in os.environ:  # OpenMP reads it as it loads
-    os.environ.update(OPENMP_WAITING)
+os.environ.update(openmp_defaults(os.environ))  # OpenMP reads them as it loads
 # On a failed assertion each of ggml's threads forks a debugger, and they can wait for one another for ever.
 os.environ.setdefault("GGML_NO_BACKTRACE", "1")
 

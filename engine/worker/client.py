@@ -15,7 +15,7 @@ import psutil
 
 from redkiln.engine.errors import EngineFailure, RedkilnError, Stopped
 from redkiln.engine.events import Event
-from redkiln.engine.hardware.cpu import OPENMP_WAITING
+from redkiln.engine.hardware.cpu import openmp_defaults
 from redkiln.engine.memory.watchdog import watch_ram
 from redkiln.engine.paths import worker_log
 from redkiln.engine.worker import messages
@@ -37,7 +37,7 @@ class Worker:
 
     def __init__(self, command: Sequence[str] = (), environment: Mapping[str, str] | None = None) -> None:
         variables = dict(os.environ if environment is None else environment)
-        variables |= {} if "OMP_WAIT_POLICY" in variables else OPENMP_WAITING
+        variables |= openmp_defaults(variables)
         variables[APP_VARIABLE] = str(os.getpid())
         variables["PYTHONIOENCODING"] = "utf-8"  # of the log, which on Windows would be in the local code page
         lifeline, own_end = os.pipe()

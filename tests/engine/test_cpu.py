@@ -27,7 +27,10 @@ def test_the_affinity_mask_counts():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads GNU OpenMP's report")
-def test_llamacpps_threads_soon_sleep_while_they_wait():
-    variables = {key: value for key, value in os.environ.items() if "OMP_" not in key} | {"OMP_DISPLAY_ENV": "verbose"}
+@pytest.mark.parametrize(("given", "spins"), [({}, 150), ({"GOMP_SPINCOUNT": "300000"}, 300000)])
+def test_llamacpps_threads_soon_sleep_while_they_wait_unless_told_to_spin(given, spins):
+    variables = {key: value for key, value in os.environ.items() if "OMP_" not in key}
+    variables |= given | {"OMP_DISPLAY_ENV": "verbose"}
     command = [sys.executable, "-P", "-c", "import redkiln.engine.llamacpp.library"]
-    assert "GOMP_SPINCOUNT = '150'" in subprocess.run(command, env=variables, capture_output=True, text=True).stderr
+    report = subprocess.run(command, env=variables, capture_output=True, text=True).stderr
+    assert f"GOMP_SPINCOUNT = '{spins}'" in report
