@@ -83,6 +83,11 @@ class Settings(Sampling, frozen=True, kw_only=True):
         """The most that one decode step runs."""
         return 1 if self.speculation == "off" else 1 + self.draft_tokens
 
+    @property
+    def offloads_experts(self) -> bool:
+        """Of the settings that took effect: whether some experts are outside VRAM."""
+        return bool(self.cpu_expert_layers or self.expert_cache)
+
     def sampling(self) -> Sampling:
         return Sampling(**{key: getattr(self, key) for key in Sampling.__struct_fields__})
 

@@ -11,11 +11,12 @@ from redkiln.engine.text.filler import endless_sentences
 from redkiln.engine.text.tokenizer import Tokenizer
 
 _PARAGRAPH_SENTENCES = 8
+_VARIANT_TOKENS = 61
 
 
-def random_tokens(backend: Backend, count: int) -> list[int]:
+def random_tokens(backend: Backend, count: int, seed: int = 0) -> list[int]:
     """Seeded, so that both engines get the same ones."""
-    return list(map(int, np.random.default_rng(0).integers(backend.vocabulary_size, size=count)))
+    return list(map(int, np.random.default_rng(seed).integers(backend.vocabulary_size, size=count)))
 
 
 class Prose:
@@ -30,10 +31,16 @@ class Prose:
             self._tokens += self._tokenizer.encode(" ".join(islice(self._sentences, _PARAGRAPH_SENTENCES)) + "\n\n")
         return self._tokens[:count]
 
+    def variant(self, count: int, kept: int, number: int) -> list[int]:
+        """The first `kept` tokens, and then from further on in the text, the higher the `number`."""
+        kept, skipped = max(kept, self._tokenizer.adds_bos), number * _VARIANT_TOKENS
+        tokens = self.tokens(count + skipped)
+        return tokens[:kept] + tokens[kept + skipped :]
 
-def time_bare_steps(backend: Backend, prompt_tokens: int, steps: int) -> Finished:
+
+def time_bare_steps(backend: Backend, prompt_tokens: int, steps: int, seed: int = 0) -> Finished:
     """Append given tokens one at a time, with no sampling and no text, as llama-bench does."""
-    tokens = random_tokens(backend, prompt_tokens + steps)
+    tokens = random_tokens(backend, prompt_tokens + steps, seed)
     started = time.perf_counter()
     list(backend.read(tokens[:prompt_tokens]))
     prefill_s, _ = time.perf_counter() - started, backend.take_expert_counts()

@@ -19,6 +19,8 @@ from redkiln.engine.settings import Overrides
 from redkiln.engine.worker.messages import Adjust, Measure
 
 _SHORT_PROMPT = 16
+_AS_ALONE = {"llamacpp": {"env.GOMP_SPINCOUNT": "300000"}}
+"""OpenMP's own default: our short spin would slow the peer where it computes on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def run_versus(spec: str, overrides: Overrides, plan: Plan) -> Iterator[Event]:
     yield from obtain(spec)  # so that no load time includes a download
     context = max(prompt + reply for prompt, reply in plan.columns().values())
     for engine, arms in ARMS.items():
-        settings = {"context": context, "profile": False} | overrides | {"engine": engine}
+        settings = {"context": context, "profile": False} | _AS_ALONE.get(engine, {}) | overrides | {"engine": engine}
         with ModelRunner(spec, settings) as runner:
             yield from _run_engine(runner, [arm for arm in arms if plan.variants or not arm.variant], plan)
             ran = runner.loaded and runner.loaded.settings
@@ -134,7 +136,8 @@ def _measure(
     figures = []
     for run in range(runs + 1):
         yield Progress(f"{arm.title}: {column}", run, runs + 1)
-        *_, finished = runner.run(Measure(prompt, sampling, arm.bare))
+        variant = run if runner.loaded.settings.offloads_experts else 0
+        *_, finished = runner.run(Measure(prompt, sampling, arm.bare, variant=variant))
         assert isinstance(finished, Finished)
         figures.append((finished.prefill_tps if reply == 1 else finished.decode_tps) or 0.0)
     timed = figures[1:]  # the first run warms up

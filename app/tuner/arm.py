@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Generator, Iterable, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -25,6 +26,7 @@ Last = TypeVar("Last", bound=Event)
 # Answers are sampled: a greedy one would flip for good at a near-tie, and so look like a reliable loss.
 _ANSWER_SAMPLING = Sampling(temperature=0.5, max_tokens=512)
 _ANSWER_CHARACTERS = 100
+_VARIANTS = cycle(range(512))  # shared by all arms, since an expert cache is warm again after a restart
 
 
 class Arm:
@@ -65,7 +67,10 @@ class Arm:
 
     def measure(self, prompt_tokens: int, steps: int, depth: int = 0) -> Generator[Progress, None, Finished]:
         """Greedy, on prose, to the last step whatever the model says."""
-        job = Measure(prompt_tokens, Sampling(temperature=0, max_tokens=steps), prose=True, depth=depth)
+        assert self.runner.loaded
+        variant = next(_VARIANTS) if self.runner.loaded.settings.offloads_experts else 0
+        sampling = Sampling(temperature=0, max_tokens=steps)
+        job = Measure(prompt_tokens, sampling, prose=True, depth=depth, variant=variant)
         return self._follow(self.runner.run(job, self._stop), Finished)
 
     def probe(self, passages: Sequence[Passage], path: Path) -> Generator[Progress, None, Probed]:

@@ -40,10 +40,7 @@ class Situation:
         is_mixture, is_hybrid = (self.header.hyperparameter(key) for key in ("expert_count", "ssm.state_size"))
         settings = self.loaded.settings
         kinds = {"moe": is_mixture, "dense": not is_mixture, "hybrid": is_hybrid}
-        kinds |= {
-            "offloaded": settings.cpu_expert_layers or settings.expert_cache,
-            "speculating": settings.step_tokens > 1,
-        }
+        kinds |= {"offloaded": settings.offloads_experts, "speculating": settings.step_tokens > 1}
         return {
             "engine": {self.loaded.engine},
             "runtime": {self.runtime.build if self.loaded.settings.gpu_layers else "cpu"},

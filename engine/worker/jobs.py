@@ -154,9 +154,12 @@ def _measure(model: _Model, job: Measure, send: Send, cancel: threading.Event) -
     backend, length = model.backend, job.depth + job.prompt_tokens
     if job.bare:
         backend.reset()
-        send(time_bare_steps(backend, job.prompt_tokens, job.sampling.max_tokens or 1))
+        send(time_bare_steps(backend, job.prompt_tokens, job.sampling.max_tokens or 1, job.variant))
         return
-    tokens = model.prose.tokens(length) if job.prose else random_tokens(backend, length)
+    if job.prose:
+        tokens = model.prose.variant(length, job.depth, job.variant)
+    else:
+        tokens = random_tokens(backend, length, job.variant)
     if unread := tokens[backend.rewind(shared_prefix(backend.tokens, tokens[: job.depth])) : job.depth]:
         for done in backend.read(unread):
             send(Progress("Filling the context", done, len(unread), "tokens"))

@@ -49,6 +49,8 @@ class Measure(_Request, frozen=True):
     """The prompt is text, not random tokens."""
     depth: int = 0
     """Tokens before the prompt. They are not timed, and are kept from one job to the next."""
+    variant: int = 0
+    """Each gives another prompt. An expert cache learns a reply that comes again, and then flatters it."""
 
 
 class Probe(_Request, frozen=True):
