@@ -1,33 +1,43 @@
 """Hold a real sweep's rates against an outside stopwatch, and against llama.cpp's C API called directly.
 
-A machine's speed drifts by more than the difference that is sought. So the C API reads its prompt just before a cell,
-and decodes just after it.
+A machine's speed drifts by more than the difference that is sought. So the C API does a cell's work during that cell,
+and the two processes run in turns of a tenth of a second. That halves both rates, and leaves their ratio.
+Exits with 1 if a median ratio is more than 5% from one.
 """
 
 import ctypes
+import os
 import statistics
 import sys
+import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
+from contextlib import contextmanager
 from functools import cache
+from itertools import cycle
 from multiprocessing import get_context
 from pathlib import Path
+from unittest.mock import patch
+
+import psutil
 
 from redkiln.app.library.obtain import STARTER, obtain
-from redkiln.app.rates.sweep import Sweep, SweepPlan, SweepRequest, Swept
-from redkiln.app.rates.tiers import CLEAN_CELLS, GENERATED_TOKENS, tier_tokens
+from redkiln.app.rates.sweep import Sweep, SweepRequest
+from redkiln.app.rates.tiers import GENERATED_TOKENS
 from redkiln.app.tuner.arm import Arm
 from redkiln.engine.events import Fragment, PromptRead
 from redkiln.engine.llamacpp.library import llama
 from redkiln.engine.text.tokenizer import Tokenizer
 from redkiln.engine.timing import Prose
 
+TURN_S = 0.1
+TOLERANCE = 0.05
+
 
 @cache
 def direct_context(path, threads, chunk):
-    """In a process of its own for each round, and kept from cell to cell, as the sweep's is."""
+    """In a process of its own for each sweep, and kept from cell to cell, as the sweep's is."""
     model = llama.llama_model_load_from_file(path.encode(), llama.llama_model_default_params())
     parameters = llama.llama_context_default_params()
     parameters.n_ctx, parameters.n_batch, parameters.n_ubatch = 4096 + GENERATED_TOKENS, chunk, chunk
@@ -40,71 +50,98 @@ def decode(context, tokens):
     assert not llama.llama_decode(context, llama.llama_batch_get_one(array, len(tokens)))
 
 
-def direct_prefill_tps(path, threads, chunk, prompt_tokens):
-    tokens, (context, _) = Prose(Tokenizer(Path(path))).tokens(prompt_tokens), direct_context(path, threads, chunk)
-    llama.llama_memory_clear(llama.llama_get_memory(context), False)
-    decode(context, tokens[:chunk])
+def direct_rates(path, threads, chunk, tokens, steps):
+    context, greedy = direct_context(path, threads, chunk)
     llama.llama_memory_clear(llama.llama_get_memory(context), False)
     started = time.perf_counter()
-    for start in range(0, prompt_tokens, chunk):
+    for start in range(0, len(tokens), chunk):
         decode(context, tokens[start : start + chunk])
-    return prompt_tokens / (time.perf_counter() - started)
-
-
-def direct_decode_tps(path, threads, chunk):
-    """After the prompt that `direct_prefill_tps` left."""
-    (context, greedy), started = direct_context(path, threads, chunk), time.perf_counter()
-    for _ in range(GENERATED_TOKENS):
+    read = time.perf_counter()
+    for _ in range(steps):
         decode(context, [llama.llama_sampler_sample(greedy, context, -1)])
-    return GENERATED_TOKENS / (time.perf_counter() - started)
+    return len(tokens) / (read - started), steps / (time.perf_counter() - read)
 
 
-def stopwatch_on_cells():
-    """Return the times at which the latest cell's events reached the app."""
-    marks, follow = {}, Arm._follow
+@contextmanager
+def taking_turns(*pids):
+    """An idle process keeps its turns, so whichever ends last gains nothing."""
+    processes, over = [psutil.Process(pid) for pid in pids], threading.Event()
+
+    def alternate():
+        for resting in cycle(processes):
+            resting.suspend()
+            is_over = over.wait(TURN_S)
+            resting.resume()
+            if is_over:
+                return
+
+    thread = threading.Thread(target=alternate)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def sweep(model):
+    *_, swept = Sweep(model, {"engine": "llamacpp", "gpu": "none"}, SweepRequest(["1K", "4K", "32K"])).run()
+    return swept.record
+
+
+def beside_a_stopwatch(model):
+    """Return the record, and each cell's rates by the times at which its events reached the app."""
+    rates, follow = [], Arm._follow
 
     def stamped(events):
-        marks.update(start=time.perf_counter(), tokens=0)
+        started, tokens = time.perf_counter(), 0
         for event in events:
-            marks["read" if isinstance(event, PromptRead) else "end"] = time.perf_counter()
-            marks["tokens"] = event.generated_tokens if isinstance(event, Fragment) else marks["tokens"]
+            if isinstance(event, PromptRead):
+                read = time.perf_counter()
+            tokens = event.generated_tokens if isinstance(event, Fragment) else tokens
             yield event
+        if tokens == GENERATED_TOKENS:
+            rates.append((event.prompt_tokens / (read - started), tokens / (time.perf_counter() - read)))
 
-    Arm._follow = lambda arm, events, last: follow(arm, stamped(events), last)
-    return marks
+    with patch.object(Arm, "_follow", lambda arm, events, last: follow(arm, stamped(events), last)):
+        return sweep(model), rates
 
 
-def paired_cells(model, marks):
-    """One sweep. Yield each cell, and the others' prefill and decode rates around it."""
-    events = Sweep(model, {"engine": "llamacpp", "gpu": "none"}, SweepRequest(["1K", "4K", "32K"])).run()
-    plan = next(event for event in events if isinstance(event, SweepPlan))
-    record, setup = plan.setup, (model.path, plan.setup.settings["threads"], plan.setup.settings["prefill_chunk"])
-    print("left out:", record.left_out)
-    with ProcessPoolExecutor(1, get_context("spawn")) as process, closing(events):
-        for tier in plan.tiers:
-            while len(record.clean_cells(tier)) < CLEAN_CELLS:
-                prefill_tps = process.submit(direct_prefill_tps, *setup, tier_tokens(tier)).result()
-                record = next(event for event in events if isinstance(event, Swept)).record
-                decode_tps, cell = process.submit(direct_decode_tps, *setup).result(), record.cells[-1]
-                assert cell.prompt_tokens == tier_tokens(tier)
-                read_s, write_s = marks["read"] - marks["start"], marks["end"] - marks["read"]
-                outside = cell.prompt_tokens / read_s, marks["tokens"] / write_s
-                yield cell, {"stopwatch": outside, "C API": (prefill_tps, decode_tps)}
+def beside_the_c_api(model):
+    """Return the record, and the C API's rates during each cell."""
+    rates, measure = [], Arm.measure
+
+    def shared(arm, prompt_tokens, steps):
+        if steps != GENERATED_TOKENS:
+            return (yield from measure(arm, prompt_tokens, steps))
+        settings, tokens = arm.runner.loaded.settings, Prose(Tokenizer(Path(model.path))).tokens(prompt_tokens)
+        setup = model.path, settings.threads, settings.prefill_chunk
+        process.submit(direct_rates, *setup, tokens[: settings.prefill_chunk], 4).result()
+        with taking_turns(arm.runner.worker_pid, process.submit(os.getpid).result()):
+            direct = process.submit(direct_rates, *setup, tokens, steps)
+            finished = yield from measure(arm, prompt_tokens, steps)
+            rates.append(direct.result())
+        return finished
+
+    with ProcessPoolExecutor(1, get_context("spawn")) as process, patch.object(Arm, "measure", shared):
+        return sweep(model), rates
 
 
 def main(rounds):
     *_, model = obtain(STARTER)
-    marks, pairs = stopwatch_on_cells(), defaultdict(list)
-    for _ in range(rounds):
-        for cell, others in paired_cells(model, marks):
-            for name, (prefill_tps, decode_tps) in others.items():
-                pairs[cell.tier, "prefill", name].append((cell.prefill_tps, prefill_tps))
-                pairs[cell.tier, "decode", name].append((cell.decode_tps, decode_tps))
-    for (tier, rate, name), each in sorted(pairs.items()):
-        figure, ratios = statistics.median(ours for ours, _ in each), [ours / other for ours, other in each]
-        ratio = f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
-        print(f"{tier} {rate} {figure:.1f} tok/s, over the {name}: {ratio}")
+    ratios = defaultdict(list)
+    for name, beside in [("stopwatch", beside_a_stopwatch), *[("C API", beside_the_c_api)] * rounds]:
+        record, others = beside(model)
+        print(f"Beside the {name}. Left out: {record.left_out}")
+        for cell, (prefill_tps, decode_tps) in zip(record.cells, others, strict=True):
+            ours, theirs = f"{cell.prefill_tps:.1f}, {cell.decode_tps:.2f}", f"{prefill_tps:.1f}, {decode_tps:.2f}"
+            print(f"  {cell.tier}: {ours} tok/s against {theirs}", flush=True)
+            ratios[name, "prefill", cell.tier].append(cell.prefill_tps / prefill_tps)
+            ratios[name, "decode", cell.tier].append(cell.decode_tps / decode_tps)
+    for (name, rate, tier), each in sorted(ratios.items()):
+        print(f"{tier} {rate} over the {name}: {statistics.median(each):.3f} ({min(each):.3f} to {max(each):.3f})")
+    return any(abs(statistics.median(each) - 1) > TOLERANCE for each in ratios.values())
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 1)
+    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 1))
