@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
-# Threads that spin can lose nine tenths of their speed beside one busy process, and threads that sleep at once lose
-# a third to waking each other. So they spin for a few microseconds, and the `spin` knob tries longer.
-OPENMP_WAITING = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "150"}
+# Threads that spin can lose nine tenths of their speed beside one busy process, and threads that soon sleep lose up to
+# half to waking each other. So they spin for some tens of microseconds, and the `spin` knob tries longer.
+OPENMP_WAITING = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "1000"}
 
 
 def openmp_defaults(environment: Mapping[str, str]) -> dict[str, str]:

@@ -27,7 +27,7 @@ def test_the_affinity_mask_counts():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads GNU OpenMP's report")
-@pytest.mark.parametrize(("given", "spins"), [({}, 150), ({"GOMP_SPINCOUNT": "300000"}, 300000)])
+@pytest.mark.parametrize(("given", "spins"), [({}, 1000), ({"GOMP_SPINCOUNT": "300000"}, 300000)])
 def test_llamacpps_threads_soon_sleep_while_they_wait_unless_told_to_spin(given, spins):
     variables = {key: value for key, value in os.environ.items() if "OMP_" not in key}
     variables |= given | {"OMP_DISPLAY_ENV": "verbose"}
