@@ -51,7 +51,7 @@ def describe_plan(plan: Planned) -> str:
     count = f"{plan.within_budget} of {waiting}" if plan.within_budget < waiting else str(waiting)
     return (
         f"{'Resuming' if plan.resumed else 'Tuning'} {plan.engine}: {count} trial{'s' * (waiting != 1)}, "
-        f"about {duration(plan.estimate_s)}. Winners are confirmed {plan.depth:,} tokens into the context."
+        f"about {duration(plan.estimate_s)} if one wins. Winners are confirmed {plan.depth:,} tokens into the context."
     )
 
 
