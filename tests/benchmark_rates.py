@@ -24,7 +24,7 @@ import psutil
 
 from redkiln.app.library.obtain import STARTER, obtain
 from redkiln.app.rates.sweep import Sweep, SweepRequest
-from redkiln.app.rates.tiers import GENERATED_TOKENS
+from redkiln.app.rates.tiers import GENERATED_TOKENS, tier_tokens
 from redkiln.app.tuner.arm import Arm
 from redkiln.engine.events import Fragment, PromptRead
 from redkiln.engine.llamacpp.library import llama
@@ -86,6 +86,7 @@ def taking_turns(*pids):
 
 def sweep(model):
     *_, swept = Sweep(model, {"engine": "llamacpp", "gpu": "none"}, SweepRequest(["1K", "4K", "32K"])).run()
+    assert all(cell.prompt_tokens == tier_tokens(cell.tier) for cell in swept.record.cells)
     return swept.record
 
 
