@@ -27,6 +27,14 @@ from support.sysfs import build_sysfs  # noqa: E402
 MODEL_CACHE = Path(__file__).parent.parent / "build" / "test-home"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def home_of_shared_fixtures(tmp_path_factory):
+    """They are made before a test's `home`, and would write to the user's own data, several processes at once."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REDKILN_HOME", str(tmp_path_factory.mktemp("shared-home")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """Each test has user data of its own, and no interpreter unless it asks for `real_kernels`."""
