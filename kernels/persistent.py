@@ -13,6 +13,7 @@ from redkiln.kernels.gating import Gating
 from redkiln.kernels.launch import GROUP, Pointer, Record, Scalar, ceil_div, jit, launch, with_twin
 from redkiln.kernels.matrix import Matrix
 from redkiln.kernels.matvec import add_residual, add_residual_rows, gate_up, gate_up_rows
+from redkiln.kernels.primitives import plain_address
 from redkiln.kernels.row_dot import plan_walk
 from redkiln.presets.preset import MatvecTile, RowTile
 
@@ -49,6 +50,17 @@ def _take(queue: Pointer) -> Scalar:
 
 
 @jit
+def _compact(matrix: Record) -> Record:
+    """Three matrices with codebooks have more pointers than AMD's scalar registers hold as buffers."""
+    if matrix.table is None:
+        return matrix
+    else:
+        codes, extra, blocks = plain_address(matrix.codes), plain_address(matrix.extra), plain_address(matrix.blocks)
+        scales = None if matrix.scales is None else plain_address(matrix.scales)
+        return Matrix(codes, extra, scales, blocks, matrix.table, matrix.FORMAT, matrix.ROWS, matrix.COLUMNS)
+
+
+@jit
 def _persistent_feed_forward(
     residual: Pointer,
     normed: Record,
@@ -65,7 +77,9 @@ def _persistent_feed_forward(
     FIRST: tl.constexpr = (matrices[0].ROWS + ROWS - 1) // ROWS
     tile = _take(queue)
     while tile < FIRST:
-        gate_up_rows(gated, matrices[0], matrices[1], normed, walks[0], tile * ROWS, EPSILON, GATING)
+        gate_up_rows(
+            gated, _compact(matrices[0]), _compact(matrices[1]), normed, walks[0], tile * ROWS, EPSILON, GATING
+        )
         tl.debug_barrier()  # every thread's stores come before the count
         tl.atomic_add(queue + _DONE, 1, sem="release")
         tile = _take(queue)
@@ -75,7 +89,7 @@ def _persistent_feed_forward(
             tl.store(residual + (tile - FIRST) * ROWS, float("nan"))
             tl.debug_barrier()
     while (tile - FIRST) * ROWS < matrices[2].ROWS:
-        add_residual_rows(residual, normed, weight, matrices[2], gated, walks[1], (tile - FIRST) * ROWS, None)
+        add_residual_rows(residual, normed, weight, _compact(matrices[2]), gated, walks[1], (tile - FIRST) * ROWS, None)
         tile = _take(queue)
     if tl.atomic_add(queue + _RETIRED, 1) == tl.num_programs(0) - 1:
         for counter in tl.static_range(_TIMED_OUT):

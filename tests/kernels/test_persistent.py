@@ -10,18 +10,19 @@ from redkiln.presets.preset import MatvecTile
 TILE = MatvecTile(rows=128, groups=16, warps=8, unroll=1)
 
 
-def arguments(bench, hidden=256, width=512):
+def arguments(bench, formats=("Q4_K", "Q4_K", "Q6_K"), hidden=256, width=512):
     matrices = (
-        bench.matrix("Q4_K", width, hidden),
-        bench.matrix("Q4_K", width, hidden),
-        bench.matrix("Q6_K", hidden, width),
+        bench.matrix(formats[0], width, hidden),
+        bench.matrix(formats[1], width, hidden),
+        bench.matrix(formats[2], hidden, width),
     )
     into = bench.floats(1, hidden), bench.activation(1, hidden), bench.floats(hidden), bench.activation(1, width)
     return *into, matrices, empty_queue(bench.device), 1e-5, "swiglu", TILE, 3
 
 
-def test_it_matches_its_twin_and_leaves_its_queue_ready(bench):
-    given = arguments(bench)
+@pytest.mark.parametrize("formats", [("Q4_K", "Q4_K", "Q6_K"), ("IQ3_S", "IQ3_S", "IQ2_XXS")], ids=["K", "codebooks"])
+def test_it_matches_its_twin_and_leaves_its_queue_ready(bench, formats):
+    given = arguments(bench, formats)
     for _ in range(2):
         bench.assert_matches_twin(persistent_feed_forward, *given)
         assert not given[5].any()
