@@ -25,6 +25,7 @@ from redkiln.engine.worker.serving import APP_VARIABLE, LIFELINE_VARIABLE
 _STOP_POLL_S = 0.05
 _EXIT_PATIENCE_S = 10
 _LOG_LIMIT_BYTES = 4 * 2**20
+_ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)  # the second is Windows's exit code
 
 
 def worker_command(python: str = sys.executable) -> list[str]:
@@ -159,6 +160,11 @@ class Worker:
         code = self._process.wait()
         if self._out_of_ram:
             return EngineFailure(self._out_of_ram, "Close other programs, or use a smaller model or context.")
+        if code in _ILLEGAL_INSTRUCTION:
+            return EngineFailure(
+                "The engine's process ended on an illegal instruction: llama.cpp may be built for another CPU.",
+                "Install llama-cpp-python again on this PC, without pip's or uv's cache.",
+            )
         how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
         return EngineFailure(
             f"The engine's process ended ({how}).", f"Try again to reload it. Its log is {worker_log()}."

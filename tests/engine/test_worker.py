@@ -69,6 +69,14 @@ def test_stopping_a_load_ends_the_worker(tiny_model):
         assert not worker.alive
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+@pytest.mark.parametrize(("name", "cause"), [("SIGILL", "built for another CPU"), ("SIGSEGV", "Segmentation fault")])
+def test_a_crash_is_told_by_its_cause(tiny_model, name, cause):
+    crash = f"import signal; signal.raise_signal(signal.{name})"
+    with Worker([sys.executable, "-c", crash]) as worker, pytest.raises(RedkilnError, match=cause):
+        list(worker.run(Load(str(tiny_model), {})))
+
+
 def test_a_real_prefill_is_cancelled_between_chunks_and_the_worker_goes_on(smollm2):
     stop = threading.Event()
     with Worker() as worker:
