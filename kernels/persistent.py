@@ -13,7 +13,6 @@ from redkiln.kernels.gating import Gating
 from redkiln.kernels.launch import GROUP, Pointer, Record, Scalar, ceil_div, jit, launch, with_twin
 from redkiln.kernels.matrix import Matrix
 from redkiln.kernels.matvec import add_residual, add_residual_rows, gate_up, gate_up_rows
-from redkiln.kernels.primitives import plain_address
 from redkiln.kernels.row_dot import plan_walk
 from redkiln.presets.preset import MatvecTile, RowTile
 
@@ -50,17 +49,6 @@ def _take(queue: Pointer) -> Scalar:
 
 
 @jit
-def _compact(matrix: Record) -> Record:
-    """Three matrices with codebooks have more pointers than AMD's scalar registers hold as buffers."""
-    if matrix.table is None:
-        return matrix
-    else:
-        codes, extra, blocks = plain_address(matrix.codes), plain_address(matrix.extra), plain_address(matrix.blocks)
-        scales = None if matrix.scales is None else plain_address(matrix.scales)
-        return Matrix(codes, extra, scales, blocks, matrix.table, matrix.FORMAT, matrix.ROWS, matrix.COLUMNS)
-
-
-@jit
 def _persistent_feed_forward(
     residual: Pointer,
     normed: Record,
@@ -77,9 +65,7 @@ def _persistent_feed_forward(
     FIRST: tl.constexpr = (matrices[0].ROWS + ROWS - 1) // ROWS
     tile = _take(queue)
     while tile < FIRST:
-        gate_up_rows(
-            gated, _compact(matrices[0]), _compact(matrices[1]), normed, walks[0], tile * ROWS, EPSILON, GATING
-        )
+        gate_up_rows(gated, matrices[0], matrices[1], normed, walks[0], tile * ROWS, EPSILON, GATING)
         tl.debug_barrier()  # every thread's stores come before the count
         tl.atomic_add(queue + _DONE, 1, sem="release")
         tile = _take(queue)
@@ -89,11 +75,26 @@ def _persistent_feed_forward(
             tl.store(residual + (tile - FIRST) * ROWS, float("nan"))
             tl.debug_barrier()
     while (tile - FIRST) * ROWS < matrices[2].ROWS:
-        add_residual_rows(residual, normed, weight, _compact(matrices[2]), gated, walks[1], (tile - FIRST) * ROWS, None)
+        add_residual_rows(residual, normed, weight, matrices[2], gated, walks[1], (tile - FIRST) * ROWS, None)
         tile = _take(queue)
     if tl.atomic_add(queue + _RETIRED, 1) == tl.num_programs(0) - 1:
         for counter in tl.static_range(_TIMED_OUT):
             tl.atomic_xchg(queue + counter, 0)
+
+
+def _plain_address(plane: torch.Tensor) -> torch.Tensor:
+    """The same memory, said to be too large for an AMD buffer: its pointer takes two scalar registers, not four."""
+    alias = plane.detach()
+    alias.ptr_range = lambda: 2**32  # type: ignore[attr-defined]
+    return alias
+
+
+def _compact(matrix: Matrix) -> Matrix:
+    """Three matrices with codebooks have more pointers than AMD's scalar registers hold as buffers."""
+    if matrix.table is None:
+        return matrix
+    extra, scales, blocks = (None if plane is None else _plain_address(plane) for plane in matrix.planes[1:])
+    return matrix._replace(codes=_plain_address(matrix.codes), extra=extra, scales=scales, blocks=blocks)
 
 
 def _twin(
@@ -130,5 +131,5 @@ def persistent_feed_forward(
     tile = replace(tile, rows=max(tile.rows, GROUP))
     walks = tuple(plan_walk(matrix, len(residual), tile) for matrix in matrices[1:])
     grid = (min(programs, ceil_div(matrices[0].rows, tile.rows)),)
-    arguments = residual, normed, weight, gated, matrices, walks, queue, epsilon, gating, MOST_POLLS
+    arguments = residual, normed, weight, gated, tuple(map(_compact, matrices)), walks, queue, epsilon, gating, MOST_POLLS
     launch(_persistent_feed_forward, grid, *arguments, num_warps=tile.warps)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import target_info
 
-from redkiln.kernels.launch import Block, Pointer, Record, compile_time, jit
+from redkiln.kernels.launch import Block, Record, compile_time, jit
 
 
 @compile_time
@@ -109,15 +109,6 @@ def after_loads(loaded: Block, gate: Block) -> Block:
         gate = gate if len(loaded.shape) == 1 else gate[:, None]
         loaded = tl.inline_asm_elementwise("", "=v,0,v", [loaded, gate], loaded.dtype, True, 1)
     return loaded
-
-
-@jit
-def plain_address(pointer: Pointer) -> Pointer:
-    """The same pointer. AMD's backend then holds it in two scalar registers, and not as a buffer's four."""
-    if _vendor() == "hip":  # an empty instruction hides where it came from; a plain cast is folded away
-        address = tl.inline_asm_elementwise("", "=s,0", [pointer.to(tl.int64)], tl.int64, True, 1)
-        pointer = address.to(pointer.dtype)
-    return pointer
 
 
 @jit
