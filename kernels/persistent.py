@@ -13,6 +13,7 @@ from redkiln.kernels.gating import Gating
 from redkiln.kernels.launch import GROUP, Pointer, Record, Scalar, ceil_div, jit, launch, with_twin
 from redkiln.kernels.matrix import Matrix
 from redkiln.kernels.matvec import add_residual, add_residual_rows, gate_up, gate_up_rows
+from redkiln.kernels.primitives import plain_address
 from redkiln.kernels.row_dot import plan_walk
 from redkiln.presets.preset import MatvecTile, RowTile
 
@@ -82,19 +83,12 @@ def _persistent_feed_forward(
             tl.atomic_xchg(queue + counter, 0)
 
 
-def _plain_address(plane: torch.Tensor) -> torch.Tensor:
-    """The same memory, said to be too large for an AMD buffer: its pointer takes two scalar registers, not four."""
-    alias = plane.detach()
-    alias.ptr_range = lambda: 2**32  # type: ignore[attr-defined]
-    return alias
-
-
 def _compact(matrix: Matrix) -> Matrix:
     """Three matrices with codebooks have more pointers than AMD's scalar registers hold as buffers."""
     if matrix.table is None:
         return matrix
-    extra, scales, blocks = (None if plane is None else _plain_address(plane) for plane in matrix.planes[1:])
-    return matrix._replace(codes=_plain_address(matrix.codes), extra=extra, scales=scales, blocks=blocks)
+    extra, scales, blocks = (None if plane is None else plain_address(plane) for plane in matrix.planes[1:])
+    return matrix._replace(codes=plain_address(matrix.codes), extra=extra, scales=scales, blocks=blocks)
 
 
 def _twin(
@@ -131,5 +125,6 @@ def persistent_feed_forward(
     tile = replace(tile, rows=max(tile.rows, GROUP))
     walks = tuple(plan_walk(matrix, len(residual), tile) for matrix in matrices[1:])
     grid = (min(programs, ceil_div(matrices[0].rows, tile.rows)),)
-    arguments = residual, normed, weight, gated, tuple(map(_compact, matrices)), walks, queue, epsilon, gating, MOST_POLLS
+    compact = tuple(map(_compact, matrices))
+    arguments = residual, normed, weight, gated, compact, walks, queue, epsilon, gating, MOST_POLLS
     launch(_persistent_feed_forward, grid, *arguments, num_warps=tile.warps)

@@ -1,5 +1,6 @@
 """Everything vendor-specific, and small helpers that several kernels share."""
 
+import torch
 import triton
 import triton.language as tl
 from triton.language import target_info
@@ -128,3 +129,10 @@ def computed_once(halves: Block) -> Block:
     if _vendor() == "hip":
         halves = tl.inline_asm_elementwise("", "=v,0", [halves], tl.float16, False, 2)
     return halves
+
+
+def plain_address(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, said to be too large for an AMD buffer: its pointer takes two scalar registers, not four."""
+    alias = tensor.detach()
+    alias.ptr_range = lambda: 2**32  # type: ignore[attr-defined]
+    return alias
