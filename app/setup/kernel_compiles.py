@@ -26,8 +26,8 @@ _OTHER_SHAPES = {
     "gemma3-12b": (None, "q8_0"),
 }
 """With the preset that a quick run takes, and a kind of cache."""
-_QUICK_DRAFTS = {("qwen3-8b", "rx9000-9060xt"): 3, ("qwen35-35b-a3b", "rx7900xtx"): 1}
-"""With a draft, a compile takes in expert tiers and the persistent kernel, whose hardest case is three codebooks."""
+_QUICK_DRAFTS = {("qwen3-8b", "rx9000"): 3, ("qwen35-35b-a3b", "rx7900xtx"): 1}
+"""With a draft, a compile takes in expert tiers and the persistent kernel too."""
 _MOST_COMPILERS = 8  # each holds a torch of its own
 
 

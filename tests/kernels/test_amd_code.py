@@ -1,5 +1,6 @@
 """What Triton's AMD compiler makes of the kernels. In child processes, because this one may be interpreting."""
 
+import re
 import subprocess
 import sys
 
@@ -35,6 +36,26 @@ for wide in (False, True):
         most = max(most, outstanding)
     print(most)
 """
+THREE_CODEBOOKS = """
+import torch
+from redkiln.kernels.activation import empty_activation
+from redkiln.kernels.matrix import empty_matrix
+from redkiln.kernels.offline import compiling_for
+from redkiln.kernels.persistent import empty_queue, persistent_feed_forward
+from redkiln.presets.preset import load_preset
+
+residual, weight = torch.empty((1, 4096), device="meta"), torch.empty(4096, device="meta")
+normed, gated = (empty_activation(1, width, "meta") for width in (4096, 12288))
+up, down = empty_matrix("IQ2_S", 12288, 4096, "meta"), empty_matrix("IQ2_S", 4096, 12288, "meta")
+arguments = (up, up, down), empty_queue("meta"), 1e-6, "swiglu", load_preset("rx9000").matvec_gate_up, 64
+with compiling_for("gfx1201") as compiled:
+    persistent_feed_forward.kernel(residual, normed, weight, gated, *arguments)
+print(compiled[0].asm["amdgcn"])
+"""
+
+
+def output_of(script):
+    return subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, check=True).stdout
 
 
 def test_every_preset_compiles_cleanly_for_its_own_targets():
@@ -59,6 +80,9 @@ def test_the_gate_fails_tiles_that_are_too_large_for_the_target():
 
 
 def test_wide_loads_put_more_loads_in_flight():
-    done = subprocess.run([sys.executable, "-P", "-c", LOADS_IN_FLIGHT], capture_output=True, text=True, check=True)
-    narrow, wide = map(int, done.stdout.split())
+    narrow, wide = map(int, output_of(LOADS_IN_FLIGHT).split())
     assert wide >= 1.5 * narrow
+
+
+def test_the_persistent_kernel_needs_no_scratch_for_three_codebooks():
+    assert re.findall(r"\.private_segment_fixed_size: +(\d+)", output_of(THREE_CODEBOOKS)) == ["0"]
