@@ -37,6 +37,11 @@ async def take(pilot, name):
     (FOLDER / f"{name}.svg").write_text(compact(pilot.app.export_screenshot(simplify=True)), "utf-8")
 
 
+async def measured(pilot, ending):
+    """Looks seldom: each look renders the screen, on a core that the engine is being timed on."""
+    await until(pilot, ending, timeout=600, every=5)
+
+
 async def main():
     *_, model = obtain(STARTER)
     async with RedkilnApp(model.name, {"temperature": 0}).run_test(size=SIZE) as pilot:
@@ -48,12 +53,12 @@ async def main():
         await take(pilot, "models")
         save_setting("threads", 1)
         await pilot.press("escape", "f4", "t", "t", "enter")
-        await until(pilot, "It took", timeout=600)
+        await measured(pilot, "It took")
         await take(pilot, "tune")
         await pilot.press("a", "escape")
         await until(pilot, "F5 Rates")
         await pilot.press("f5", "t", "t", "b")
-        await until(pilot, "Done.", timeout=600)
+        await measured(pilot, "Done.")
         await take(pilot, "rates")
 
 

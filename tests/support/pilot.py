@@ -7,12 +7,12 @@ def screen_text(app):
     return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
 
 
-async def until(pilot, condition, timeout=60):
+async def until(pilot, condition, timeout=60, every=0.03):
     """`condition` is a function, or text to wait for on the screen."""
     deadline = time.monotonic() + timeout
     while not (condition() if callable(condition) else condition in screen_text(pilot.app)):
         assert time.monotonic() < deadline, screen_text(pilot.app)
-        await pilot.pause(0.03)
+        await pilot.pause(every)
 
 
 async def send(pilot, text, wait=True):
