@@ -42,4 +42,8 @@ class CachedResult(Generic[Result]):
             return None
 
     def put(self, result: Result) -> None:
-        write_record(self._path, _Entry(_FORMAT_VERSION, msgspec.Raw(msgspec.json.encode(result))))
+        from filelock import FileLock  # slow to import, and most starts only read
+
+        # Two writers of one entry would share the name that it is written under first.
+        with FileLock(self._path.parent.with_suffix(".lock")):
+            write_record(self._path, _Entry(_FORMAT_VERSION, msgspec.Raw(msgspec.json.encode(result))))
