@@ -22,6 +22,7 @@ from redkiln.engine.placement import place
 from redkiln.engine.probe import run_probe
 from redkiln.engine.profiling import LONG_RUN, profile_decode
 from redkiln.engine.reply import shared_prefix, stream_reply
+from redkiln.engine.runtimes.bandwidth import measure_bandwidth
 from redkiln.engine.runtimes.verify import verify_runtime
 from redkiln.engine.settings import parse_settings
 from redkiln.engine.text.prompt import Prompt, PromptBuilder
@@ -33,6 +34,7 @@ from redkiln.engine.timing import Prose, random_tokens, time_bare_steps
 from redkiln.engine.worker.lock import GpuLock
 from redkiln.engine.worker.messages import (
     Adjust,
+    Bandwidth,
     Cards,
     Chat,
     CompileKernels,
@@ -41,6 +43,7 @@ from redkiln.engine.worker.messages import (
     ListCards,
     Load,
     Measure,
+    MeasureBandwidth,
     Probe,
     ProfileDecode,
     RunKernels,
@@ -91,6 +94,9 @@ class Jobs:
                 write_synthetic(Path(job.target), job.shape, SHAPES[job.shape], job.format, send)
             case Verify():
                 send(verify_runtime(job.settings, send))
+            case MeasureBandwidth():
+                self._lock.take("a measurement of its bandwidth")
+                send(Bandwidth(measure_bandwidth(parse_settings(job.settings))))
             case ListCards(engine="triton"):
                 from redkiln.engine.native.device import card_addresses
 

@@ -82,6 +82,12 @@ class Verify(_Request, frozen=True):
     settings: Overrides
 
 
+class MeasureBandwidth(_Request, frozen=True):
+    """Answered with `Bandwidth`. It needs no model."""
+
+    settings: Overrides
+
+
 class RunKernels(_Request, frozen=True):
     """On the model at `path`, or else on a synthetic `shape`, which needs no file."""
 
@@ -121,6 +127,12 @@ class Cards(Event, frozen=True):
     addresses: tuple[str, ...]
 
 
+class Bandwidth(Event, frozen=True):
+    """How fast a runtime reads the memory of its device."""
+
+    gb_per_s: float
+
+
 class Done(Event, frozen=True):
     """The last message for a request that ended well."""
 
@@ -135,7 +147,7 @@ class Failed(Event, frozen=True):
 
 
 ModelJob = Adjust | Chat | Measure | Probe | ProfileDecode
-Job = Load | ModelJob | Convert | Synthesise | Verify | RunKernels | CompileKernels | ListCards
+Job = Load | ModelJob | Convert | Synthesise | Verify | MeasureBandwidth | RunKernels | CompileKernels | ListCards
 Request = Job | Cancel
 Response = (
     Started
@@ -151,6 +163,7 @@ Response = (
     | CompiledKernel
     | KernelBench
     | Cards
+    | Bandwidth
     | Done
     | Failed
 )
