@@ -3,12 +3,12 @@
 import codecs
 import os
 import re
-import shutil
 import tomllib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import tomlkit
@@ -18,7 +18,7 @@ from redkiln.app.config import parse_config
 from redkiln.app.toml_text import LARGEST_TOML
 from redkiln.engine.errors import RedkilnError, from_os_error
 from redkiln.engine.paths import config_file
-from redkiln.engine.storage import replacing
+from redkiln.engine.storage import locked, replacing
 from redkiln.engine.user_files import read_text
 
 _Path = tuple[str, ...]
@@ -34,22 +34,24 @@ def save_setting(key: str, value: object, model_names: Sequence[str] = ()) -> No
 
     Nothing is written unless the whole file is valid before and after.
     """
-    path = config_file().resolve()  # a link into someone's dotfiles stays a link
     try:
-        before, raw = (read_text(path, LARGEST_TOML), path.read_bytes()) if path.exists() else ("", b"")
-        parse_config(before)
-        after = _edited(before, key, value, model_names)
-        parse_config(after)
-        if after == before:
-            return
-        if raw and not os.access(path, os.W_OK):
-            raise RedkilnError(f"{path} is read-only.", "Make it writable, or change it where it comes from.")
-        with replacing(path) as aside:
-            aside.write_bytes(_encoded_like(raw, after))
-            if path.exists():
-                shutil.copymode(path, aside)
+        with locked(config_file()):
+            _save(config_file(), key, value, model_names)
     except OSError as error:
         raise RedkilnError(f"The setting was not saved: {from_os_error(error)}") from error
+
+
+def _save(path: Path, key: str, value: object, model_names: Sequence[str]) -> None:
+    before, raw = (read_text(path, LARGEST_TOML), path.read_bytes()) if path.exists() else ("", b"")
+    parse_config(before)
+    after = _edited(before, key, value, model_names)
+    parse_config(after)
+    if after == before:
+        return
+    if raw and not os.access(path, os.W_OK):
+        raise RedkilnError(f"{path.resolve()} is read-only.", "Make it writable, or change it where it comes from.")
+    with replacing(path) as aside:
+        aside.write_bytes(_encoded_like(raw, after))
 
 
 def _edited(text: str, key: str, value: object, model_names: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Results that are slow to get and safe to lose, such as a self-check or a race, kept under what they depend on."""
 
 import hashlib
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -42,8 +43,5 @@ class CachedResult(Generic[Result]):
             return None
 
     def put(self, result: Result) -> None:
-        from filelock import FileLock  # slow to import, and most starts only read
-
-        # Two writers of one entry would share the name that it is written under first.
-        with FileLock(self._path.parent.with_suffix(".lock")):
+        with suppress(OSError):  # a full or read-only disk is no reason to lose the job that found the result
             write_record(self._path, _Entry(_FORMAT_VERSION, msgspec.Raw(msgspec.json.encode(result))))

@@ -13,6 +13,7 @@ from redkiln.engine.errors import RedkilnError, Stopped, from_os_error
 settings_option = click.option(
     "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Override a setting. May be repeated."
 )
+force_option = click.option("--force", is_flag=True, help="Replace that file if it exists.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on stdout.")
 
 

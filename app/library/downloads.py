@@ -14,7 +14,7 @@ from redkiln.app.library.store import LocalModel, pick
 from redkiln.engine.errors import RedkilnError, Stopped, from_os_error
 from redkiln.engine.events import Progress
 from redkiln.engine.paths import data_dir
-from redkiln.engine.storage import read_record, write_record
+from redkiln.engine.storage import locked, read_record, write_record
 from redkiln.engine.units import size
 
 State = Literal["queued", "running", "paused", "failed", "done"]
@@ -163,7 +163,7 @@ class Downloads:
             return
         wanted = [one.spec for one in self._downloads.values() if one.is_active and not one.stop.is_set()]
         # Unsaved, a download still runs, and can be resumed by hand. The start reports an unreadable queue.
-        with suppress(OSError, RedkilnError):
+        with suppress(OSError, RedkilnError), locked(_queue_path()):
             of_other_copies = [spec for spec in _read_queue() if not self.get(spec)]
             write_record(_queue_path(), _Queue(specs=(*of_other_copies, *wanted)))
 

@@ -1,7 +1,6 @@
 """Headers of models here and on the Hub, kept so that each is read once."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -45,6 +44,5 @@ def cached_header(path: Path, identity: object, read: Callable[[], Header]) -> H
         )
     header = read()
     tensors = {name: (one.shape, one.format, one.offset, one.size) for name, one in header.tensors.items()}
-    with suppress(OSError):  # a full disk is a time at which the list is needed
-        cache.put(_Stored(header.metadata, tensors, header.file_bytes))
+    cache.put(_Stored(header.metadata, tensors, header.file_bytes))
     return header

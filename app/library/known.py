@@ -9,7 +9,7 @@ import msgspec
 
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.paths import data_dir, models_dir
-from redkiln.engine.storage import read_record, write_record
+from redkiln.engine.storage import locked, read_record, write_record
 
 OURS = "redkiln"
 _FORMAT_VERSION = 1
@@ -97,10 +97,7 @@ def is_empty(folder: Path) -> bool:
 def _change(edit: Callable[[tuple[Known, ...]], Iterable[Known]]) -> None:
     if tuple(edit(before := known_models())) == before:
         return
-    from filelock import FileLock  # slow to import, and most listings change nothing
-
-    data_dir().mkdir(parents=True, exist_ok=True)
-    with FileLock(_index_path().with_suffix(".lock")):
+    with locked(_index_path()):
         write_record(_index_path(), _Index(models=tuple(edit(known_models()))))
 
 
