@@ -15,6 +15,7 @@ from redkiln.app.setup.plan import PlannedRuntime
 from redkiln.app.setup.uv import Uv
 from redkiln.engine.errors import RedkilnError, from_os_error
 from redkiln.engine.events import Event, Loaded, Progress
+from redkiln.engine.hardware.detection import NO_GPU
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.paths import runtimes_dir, worker_log
 from redkiln.engine.runtimes.installed import (
@@ -138,7 +139,8 @@ class Installer:
 
     def _verify(self, runtime: PlannedRuntime, environment: Path) -> str:
         candidate = Runtime(runtime.id, runtime.title, runtime.engine, str(python_in(environment)), runtime.id, "")
-        settings = {"engine": runtime.engine, "gpu": parse_settings(self._overrides).gpu or "auto"}
+        wanted = parse_settings(self._overrides).gpu
+        settings = {"engine": runtime.engine, "gpu": wanted if wanted and wanted not in NO_GPU else "auto"}
         try:
             with start_worker(candidate, self._gpu, parse_settings(settings).gpu) as worker:
                 *_, loaded = worker.run(Verify(settings), self._stop)

@@ -9,25 +9,32 @@ from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Loaded, Report
 from redkiln.engine.files.shapes import MIX, SHAPES
 from redkiln.engine.files.synthetic import write_synthetic
+from redkiln.engine.hardware.detection import NO_GPU
 from redkiln.engine.llamacpp.layout import check_layout
 from redkiln.engine.opening import open_backend
 from redkiln.engine.settings import Overrides
 
-_TOKENS = list(range(300, 340))
+_PROMPT, _STEPS = list(range(300, 340)), list(range(300, 304))
+_REINSTALL = "Install llama-cpp-python again on this PC, without pip's or uv's cache."
 _TOLERANCE = 0.15  # of the logits' deviation; rounding gives about 0.04, and a wrong kernel about 1
 
 
 def verify_runtime(settings: Overrides, report: Report) -> Loaded:
+    """The reference takes the tokens one by one, so with `gpu=none` the CPU's two ways check each other."""
     check_layout()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "tiny.gguf"
         write_synthetic(path, "tiny-qwen3", SHAPES["tiny-qwen3"], MIX)
-        logits = []
-        for overrides in ({"engine": "llamacpp", "gpu": "none"}, settings):
-            with open_backend(path, overrides, report) as backend:
-                logits.append(np.stack([backend.prefill(_TOKENS), *map(backend.step, _TOKENS[:4])]))
-    if not backend.settings.gpu_layers:
+        with open_backend(path, {"engine": "llamacpp", "gpu": "none"}, report) as backend:
+            expected = np.stack([*map(backend.step, _PROMPT + _STEPS)][len(_PROMPT) - 1 :])
+        with open_backend(path, settings, report) as backend:
+            found = np.stack([backend.prefill(_PROMPT), *map(backend.step, _STEPS)])
+    is_right = (found - expected).std() < _TOLERANCE * expected.std()
+    if backend.settings.gpu in NO_GPU:
+        if not is_right:
+            raise RedkilnError("Its results for a prompt differ from those for single tokens.", _REINSTALL)
+    elif not backend.settings.gpu_layers:
         raise RedkilnError("It does not see the GPU.", "See `redkiln doctor`.")
-    if not (logits[1] - logits[0]).std() < _TOLERANCE * logits[0].std():
+    elif not is_right:
         raise RedkilnError(f"Its results on {backend.loaded.device} differ from the CPU's.", "Update the GPU driver.")
     return backend.loaded

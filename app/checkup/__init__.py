@@ -1,0 +1,1 @@
+"""`redkiln checkup`: test and time every runtime on this PC, for a bug report."""
