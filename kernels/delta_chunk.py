@@ -126,7 +126,8 @@ def _delta_scan(
     state = tl.where(start > 0, tl.load(place), 0.0)
     both = tl.arange(0, 2 * TOKENS)
     key_or_query = (key_slot + (1 - both % 2) * layer.KEY_HEADS)[:, None] * layer.SIZE
-    for block in range(blocks):
+    # Hoisted out of the loop, the LDS addresses of its nine products would make RDNA3 spill.
+    for block in tl.range(blocks, disable_licm=True):
         held, asked = _read_state(
             _load_head(scratch, layer, block * TOKENS + both // 2, key_or_query, layer.SIZE), state
         )

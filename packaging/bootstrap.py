@@ -68,6 +68,14 @@ def llama_requirement() -> str:
     return next(entry for entry in dependencies if entry.startswith("llama-cpp-python"))
 
 
+def triton_requirement() -> str:
+    """The one that `redkiln setup` installs."""
+    import tomllib
+
+    pins: dict[str, str] = tomllib.loads((ROOT / "presets/runtimes.toml").read_text("utf-8"))["triton"]
+    return pins["windows" if WINDOWS else "linux"]
+
+
 def install_llama() -> None:
     requirement = llama_requirement()
     name, _, version = requirement.partition("==")
@@ -91,7 +99,8 @@ def install_llama() -> None:
 def install(extra: str | None) -> None:
     """Do nothing if this pyproject.toml was installed from this folder before."""
     stamp = VENV / f"redkiln-{extra or 'base'}.stamp"
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + os.fsencode(ROOT)).hexdigest()
+    base = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + os.fsencode(ROOT)).hexdigest()
+    wanted = f"{base} {triton_requirement()}" if extra else base
     if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:
         return
     # An environment that still runs is kept, even one without pip: it may hold a hand-installed torch.
@@ -104,8 +113,10 @@ def install(extra: str | None) -> None:
     install_llama()
     say("installing the test tools, torch and Triton" if extra else "installing")
     pip_install(["--editable", f"{ROOT}[{extra}]" if extra else str(ROOT)], "the install failed; see above.")
+    if extra:  # on its own, because torch may ask for another version
+        pip_install(["--no-deps", triton_requirement()], "Triton did not install; see above.")
     stamp.write_text(wanted)
-    (VENV / "redkiln-base.stamp").write_text(wanted)
+    (VENV / "redkiln-base.stamp").write_text(base)
 
 
 def hand_over(arguments: list[str]) -> int:

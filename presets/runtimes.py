@@ -34,13 +34,28 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Empty for any card."""
     more_targets: dict[System, tuple[str, ...]] = {}
     needs: dict[System, str] = {}
+    requires: dict[System, tuple[str, ...]] = {}
+    """Names of prerequisites, as the next two are."""
+    wheel_requires: dict[System, tuple[str, ...]] = {}
+    build_requires: dict[System, tuple[str, ...]] = {}
+
+    def prerequisites(self, system: System, from_source: bool) -> tuple[str, ...]:
+        further = self.build_requires if from_source else self.wheel_requires
+        return tuple(dict.fromkeys((*self.requires.get(system, ()), *further.get(system, ()))))
 
     def serves(self, gfx: str | None, system: System) -> bool:
         return not self.targets or gfx in (*self.targets, *self.more_targets.get(system, ()))
 
 
+class Prerequisite(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    title: str
+    fix: str
+
+
 class Recipes(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     worker_packages: tuple[str, ...]
+    triton: dict[System, str]
+    prerequisites: dict[str, Prerequisite]
     runtimes: tuple[Recipe, ...] = msgspec.field(name="runtime")
 
 

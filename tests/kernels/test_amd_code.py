@@ -3,8 +3,13 @@
 import re
 import subprocess
 import sys
+from importlib.metadata import version
+
+import pytest
+import torch
 
 from redkiln.engine.native.support import FORMATS
+from redkiln.presets.runtimes import recipes
 from support.commands import redkiln, redkiln_json
 
 TARGETS = {"gfx1100", "gfx1151", "gfx1200", "gfx1201", "gfx950"}
@@ -56,6 +61,12 @@ print(compiled[0].asm["amdgcn"])
 
 def output_of(script):
     return subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's torch brings its own Triton")
+def test_the_gate_uses_the_triton_that_setup_installs():
+    name, _, pinned = recipes().triton["windows" if sys.platform == "win32" else "linux"].partition("==")
+    assert version(name).startswith(pinned.removesuffix(".*")), "Run the tests with `bootstrap.py --test`."
 
 
 def test_every_preset_compiles_cleanly_for_its_own_targets():
