@@ -10,7 +10,7 @@ class KnownDevice(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     id: int
     gfx: str
-    compute_units: int
+    compute_units: int | None = None
     revisions: tuple[int, ...] = ()
     """Empty where any revision has this name."""
     integrated: bool = False

@@ -17,6 +17,8 @@ class Variable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     values: tuple[str, ...] = ("1",)
     is_list: bool = False
     """It holds options separated by commas, among which the user's own are kept."""
+    driver: str = ""
+    """The Vulkan driver that alone reads it, by the word that it adds to a device's name."""
 
 
 @cache

@@ -155,8 +155,7 @@ class CheckupRun:
         limits = {"the data folder's disk": shutil.disk_usage(folder).free - _SPARE_DISK}
         if on_gpu:
             room = measure_room(Sensors(self._placement.gpu).read(), self._settings, on_gpu)
-            limits["the GPU"] = _UNKNOWN_CARD_FILE if room.gpu is None else room.gpu - _BESIDE_WEIGHTS
-            limits |= {"the RAM": room.ram - _BESIDE_WEIGHTS} if room.gpu_is_ram else {}
+            limits["the GPU"] = _UNKNOWN_CARD_FILE if room.for_gpu is None else room.for_gpu - _BESIDE_WEIGHTS
         return limits
 
     def _time(self, runtime: RuntimeChecks, model: TimedModel, path: Path) -> Step:

@@ -10,7 +10,8 @@ from redkiln.app.cli.options import json_option, settings_option
 from redkiln.engine.errors import RedkilnError
 
 if TYPE_CHECKING:
-    from redkiln.app.setup.plan import SetupPlan
+    from redkiln.app.setup.install import Installer, RuntimeOutcome
+    from redkiln.app.setup.plan import PlannedRuntime, SetupPlan
     from redkiln.presets.runtimes import System
 
 
@@ -54,6 +55,7 @@ def doctor(report: Path | None, assignments: tuple[str, ...], as_json: bool) -> 
 )
 @click.option("--only", multiple=True, metavar="RUNTIME", help="vulkan, rocm or hip. May be repeated.")
 @click.option("--from-source", is_flag=True, help="Build llama.cpp here instead of downloading it.")
+@click.option("--anyway", is_flag=True, help="Install a runtime even if this PC seems to lack what it needs.")
 @click.option("--card", metavar="NAME", help="With --dry-run: plan for this card.")
 @click.option("--system", type=click.Choice(["linux", "windows"]), help="With --dry-run: plan for this system.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
@@ -69,15 +71,15 @@ def setup(
     assignments: tuple[str, ...],
     as_json: bool,
     update: bool = False,
+    anyway: bool = False,
 ) -> None:
     """Install the GPU runtimes for this card."""
     import msgspec
 
-    from redkiln.app.cli.output import print_json, showing_progress
+    from redkiln.app.cli.output import print_json
     from redkiln.app.config import layered_overrides, parse_assignments
-    from redkiln.app.display import printable
-    from redkiln.app.setup.install import Installer, RuntimeOutcome
-    from redkiln.app.setup.plan import THIS_SYSTEM, card_named, plan_setup
+    from redkiln.app.setup.install import Installer
+    from redkiln.app.setup.plan import THIS_SYSTEM, card_named, plan_setup, without_unworkable
     from redkiln.engine.placement import place
     from redkiln.engine.settings import parse_settings
 
@@ -88,19 +90,37 @@ def setup(
     overrides = layered_overrides([], parse_assignments(assignments))
     gpu = card_named(card) if card else place(parse_settings(overrides)).gpu
     plan, outcomes = plan_setup(gpu, system or THIS_SYSTEM, only, update), []
+    if not (card or anyway or plan.system != THIS_SYSTEM):
+        plan = without_unworkable(plan, from_source)
     click.echo(_describe(plan, from_source), err=as_json)
     if plan.pending and not dry_run:
         if not (yes or sys.stdin.isatty()):
             raise RedkilnError("Nothing was installed, because there is no terminal to ask on.", "Add --yes.")
         if yes or click.confirm("Update?" if update else "Install?", default=True, err=True):
-            for outcome in showing_progress(Installer(gpu, overrides, from_source).install(plan.pending)):
-                assert isinstance(outcome, RuntimeOutcome)
-                click.echo(printable(outcome.describe()), err=True)
-                outcomes.append(outcome)
+            outcomes = _install(Installer(gpu, overrides, from_source), plan.pending)
+            for index, (runtime, outcome) in enumerate(zip(plan.pending, outcomes, strict=True)):
+                question = f"Build {runtime.title} on this PC now? That takes many minutes."
+                if outcome.can_build and not yes and click.confirm(question, err=True):
+                    [outcomes[index]] = _install(Installer(gpu, overrides, from_source=True), [runtime])
     if as_json:
         print_json(msgspec.structs.asdict(plan) | {"outcomes": outcomes})
-    if any(outcome.device is None for outcome in outcomes):
+    # Leaving one out is a failure only if it was asked for, or if no other remains.
+    is_unmet = plan.fixes and not dry_run and (only or update or not plan.runtimes)
+    if is_unmet or any(outcome.device is None for outcome in outcomes):
         raise click.exceptions.Exit(1)
+
+
+def _install(installer: "Installer", runtimes: list["PlannedRuntime"]) -> list["RuntimeOutcome"]:
+    from redkiln.app.cli.output import showing_progress
+    from redkiln.app.display import printable
+    from redkiln.app.setup.install import RuntimeOutcome
+
+    outcomes = []
+    for outcome in showing_progress(installer.install(runtimes)):
+        assert isinstance(outcome, RuntimeOutcome)
+        click.echo(printable(outcome.describe()), err=True)
+        outcomes.append(outcome)
+    return outcomes
 
 
 def _describe(plan: "SetupPlan", from_source: bool) -> str:
@@ -116,4 +136,4 @@ def _describe(plan: "SetupPlan", from_source: bool) -> str:
             lines.append(f"     {' '.join(step.packages)}, {built or 'from ' + (step.index or 'the package index')}")
         lines += [f"     in Python {runtime.python}"] if runtime.python else []
         lines += [f"     needs {runtime.needs}"] if runtime.needs else []
-    return "\n".join([*lines, *(f"Left out: {title}, because {why}." for title, why in plan.left_out.items())])
+    return "\n".join([*lines, *plan.describe_left_out()])

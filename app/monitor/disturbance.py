@@ -83,7 +83,8 @@ class Vigil:
             return f"Only {size(reading.ram_available)} of RAM was left."
         if not (gpu := self._gpu) or not settings.gpu_layers:
             return None
-        budget, used = gpu.memory_budget_bytes, reading.gpu_memory_used
+        build = "vulkan" if loaded.device.endswith("(Vulkan)") else None
+        budget, used = gpu.seen_by(build).memory_budget_bytes, reading.seen_by(build).gpu_memory_used
         if budget and used and budget - used < _LEAST_VRAM:
             return "The GPU's memory was full."
         if loaded.memory_plan and (spilled := spilled_bytes(reading, loaded.memory_plan)):

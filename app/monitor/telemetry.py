@@ -44,7 +44,8 @@ class Telemetry:
                 self._sensors = Sensors(select_gpu(detect_gpus(), self.runner.settings().gpu))
             except RedkilnError:  # the load reports it
                 self._sensors = Sensors(None)
-        return self._sensors.read(self.runner.worker_pid)
+        runtime = self.runner.runtime
+        return self._sensors.read(self.runner.worker_pid).seen_by(runtime.build if runtime else None)
 
     def record(self, reading: Reading) -> None:
         self.reading = reading

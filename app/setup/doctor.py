@@ -1,9 +1,11 @@
 """What is on this machine, what is wrong with it, and a report that others can replay."""
 
+import os
 from pathlib import Path
 
 import msgspec
 
+from redkiln.app.destination import Destination
 from redkiln.app.setup.plan import plan_setup
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.hardware.capture import captured_files
@@ -11,11 +13,11 @@ from redkiln.engine.hardware.detection import detect_gpus, select_gpu
 from redkiln.engine.hardware.facts import FACTS_FILE, Facts, gather_facts
 from redkiln.engine.hardware.gpu import Gpu, GpuReading
 from redkiln.engine.hardware.health import Finding, examine
+from redkiln.engine.hardware.masks import dropped_masks
 from redkiln.engine.hardware.sensors import Sensors
 from redkiln.engine.runtimes.installed import damaged_runtime_records, installed_runtimes
 from redkiln.engine.runtimes.routes import drives
 from redkiln.engine.settings import Settings
-from redkiln.engine.storage import write_record
 from redkiln.engine.units import MISSING, size
 from redkiln.presets.preset import match_preset
 
@@ -29,13 +31,17 @@ class Card(msgspec.Struct, frozen=True):
     vram_bytes: int | None
     gtt_bytes: int | None
     memory_budget_bytes: int | None
+    vulkan_memory_budget_bytes: int | None
     preset: str
     selected: bool
     sensors: GpuReading
 
     def describe(self) -> str:
         kind = "integrated" if self.integrated else "discrete"
-        parts = self.gfx or MISSING, self.pci or MISSING, kind, size(self.memory_budget_bytes), f"preset {self.preset}"
+        memory = size(self.memory_budget_bytes) if self.memory_budget_bytes else "memory size unknown"
+        if self.vulkan_memory_budget_bytes != self.memory_budget_bytes:
+            memory = f"{size(self.vulkan_memory_budget_bytes)} through Vulkan, {memory} through ROCm"
+        parts = self.gfx or MISSING, self.pci or MISSING, kind, memory, f"preset {self.preset}"
         return " · ".join(parts)
 
 
@@ -52,7 +58,8 @@ def diagnose(settings: Settings, for_report: bool = False) -> Diagnosis:
     chosen, runtimes = select_gpu(gpus, settings.gpu), installed_runtimes()
     torches = sorted((one for one in runtimes if one.engine == "triton"), key=lambda one: not drives(one, chosen))
     has_gpu_llamacpp = any(one.engine == "llamacpp" and drives(one, chosen) for one in runtimes)
-    facts = gather_facts(chosen, torches[0].build if torches else None, has_gpu_llamacpp)
+    masks = dropped_masks(os.environ, chosen, settings.gpu, sum(gpu.is_radeon for gpu in gpus))
+    facts = gather_facts(chosen, torches[0].build if torches else None, has_gpu_llamacpp, masks)
     findings = examine(chosen, facts, {} if for_report else Sensors(chosen).holders())
     for damage in damaged_runtime_records():
         message = "A runtime's record cannot be read." if for_report else damage.cause
@@ -66,17 +73,20 @@ def diagnose(settings: Settings, for_report: bool = False) -> Diagnosis:
 
 
 def _card(gpu: Gpu, selected: bool) -> Card:
-    memory = gpu.vram_bytes, gpu.gtt_bytes, gpu.memory_budget_bytes
+    memory = gpu.vram_bytes, gpu.gtt_bytes, gpu.memory_budget_bytes, gpu.seen_by("vulkan").memory_budget_bytes
     preset, reading = match_preset(gpu.name, gpu.gfx), Sensors(gpu).read()
     return Card(gpu.name, gpu.gfx, gpu.pci, gpu.integrated, gpu.compute_units, *memory, preset, selected, reading.card)
 
 
 def write_report(folder: Path, settings: Settings) -> None:
-    if folder.exists() and any(folder.iterdir()):
-        raise RedkilnError(f"{folder} is not empty.", "Name a new folder for the report.")
+    folder = Path(os.path.expanduser(folder))  # noqa: PTH111  (Path's own raises for an unknown user)
+    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        raise RedkilnError(
+            f"{folder} is not {'empty' if folder.is_dir() else 'a folder'}.", "Name a new folder for the report."
+        )
     diagnosis = diagnose(settings, for_report=True)
-    write_record(folder / FACTS_FILE, diagnosis.facts)
-    write_record(folder / "doctor.json", diagnosis)
-    for name, text in captured_files():
+    records = {FACTS_FILE: diagnosis.facts, "doctor.json": diagnosis}
+    texts = {name: msgspec.json.format(msgspec.json.encode(record).decode()) for name, record in records.items()}
+    for name, text in (*texts.items(), *captured_files()):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text + "\n", encoding="utf-8")
+        Destination(folder / name).write(text + "\n")

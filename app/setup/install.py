@@ -11,8 +11,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from redkiln.app.setup.environments import contents, has_python_headers, remove_unused
-from redkiln.app.setup.plan import PlannedRuntime
-from redkiln.app.setup.uv import Uv
+from redkiln.app.setup.plan import PlannedRuntime, build_advice
+from redkiln.app.setup.uv import NotPublished, Uv
 from redkiln.engine.errors import RedkilnError, from_os_error
 from redkiln.engine.events import Event, Loaded, Progress
 from redkiln.engine.hardware.detection import NO_GPU
@@ -43,12 +43,20 @@ class RuntimeOutcome(Event, frozen=True):
     fix: str = ""
     kept: bool = False
     """The one from before stays in use: nothing newer was found, or the new one failed."""
+    can_build: bool = False
+    """Its wheel is not published, and this PC has the tools to build one."""
 
     def describe(self) -> str:
         if self.device:
             return f"{self.title} {'is up to date, and ' if self.kept else ''}works on {self.device}."
         result = "stays as it was, because the new one failed" if self.kept else "was not installed"
         return f"{self.title} {result}. {self.cause}\n{self.fix}"
+
+
+class _NoWheel(RedkilnError):
+    def __init__(self, cause: str, runtime: PlannedRuntime) -> None:
+        self.can_build, advice = build_advice(runtime)
+        super().__init__(cause, advice)
 
 
 class Installer:
@@ -74,7 +82,8 @@ class Installer:
                 except (RedkilnError, OSError) as error:
                     failure = from_os_error(error) if isinstance(error, OSError) else error
                     kept = read_runtime_record(runtime.id) is not None
-                    yield RuntimeOutcome(runtime.id, runtime.title, None, failure.cause, failure.fix, kept)
+                    can_build = isinstance(error, _NoWheel) and error.can_build
+                    yield RuntimeOutcome(runtime.id, runtime.title, None, failure.cause, failure.fix, kept, can_build)
 
     def cancel(self) -> None:
         """From any thread. uv and the compilers that it started end now, even if the app is about to exit."""
@@ -116,18 +125,30 @@ class Installer:
             yield Progress(f"{runtime.title}: getting a Python that has its headers")
             fix = f"Install the headers of this PC's Python {runtime.python}: on Debian or Ubuntu, python3-dev."
             self._uv.run([*create, "--clear", "--managed-python"], "Getting a Python that has its headers", fix)
-        install = ["pip", "install", "--python", str(environment)]
-        for step in runtime.steps:
-            building = from_source and bool(step.cmake)
-            action = "building (this takes many minutes)" if building else "downloading"
-            yield Progress(f"{runtime.title}: {action} {', '.join(step.packages)}")
-            command = f"redkiln setup --only {runtime.id} --from-source"
-            to_build = f"To build it here, install {runtime.build_needs}, and run `{command}`."
-            fix = f"The build needs {runtime.build_needs}." if building else to_build if step.cmake else ""
-            source = "the package index" if building or not step.index else step.index
-            self._uv.run([*install, *_step_arguments(step, building)], f"Installing from {source}", fix)
-        yield Progress(f"{runtime.title}: installing what a worker needs")
-        self._uv.run([*install, *recipes().worker_packages], "Installing from the package index")
+        steps = [*runtime.steps, Step(recipes().worker_packages)]
+        yield Progress(f"{runtime.title}: checking that all of its packages are published")
+        # The largest is first, and so is resolved last: a server that cannot send part of a file sends all of it.
+        for step in reversed(steps):
+            self._run_step(runtime, step, environment, from_source, "--dry-run")
+        for step in steps:
+            action = "building (this takes many minutes)" if from_source and step.cmake else "downloading"
+            what = "what a worker needs" if step is steps[-1] else ", ".join(step.packages)
+            yield Progress(f"{runtime.title}: {action} {what}")
+            self._run_step(runtime, step, environment, from_source)
+
+    def _run_step(self, runtime: PlannedRuntime, step: Step, environment: Path, from_source: bool, *flags: str) -> None:
+        building = from_source and bool(step.cmake)
+        is_wheel = bool(step.cmake) and not building
+        source = "the package index" if building or not step.index else step.index
+        fix = f"The build needs {runtime.build_needs}." if building else build_advice(runtime)[1] if is_wheel else ""
+        arguments = ["pip", "install", "--python", str(environment), *flags, *_step_arguments(step, building)]
+        try:
+            self._uv.run(arguments, f"Installing from {source}", fix)
+        except NotPublished as error:
+            if not is_wheel:
+                raise
+            cause = f"{', '.join(step.packages)} is not published for this system at {source}."
+            raise _NoWheel(cause, runtime) from error
 
     def _choose(self, runtime: PlannedRuntime, new: Path, old: Path | None) -> Generator[Event, None, tuple[Path, str]]:
         """The environment to use from now on, and the device on which it worked."""

@@ -1,11 +1,13 @@
 """What `setup` would install for a card and a system."""
 
 import sys
+from collections.abc import Collection, Iterable
 
 import msgspec
 from msgspec.structs import replace
 
 from redkiln.engine.errors import RedkilnError
+from redkiln.engine.hardware.facts import gather_facts, is_wsl
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.runtimes.installed import has_runtime_record, read_runtime_record
 from redkiln.engine.settings import EngineName, nearest
@@ -59,6 +61,14 @@ class SetupPlan(msgspec.Struct, frozen=True):
     runtimes: tuple[PlannedRuntime, ...]
     left_out: dict[str, str]
     """Why, by runtime title."""
+    fixes: dict[str, str] = {}
+    """For those that are left out only because this PC lacks something."""
+
+    def describe_left_out(self) -> list[str]:
+        lines = (
+            f"Left out: {title}, because {why}. {self.fixes.get(title, '')}" for title, why in self.left_out.items()
+        )
+        return [line.strip() for line in lines]
 
     @property
     def pending(self) -> list[PlannedRuntime]:
@@ -104,9 +114,49 @@ def plan_setup(
     return SetupPlan(gpu.name if gpu else "no GPU", gpu.gfx if gpu else None, system, tuple(planned), left_out)
 
 
+def without_unworkable(plan: SetupPlan, from_source: bool = False) -> SetupPlan:
+    """For this PC: a runtime that would fail for want of a driver, a library or a compiler is not downloaded."""
+    missing, kept, left_out, fixes = _missing_here(), [], dict(plan.left_out), {}
+    for runtime in plan.runtimes:
+        required = _recipe(runtime.id).prerequisites(plan.system, from_source or runtime.from_source)
+        lacks, fix = _describe_missing(() if runtime.installed else required, missing)
+        if lacks:
+            left_out[runtime.title] = f"this PC lacks {lacks}"
+            fixes[runtime.title] = f"{fix} Then run `redkiln setup` again."
+        else:
+            kept.append(runtime)
+    return replace(plan, runtimes=tuple(kept), left_out=left_out, fixes=fixes)
+
+
+def build_advice(runtime: PlannedRuntime) -> tuple[bool, str]:
+    """Whether this PC has the tools to build its llama.cpp, and how to go about that."""
+    lacks, fix = _describe_missing(_recipe(runtime.id).build_requires.get(THIS_SYSTEM, ()), _missing_here())
+    command = f"`redkiln setup --only {runtime.id} --from-source`"
+    if lacks:
+        return False, f"To build it here, this PC needs {lacks}. {fix} Then run {command}."
+    return True, f"To build it here, run {command}. That needs {runtime.build_needs}."
+
+
+def _missing_here() -> tuple[str, ...]:
+    return gather_facts(None, None, False).missing
+
+
+def _recipe(runtime_id: str) -> Recipe:
+    return next(recipe for recipe in recipes().runtimes if recipe.id == runtime_id)
+
+
+def _describe_missing(required: Iterable[str], missing: Collection[str]) -> tuple[str, str]:
+    lacking = [recipes().prerequisites[name] for name in required if name in missing]
+    return " and ".join(one.title for one in lacking), " ".join(dict.fromkeys(one.fix for one in lacking))
+
+
 def _objection(recipe: Recipe, gpu: Gpu | None, system: System, asked_for: bool) -> str:
     if gpu is None or not gpu.is_radeon:
-        return "" if asked_for and not recipe.targets else "no Radeon was found or chosen"
+        if asked_for and not recipe.targets:
+            return ""
+        return (
+            "WSL hides a Radeon from redkiln; run it on Windows itself" if is_wsl() else "no Radeon was found or chosen"
+        )
     if recipe.engine == "triton" and (objection := load_preset(match_preset(gpu.name, gpu.gfx)).triton_objection):
         return f"the Triton engine {objection}"
     return "" if recipe.serves(gpu.gfx, system) else f"it is not built for {gpu.gfx or 'this card'}"
@@ -114,7 +164,7 @@ def _objection(recipe: Recipe, gpu: Gpu | None, system: System, asked_for: bool)
 
 def _plan_runtime(recipe: Recipe, gfx: str | None, system: System) -> PlannedRuntime:
     def for_card(texts: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(text.format(gfx=gfx) for text in texts)
+        return tuple(text.format(gfx=gfx, triton=recipes().triton[system]) for text in texts)
 
     steps = tuple(
         replace(step, packages=for_card(step.packages), systems=(system,), cmake=for_card(step.cmake))

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 from uv import find_uv_bin
 
+from redkiln.app.rates.privacy import without_secrets
 from redkiln.engine.errors import RedkilnError, Stopped
 
 # The first three would outrank a recipe's index, and could bring another torch. The others clash with its flags.
@@ -22,6 +23,10 @@ _DROPPED_VARIABLES = (
 )
 _NETWORK_WORDS = ("dns error", "error sending request", "timed out", "tcp connect error")
 _POLL_S = 0.2
+
+
+class NotPublished(RedkilnError):
+    """The index answered, and has nothing that fits."""
 
 
 class Uv:
@@ -39,8 +44,9 @@ class Uv:
             if (code := self._wait(process)) == 0:
                 return
             log.seek(start)
-            cause = _cause_in(log.read()) or f"uv ended with code {code}"
-        raise RedkilnError(f"{what} failed: {cause}.", f"{fix} The log is {self._log}.".strip())
+            cause = without_secrets(_cause_in(log.read())) or f"uv ended with code {code}"
+        kind = NotPublished if "No solution found" in cause else RedkilnError
+        raise kind(f"{what} failed: {cause}.", f"{fix} The log is {self._log}.".strip())
 
     def kill(self) -> None:
         """uv, and the compilers that it started."""

@@ -19,6 +19,7 @@ from redkiln.presets.tiles import tile_texts
 from redkiln.presets.variables import UNSET, allowed_variables
 
 ENGINE_KEYS = frozenset({"engine", "runtime"})
+_NO_VISIBLE_VRAM = "GGML_VK_DISABLE_HOST_VISIBLE_VIDMEM"
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,11 @@ def out_of_scope(knob: Knob, situation: Situation) -> str | None:
     for field, allowed in limits:
         if allowed and facts[field].isdisjoint(allowed):
             return f"It applies only where the {field} is {' or '.join(allowed)}."
+    for name in knob.env:
+        if (driver := allowed_variables()[name].driver) not in situation.loaded.device:
+            return f"Only the Vulkan driver {driver} reads {name}."
+    if _NO_VISIBLE_VRAM in knob.env and situation.gpu and situation.gpu.lacks_resizable_bar:
+        return "Resizable BAR is off, so llama.cpp does this by itself."
     if not any(_resolved(change, situation) for change in changes_of(knob)):
         lacks_layer = ENGINE_KEYS.isdisjoint(knob.settings)
         return "The file has no draft layer." if lacks_layer else "No installed runtime of that kind can use this card."

@@ -65,6 +65,7 @@ def _describe(device: Path, nodes: dict[str, dict[str, int]]) -> Gpu | None:
         # For a card that is not in our table: only APUs have a northbridge voltage.
         integrated=any(read_text(folder / "in1_label") == "vddnb" for folder in numbered(device / "hwmon", "hwmon")),
         vram_bytes=read_number(device / "mem_info_vram_total"),
+        visible_vram_bytes=read_number(device / "mem_info_vis_vram_total"),
         gtt_bytes=read_number(device / "mem_info_gtt_total"),
         compute_units=node.get("simd_count", 0) // (node.get("simd_per_cu") or 1) or None,
         l2_mib=node.get("l2_kib", 0) // 1024 or None,

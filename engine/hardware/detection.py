@@ -25,7 +25,11 @@ def detect_gpus() -> list[Gpu]:
 def select_gpu(gpus: Sequence[Gpu], wanted: str | None) -> Gpu | None:
     """`wanted` is the `gpu` setting: a number from `doctor`, a PCI address, part of a name, or none."""
     if wanted is None:
-        return max(gpus, key=lambda gpu: (not gpu.integrated, gpu.memory_budget_bytes or 0), default=None)
+        return max(
+            gpus,
+            key=lambda gpu: (not gpu.integrated, gpu.memory_budget_bytes or gpu.least_vram_bytes or 0),
+            default=None,
+        )
     if wanted in NO_GPU or vulkan_index(wanted) is not None:
         return None
     matches = [gpu for index, gpu in enumerate(gpus) if wanted in (str(index), gpu.pci, (gpu.pci or "")[5:])]

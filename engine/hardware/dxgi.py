@@ -15,7 +15,8 @@ _DXGI_DEVICE = uuid.UUID("54ec77fa-1377-44e6-8c32-88fd5f44c84c")
 # Places in the COM method tables of IDXGIFactory1 and IDXGIAdapter1.
 _RELEASE, _CHECK_INTERFACE_SUPPORT, _GET_DESC_1, _ENUM_ADAPTERS_1 = 2, 9, 10, 12
 _QUERY_ADAPTER_ADDRESS = 6
-_APU_NAME = re.compile(r"Radeon\S* (Graphics|\d{3}M\b)")
+_APU_NAME = re.compile(r"Radeon\S* (\d{3}M\b|(\d{4}S |(RX )?Vega \d+ )?Graphics)")
+_CARD_NAME = re.compile(r"\b(RX|Pro|FirePro)\b", re.IGNORECASE)
 
 
 class Luid(ctypes.Structure):
@@ -85,10 +86,13 @@ def _describe(adapter: c_void_p, description: AdapterDescription) -> Gpu:
         source="dxgi",
         handle=f"luid_0x{description.luid.high:08x}_0x{description.luid.low:08x}",
         pci=_pci_address(description.luid),
-        # A guess, for a card that is not in our table. An APU's carve-out can be of any size.
-        integrated=bool(_APU_NAME.match(name)) or description.dedicated_video <= 2 * GIB,
+        # For a card that is not in our table. An APU's carve-out can be of any size.
+        integrated=bool(
+            _APU_NAME.match(name) or (description.dedicated_video <= 2 * GIB and not _CARD_NAME.search(name))
+        ),
         vram_bytes=description.dedicated_video,
         gtt_bytes=description.shared_system,
+        pools_add_up=True,
         driver=".".join(map(str, reversed(version))) if has_version else None,
     )
     return name_radeon(found, description.device, description.revision)

@@ -13,6 +13,7 @@ from redkiln.engine.hardware.masks import OVERRIDE, override_is_stale
 from redkiln.engine.hardware.sysfs import read_number
 from redkiln.engine.units import GIB, size
 from redkiln.presets.preset import load_preset, match_preset
+from redkiln.presets.runtimes import recipes
 
 _PAGES_PER_GIB = GIB // 4096
 _FIRST_SOUND_KERNEL = (6, 18, 4)
@@ -27,9 +28,13 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 def raise_gtt_advice(gpu: Gpu, wanted_bytes: int) -> str:
-    gib = math.ceil(wanted_bytes / GIB)
+    """`wanted_bytes` is what `gpu.memory_budget_bytes` should become."""
+    reserved = gpu.vram_bytes or 0
     if gpu.source == "dxgi":
+        # Windows lends the GPU half of the RAM that is not reserved, so each GiB that is reserved gains it half a GiB.
+        gib = math.ceil((reserved + 2 * (wanted_bytes - (gpu.memory_budget_bytes or 0))) / GIB)
         return f"Give the GPU at least {gib} GiB under Variable Graphics Memory in AMD Software, and restart."
+    gib = math.ceil((wanted_bytes - reserved * gpu.pools_add_up) / GIB)
     option = f"ttm.pages_limit={gib * _PAGES_PER_GIB}"
     return f"Raise the GTT limit to {gib} GiB: add {option} to the kernel's command line, and reboot."
 
@@ -37,10 +42,23 @@ def raise_gtt_advice(gpu: Gpu, wanted_bytes: int) -> str:
 def examine(gpu: Gpu | None, facts: Facts, holders: Mapping[str, int]) -> list[Finding]:
     """`holders` are the programs that hold GPU memory, where the system tells."""
     if gpu is None:
-        fix = "If this PC has a Radeon, check that its driver is loaded, and that a container or VM passes it through."
-        return [Finding("no-gpu", "No GPU was found or chosen, so models run on the CPU.", fix)]
-    findings = [*_access(gpu, facts), *_runtimes(gpu, facts), *_driver(gpu, facts), *_memory(gpu, facts)]
-    return findings + list(_held_memory(gpu, facts, holders))
+        return [_no_gpu(facts), *_masks(facts)]
+    findings = [*_access(gpu, facts), *_masks(facts), *_runtimes(gpu, facts), *_driver(gpu, facts)]
+    return [*findings, *_memory(gpu, facts), *_held_memory(gpu, facts, holders)]
+
+
+def _no_gpu(facts: Facts) -> Finding:
+    if facts.is_wsl:
+        message = "This is WSL, whose Linux has no amdgpu driver. redkiln cannot see a Radeon here, and uses the CPU."
+        return Finding("wsl", message, "Install and run redkiln on Windows itself, in Windows Terminal.")
+    fix = "If this PC has a Radeon, check that its driver is loaded, and that a container or VM passes it through."
+    return Finding("no-gpu", "No GPU was found or chosen, so models run on the CPU.", fix)
+
+
+def _masks(facts: Facts) -> Iterator[Finding]:
+    for name in facts.dropped_masks:
+        message = f"{name} is set, but redkiln drops it: HIP, Vulkan and CUDA each number the cards their own way."
+        yield Finding("dropped-mask", message, "To choose a card, use --set gpu=N, or `gpu` in the config file.")
 
 
 def _access(gpu: Gpu, facts: Facts) -> Iterator[Finding]:
@@ -70,9 +88,9 @@ def _runtimes(gpu: Gpu, facts: Facts) -> Iterator[Finding]:
     elif facts.torch_build != wanted:
         message = f"torch is a {facts.torch_build.upper()} build, which cannot use the {gpu.name}."
         yield Finding("wrong-torch", message, fix)
-    if facts.system == "linux" and not facts.has_c_compiler:
-        fix = "Install gcc: `sudo apt install build-essential`, or your distribution's like."
-        yield Finding("no-c-compiler", "There is no C compiler, which Triton needs to launch kernels.", fix)
+    if not facts.has_c_compiler and (facts.system == "linux" or gpu.is_radeon):  # for CUDA, Windows' Triton brings one
+        needed = recipes().prerequisites["c-compiler" if facts.system == "linux" else "build-tools"]
+        yield Finding("no-c-compiler", f"Triton needs {needed.title} to launch kernels.", needed.fix)
 
 
 def _driver(gpu: Gpu, facts: Facts) -> Iterator[Finding]:
@@ -86,19 +104,15 @@ def _driver(gpu: Gpu, facts: Facts) -> Iterator[Finding]:
     if gpu.gfx in ("gfx1150", "gfx1151") and read_number(device / "fw_version/mes_fw_version", 16) == _BAD_MES_FIRMWARE:
         message = "The GPU's MES firmware is 0x83, from linux-firmware 20251125, which causes hangs and page faults."
         yield Finding("bad-firmware", message, "Update linux-firmware, rebuild the initramfs, and reboot.")
-    visible = read_number(device / "mem_info_vis_vram_total")
-    if not gpu.integrated and visible and gpu.vram_bytes and visible < gpu.vram_bytes // 2:
-        message = (
-            f"Resizable BAR is off: the CPU sees {size(visible)} of the VRAM. That slows llama.cpp's Vulkan build."
-        )
-        yield Finding("resizable-bar", message, "Turn on Above 4G Decoding and Resizable BAR in the BIOS.")
 
 
 def _memory(gpu: Gpu, facts: Facts) -> Iterator[Finding]:
     # The system keeps a quarter of its RAM, and at least 8 GiB.
     could_have = (facts.ram_bytes - max(facts.ram_bytes // 4, 8 * GIB)) // GIB * GIB
     if gpu.integrated and (budget := gpu.memory_budget_bytes) and could_have > 1.2 * budget:
-        message = f"The GPU may use only {size(budget)}, although this PC has {size(facts.ram_bytes)} of RAM."
+        with_vulkan = gpu.seen_by("vulkan").memory_budget_bytes or 0
+        limit = size(budget) + f" through ROCm, and {size(with_vulkan)} through Vulkan" * (with_vulkan > budget + GIB)
+        message = f"The GPU may use only {limit}, although this PC has {size(facts.ram_bytes)} of RAM."
         yield Finding("small-gtt", message, raise_gtt_advice(gpu, could_have))
 
 
@@ -107,5 +121,5 @@ def _held_memory(gpu: Gpu, facts: Facts, holders: Mapping[str, int]) -> Iterator
     if held > max(2 * GIB, budget // 8):
         largest = sorted(holders.items(), key=lambda holder: -holder[1])[:3]
         named = f": {', '.join(f'{name} {size(amount)}' for name, amount in largest)}" if largest else ""
-        message = f"Other programs hold {size(held)} of the GPU's {size(budget)}{named}."
+        message = f"Other programs hold {size(held)} of the GPU's {size(budget) if budget else 'memory'}{named}."
         yield Finding("vram-held", message, "Close them, or unload their models.")

@@ -30,6 +30,14 @@ def override_is_stale(value: str, gpu: Gpu) -> bool:
     return value.strip() not in (f"{own[1]}.{int(own[2], 16)}.{int(own[3], 16)}", _NEEDED_OVERRIDES.get(own[0]))
 
 
+def dropped_masks(inherited: Mapping[str, str], gpu: Gpu | None, wanted: str | None, radeons: int) -> tuple[str, ...]:
+    """The names of those that a worker does not get as they are."""
+    kept = worker_environment(inherited, gpu, wanted)
+    if gpu and gpu.source == "dxgi" and radeons > 1:
+        kept.pop("HIP_VISIBLE_DEVICES", None)
+    return tuple(name for name in _MASKS if inherited.get(name) != kept.get(name) and name in inherited)
+
+
 def worker_environment(inherited: Mapping[str, str], gpu: Gpu | None, wanted: str | None) -> dict[str, str]:
     """`wanted` is the `gpu` setting. Vulkan needs no mask: the worker picks its device by PCI address."""
     variables = {name: value for name, value in inherited.items() if name not in _MASKS}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import psutil
@@ -39,8 +39,11 @@ class Reading:
 
     @property
     def gpu_memory_used(self) -> int | None:
-        """Of the pool that `Gpu.memory_budget_bytes` measures."""
-        return self.card.gtt_used if self.gpu and self.gpu.uses_system_ram else self.card.vram_used
+        """Of the pools that `Gpu.memory_budget_bytes` measures."""
+        return self.gpu.in_its_pools(self.card.vram_used, self.card.gtt_used) if self.gpu else self.card.vram_used
+
+    def seen_by(self, build: str | None) -> "Reading":
+        return replace(self, gpu=self.gpu.seen_by(build)) if self.gpu else self
 
 
 class Sensors:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from redkiln.engine.events import MemoryPlan
 from redkiln.engine.hardware.sensors import Reading
 from redkiln.engine.settings import Settings
-from redkiln.engine.units import GIB, MIB
+from redkiln.engine.units import GIB, MIB, size
 
 DESKTOP_RESERVE = 512 * MIB
 """Left free on the card, beyond what the desktop holds already."""
@@ -19,9 +19,27 @@ class Room:
     ram: int
     gpu_is_ram: bool
     """The GPU's share comes out of RAM as well: an APU on GTT, or no GPU at all."""
+    reserved: int = 0
+    """So much of that share does not: the free part of an APU's carve-out, where it serves beside GTT."""
+    gpu_may_be_more: bool = False
+    """The card's size is unknown, and `gpu` is for the smallest that it may be."""
+
+    @property
+    def for_gpu(self) -> int | None:
+        """What the GPU can have, if nothing else takes RAM."""
+        return min(self.gpu, self.reserved + self.ram) if self.gpu is not None and self.gpu_is_ram else self.gpu
+
+    def describe(self, gpu_bytes: int | None) -> str:
+        return f"at least {size(gpu_bytes)}" if self.gpu_may_be_more else size(gpu_bytes)
 
     def ram_needed(self, plan: MemoryPlan) -> int:
-        return plan.host + (plan.total if self.gpu_is_ram else 0)
+        return plan.host + (max(plan.total - self.reserved, 0) if self.gpu_is_ram else 0)
+
+    def spare(self, plan: MemoryPlan) -> int:
+        """By how much the GPU's share could grow."""
+        limits = [] if self.gpu is None else [self.gpu]
+        limits += [self.reserved + self.ram - plan.host] * self.gpu_is_ram
+        return max(min(limits, default=0) - plan.total, 0)
 
     def gpu_shortfall(self, plan: MemoryPlan) -> int:
         return 0 if self.gpu is None else max(plan.total - self.gpu, 0)
@@ -39,9 +57,13 @@ def measure_room(reading: Reading, settings: Settings, on_gpu: bool) -> Room:
     ram = max(min(spare_ram, settings.ram_budget or spare_ram), 0)
     if not on_gpu:
         return Room(None, ram, gpu_is_ram=True)
-    gpu, limits = reading.gpu, [settings.vram_budget] if settings.vram_budget else []
-    if gpu and gpu.memory_budget_bytes:
-        own = reading.card.worker_gtt if gpu.uses_system_ram else reading.card.worker_vram
-        others = max((reading.gpu_memory_used or 0) - (own or 0), 0)
-        limits.append(max(gpu.memory_budget_bytes - others - DESKTOP_RESERVE, 0))
-    return Room(min(limits, default=None), ram, gpu_is_ram=bool(gpu and gpu.uses_system_ram))
+    gpu, card = reading.gpu, reading.card
+    if gpu is None or not (budget := gpu.memory_budget_bytes or gpu.least_vram_bytes):
+        return Room(settings.vram_budget, ram, gpu_is_ram=False)
+    others = max((reading.gpu_memory_used or 0) - (gpu.in_its_pools(card.worker_vram, card.worker_gtt) or 0), 0)
+    free = max(budget - others - DESKTOP_RESERVE, 0)
+    allowed, reserved = min(free, settings.vram_budget or free), 0
+    if gpu.uses_system_ram and gpu.pools_add_up:
+        others_vram = max((card.vram_used or 0) - (card.worker_vram or 0), 0)
+        reserved = max((gpu.vram_bytes or 0) - others_vram - DESKTOP_RESERVE, 0)
+    return Room(allowed, ram, gpu.uses_system_ram, reserved, not gpu.memory_budget_bytes and allowed == free)

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.files.header import Header
+from redkiln.engine.hardware.facts import is_wsl
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.hardware.masks import vulkan_index, worker_environment
+from redkiln.engine.hardware.prerequisites import rocm_folder
 from redkiln.engine.native.refusals import Unsupported
 from redkiln.engine.native.support import check_supported
 from redkiln.engine.placement import Placement
@@ -52,7 +54,7 @@ def _activated(runtime: Runtime, inherited: Mapping[str, str]) -> dict[str, str]
     variables["PATH"] = os.pathsep.join([str(Path(runtime.python).parent), variables.get("PATH", os.defpath)])
     if runtime.build == "hip" and sys.platform == "linux":
         # The wheel leaves ROCm's libraries to the loader, and AMD's packages do not tell the loader where they are.
-        rocm = Path(variables.get("ROCM_PATH") or "/opt/rocm") / "lib"
+        rocm = rocm_folder(variables) / "lib"
         variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [variables.get("LD_LIBRARY_PATH"), str(rocm)]))
     return variables
 
@@ -95,7 +97,8 @@ def find_routes(header: Header, settings: Settings, placement: Placement) -> Rou
     if settings.engine or (len(llamacpp) == len(runtimes) and settings.runtime):
         reason = f"set by {chosen_by}"
     elif gpu is None:
-        reason = f"set by gpu={settings.gpu}" if settings.gpu else "no GPU was found for the Triton engine"
+        unseen = "WSL hides a Radeon from redkiln" if is_wsl() else "no GPU was found for the Triton engine"
+        reason = f"set by gpu={settings.gpu}" if settings.gpu else unseen
     else:
         try:
             check_supported(header, settings, placement.preset)

@@ -2,9 +2,11 @@ import dataclasses
 import os
 
 import pytest
+from msgspec.structs import replace
 
 from redkiln.app.tuner.allow_list import check_shared
 from redkiln.app.tuner.catalogue import load_catalogue, parse_knobs
+from redkiln.app.tuner.offers import out_of_scope
 from redkiln.app.tuner.schedule import Request, plan_trials
 from redkiln.app.tuner.wording import describe_knob
 from redkiln.engine.errors import RedkilnError
@@ -24,6 +26,23 @@ def offered(runtime=None, **change):
     situation = SimulatedLab(None, change=change).situation()
     situation = dataclasses.replace(situation, runtime=runtime or situation.runtime)
     return {trial.label: trial.change for trial in plan_trials(Request(load_catalogue()), situation)}
+
+
+@pytest.mark.parametrize(
+    ("knob", "device", "visible_bytes", "applies"),
+    [
+        ("no-gtt-spill", "AMD Radeon RX 7900 XTX (RADV NAVI31) (Vulkan)", 2**34, True),
+        ("no-gtt-spill", "NVIDIA H100 (Vulkan)", 2**34, False),
+        ("no-host-visible-vram", "", 2**34, True),
+        ("no-host-visible-vram", "", 2**28, False),
+    ],
+)
+def test_a_knob_that_would_do_nothing_with_this_driver_or_bios_is_not_offered(knob, device, visible_bytes, applies):
+    situation = SimulatedLab(None).situation()
+    gpu = replace(situation.gpu, vram_bytes=2**34, visible_vram_bytes=visible_bytes)
+    situation = dataclasses.replace(situation, gpu=gpu, loaded=replace(situation.loaded, device=device))
+    [knob] = [replace(one, applies=replace(one.applies, system=())) for one in load_catalogue() if one.id == knob]
+    assert (out_of_scope(knob, situation) is None) == applies
 
 
 def test_each_of_our_knobs_has_words_a_danger_and_a_source():

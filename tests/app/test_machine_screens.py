@@ -64,11 +64,11 @@ def test_what_is_no_spill(machine, card, reading):
 
 
 async def test_the_doctor_screen_shows_fixes_and_writes_a_report(machine, app, home):
-    write_files(machine(sysfs.XTX)[0], {"mem_info_vis_vram_total": 2**28})
+    write_files(machine(sysfs.XTX)[0], {"mem_info_vram_used": 9 * GIB})
     async with app.run_test(size=(80, 40)) as pilot:
         await skip_setup(pilot)
         await pilot.press("f3")
-        await until(pilot, "Fix: Turn on Above 4G")
+        await until(pilot, "Fix: Close them")
         await pilot.press("r")
         await until(pilot, lambda: any(home.glob("reports/*/doctor.json")))
 
@@ -84,3 +84,17 @@ async def test_the_first_run_offers_setup_with_sizes_and_installs_vulkan_first(m
         await pilot.press("enter")
         await until(pilot, "Install torch and Triton")
         assert "llama.cpp Vulkan works on a GPU" in screen_text(app) and "HIP works" not in screen_text(app)
+
+
+async def test_a_wheel_that_is_not_published_can_be_built_from_the_screen(machine, app, monkeypatch):
+    def install(_, runtimes):
+        for one in runtimes:
+            yield RuntimeOutcome(one.id, one.title, "a GPU" if one.from_source else None, can_build=not one.from_source)
+
+    machine(sysfs.RX_9070)
+    monkeypatch.setattr(Installer, "install", install)
+    async with app.run_test(size=SIZE) as pilot:
+        for text in ("Install llama.cpp Vulkan", "Build llama.cpp Vulkan on this PC"):
+            await until(pilot, text)
+            await pilot.press("enter")
+        await until(pilot, "llama.cpp Vulkan works on a GPU")

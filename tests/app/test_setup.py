@@ -165,7 +165,7 @@ def test_a_killed_update_leaves_the_old_runtime_and_the_next_clears_up(working, 
                 process.kill()
     assert installed_runtimes()[0] == working and len(environments_of(working)) == 2
     assert subprocess.call([working.python, "-c", "import llama_cpp"]) == 0
-    assert "no version of llama-cpp-python==0.3.38" in install_from(empty_index(working), update=True).cause
+    assert "llama-cpp-python==0.3.38 is not published" in install_from(empty_index(working), update=True).cause
     assert environments_of(working) == {working.version}
 
 

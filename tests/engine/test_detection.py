@@ -25,8 +25,8 @@ def chosen(wanted=None):
 @pytest.mark.parametrize(
     ("capture", "name", "gfx", "preset", "budget_gib"),
     [
-        ("rx7900xtx", "Radeon RX 7900 XTX (or RX 7900 XT, RX 7900 GRE)", "gfx1100", "rx7900xtx", 16),
-        ("rx9070xt", "Radeon RX 9070 XT (or RX 9070)", "gfx1201", "rx9000", 16),
+        ("rx7900xtx", "Radeon RX 7900 XTX (or RX 7900 XT, RX 7900 GRE)", "gfx1100", "rx7900xtx", None),
+        ("rx9070xt", "Radeon RX 9070 XT (or RX 9070, RX 9070 GRE)", "gfx1201", "rx9000", None),
         ("rx6900xt", "Radeon RX 6900 XT", "gfx1030", "rdna2", 16),
         ("phoenix", "Radeon 780M", "gfx1103", "rdna3", 29),
     ],
@@ -34,7 +34,7 @@ def chosen(wanted=None):
 def test_captures_of_real_cards(monkeypatch, capture, name, gfx, preset, budget_gib):
     monkeypatch.setenv("REDKILN_SYSFS", str(CAPTURES / capture))
     [gpu] = detect_gpus()
-    assert (gpu.name, gpu.gfx, preset_name(gpu), round(gpu.memory_budget_bytes / GIB)) == (
+    assert (gpu.name, gpu.gfx, preset_name(gpu), gpu.memory_budget_bytes and round(gpu.memory_budget_bytes / GIB)) == (
         name,
         gfx,
         preset,

@@ -126,6 +126,11 @@ def test_counters_give_memory_and_the_busiest_engine(windows):
     assert sensors.processes() == {7: 4 * GIB, 77: GIB}
 
 
+def test_an_apu_has_its_reserved_and_its_shared_memory_with_every_runtime(windows, monkeypatch):
+    monkeypatch.setitem(globals(), "ADAPTERS", [("8060S", 0x1002, 0x1586, 0xC1, 64 * GIB, 32 * GIB, 0xA1, 3)])
+    assert dxgi.detect()[0].memory_budget_bytes == 96 * GIB
+
+
 def test_a_pc_without_counters_reads_nothing(windows, monkeypatch):
     gpu = dxgi.detect()[1]
     monkeypatch.setattr(dxgi, "system_library", lambda _: SimpleNamespace(PdhOpenQueryW=lambda *_: 1))
@@ -135,12 +140,18 @@ def test_a_pc_without_counters_reads_nothing(windows, monkeypatch):
 @pytest.mark.parametrize(
     ("card", "name", "gfx", "integrated"),
     [
-        (("AMD Radeon(TM) 860M Graphics", 0x1002, 0x1114, 0xC2, 8 * GIB), "Radeon(TM) 860M Graphics", None, True),
-        (("AMD Radeon 760M Graphics", 0x1002, 0x15BF, 0xC3, 4 * GIB), "Radeon 760M Graphics", "gfx1103", True),
+        (("AMD Radeon(TM) 860M Graphics", 0x1002, 0x1114, 0xC2, 8 * GIB), "Radeon 860M", "gfx1152", True),
+        (("AMD Radeon(TM) Graphics", 0x1002, 0x1902, 0xC0, 8 * GIB), "Radeon Graphics (gfx1153)", "gfx1153", True),
+        (("AMD Radeon PRO W7700", 0x1002, 0x7470, 0, 16 * GIB), "Radeon PRO W7700", "gfx1101", False),
+        (("AMD Radeon(TM) 680M", 0x1002, 0x1681, 0xC8, 4 * GIB), "Radeon(TM) 680M", None, True),
+        (("Radeon RX 550", 0x1002, 0x699F, 0xC7, 2 * GIB), "Radeon RX 550", None, False),
+        (("AMD Radeon 760M Graphics", 0x1002, 0x15BF, 0xC3, 4 * GIB), "Radeon 760M", "gfx1103", True),
         (("AMD Radeon RX 5700M", 0x1002, 0x731F, 0xC3, 8 * GIB), "Radeon RX 5700M", None, False),
     ],
 )
-def test_a_card_that_the_table_does_not_name(windows, monkeypatch, card, name, gfx, integrated):
+def test_a_card_gets_its_target_from_the_table_or_its_kind_from_its_name(
+    windows, monkeypatch, card, name, gfx, integrated
+):
     monkeypatch.setitem(globals(), "ADAPTERS", [(*card, 16 * GIB, 0xA1, 3)])
     assert [(gpu.name, gpu.gfx, gpu.integrated) for gpu in dxgi.detect()] == [(name, gfx, integrated)]
 

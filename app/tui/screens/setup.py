@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from msgspec.structs import replace
 from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -13,7 +14,7 @@ from textual.widgets.option_list import Option
 from redkiln.app.config import layered_overrides
 from redkiln.app.display import printable
 from redkiln.app.setup.install import Installer, RuntimeOutcome
-from redkiln.app.setup.plan import PlannedRuntime, plan_setup
+from redkiln.app.setup.plan import PlannedRuntime, plan_setup, without_unworkable
 from redkiln.app.tui.background import in_batches
 from redkiln.app.tui.widgets.activity import Activity
 from redkiln.app.tui.widgets.key_bar import KeyBar
@@ -48,6 +49,7 @@ class SetupScreen(Screen[None]):
         self._overrides = overrides
         self._page, self._choices, self._activity = VerticalScroll(), OptionList(), Activity()
         self._pending: list[PlannedRuntime] = []
+        self._buildable: set[str] = set()
         self._installer: Installer | None = None
         self._gpu: Gpu | None = None
 
@@ -58,20 +60,21 @@ class SetupScreen(Screen[None]):
         try:
             self._overrides = layered_overrides([], self._overrides)
             self._gpu = place(parse_settings(self._overrides)).gpu
-            plan = plan_setup(self._gpu)
+            plan = without_unworkable(plan_setup(self._gpu))
         except RedkilnError as error:
             self._write(str(error), "bad")
         else:
             self._pending = plan.pending
             self._write(f"GPU runtimes for {plan.card}", "heading")
             if self._gpu and lacks_gpu_runtime(self._gpu):
-                facts = ", ".join(filter(None, [self._gpu.gfx, size(self._gpu.memory_budget_bytes)]))
+                memory = self._gpu.seen_by("vulkan").memory_budget_bytes
+                facts = ", ".join(filter(None, [self._gpu.gfx, size(memory) if memory else "memory size unknown"]))
                 self._write(f"Found this card ({facts}). It needs a runtime to run models.", "intro")
             for runtime in plan.runtimes:
                 self._write(f"{runtime.title}: {runtime.summary()}")
                 self._write(f"  needs {runtime.needs}" if runtime.needs and not runtime.installed else "", "muted")
-            for title, why in plan.left_out.items():
-                self._write(f"Left out: {title}, because {why}.", "muted")
+            for line in plan.describe_left_out():
+                self._write(line, "muted")
         self._offer()
 
     def on_unmount(self) -> None:
@@ -87,6 +90,8 @@ class SetupScreen(Screen[None]):
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         if event.option_id == "leave":
             self.dismiss()
+        elif event.option_id in self._buildable:
+            self._install([replace(one, from_source=True) for one in self._pending if one.id == event.option_id])
         else:
             self._install(self._pending[: 1 if event.option_id == "first" else None])
 
@@ -98,7 +103,12 @@ class SetupScreen(Screen[None]):
         first = [Option(f"Install {runtime.title}", "first") for runtime in self._pending[:1]]
         rest = [Option("Install all of them; redkiln then races them and uses the fastest", "all")]
         leave = Option("Go on with the CPU for now" if lacks_gpu_runtime(self._gpu) else "Go on", "leave")
-        self._choices.set_options([*first, *(rest if len(self._pending) > 1 else []), leave])
+        builds = [
+            Option(f"Build {one.title} on this PC, which takes many minutes", one.id)
+            for one in self._pending
+            if one.id in self._buildable
+        ]
+        self._choices.set_options([*builds, *first, *(rest if len(self._pending) > 1 else []), leave])
         self._choices.highlighted, self._choices.display = 0, True
         self._choices.focus()
 
@@ -111,6 +121,7 @@ class SetupScreen(Screen[None]):
                 for outcome in (event for event in batch if isinstance(event, RuntimeOutcome)):
                     self._write(outcome.describe(), "good" if outcome.device else "bad")
                     self._pending = [one for one in self._pending if one.id != outcome.id or not outcome.device]
+                    self._buildable |= {outcome.id} if outcome.can_build else set()
                     self._page.scroll_end(animate=False)
         except (Stopped, RedkilnError) as error:
             self._write(str(error) or "Stopped. What worked before still does.", "bad")
