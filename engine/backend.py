@@ -59,6 +59,8 @@ class Backend(ABC):
         self.vocabulary_size = vocabulary_size
         self.tokens: list[int] = []
         self.is_recurrent = is_recurrent
+        self.keeps_checkpoints = is_recurrent
+        """Whether a rewind may need one: for a recurrent state, or for a sliding window that has moved on."""
         self.checkpoints = Checkpoints(loaded.settings.checkpoint_budget)
         self.drafts = DraftCounts()
         """Of the latest `generate`."""
@@ -146,10 +148,10 @@ class Backend(ABC):
             yield from rows
 
     def checkpoint(self) -> None:
-        """Let a later rewind reach this length. Only a recurrent model needs it; `prefill` ends with one."""
+        """Let a later rewind reach this length. `prefill` ends with one."""
         length = len(self.tokens)
         if (
-            self.is_recurrent
+            self.keeps_checkpoints
             and length
             and length not in self.checkpoints
             and self.checkpoints.make_room(self._state_bytes())
@@ -161,7 +163,7 @@ class Backend(ABC):
         if length < 0:
             raise ValueError(f"cannot rewind to {length} tokens")
         if length < len(self.tokens):
-            length, state = self.checkpoints.rewind(length) if self.is_recurrent else (length, None)
+            length, state = (length, None) if self._can_truncate(length) else self.checkpoints.rewind(length)
             del self.tokens[self._truncate(length, state) :]
             self.checkpoints.rewind(len(self.tokens))
             self._has_logits = False
@@ -169,6 +171,10 @@ class Backend(ABC):
 
     def reset(self) -> None:
         self.rewind(0)
+
+    def _can_truncate(self, length: int) -> bool:
+        """Whether the cache can go back to `length` with no checkpoint."""
+        return not self.is_recurrent
 
     def _with_loaded_speculation(self, settings: Settings) -> Settings:
         return replace(settings, **{key: getattr(self.settings, key) for key in SPECULATION_KEYS})

@@ -26,6 +26,8 @@ class Draw(NamedTuple):
     """int32 tokens by position."""
     length: torch.Tensor
     """int32: how many tokens the cache holds."""
+    allowed: torch.Tensor
+    """int32: a bit for each token, the lowest first. A token whose bit is clear is never drawn."""
 
 
 class Shortlist(NamedTuple):
@@ -67,6 +69,8 @@ def _penalise(
             seen |= tokens == tl.load(draw.history + position)
         logits = tl.where(seen, tl.where(logits > 0, logits / repetition, logits * repetition) - presence, logits)
     logits = tl.where(logits == logits, logits, float("inf"))
+    words = tl.load(draw.allowed + tokens // 32, tokens < VOCABULARY, 0)
+    logits = tl.where((words >> (tokens % 32)) & 1 != 0, logits, float("-inf"))
     live = spans * SPAN < VOCABULARY
     tl.store(short.penalised + tokens, logits, live[:, None])
     tl.store(short.peaks + spans, tl.max(logits, 1), live)
@@ -194,7 +198,8 @@ def kept_probabilities(logits: torch.Tensor, settings: torch.Tensor, recent: tor
 
 def _sample_twin(draw: Draw, logits: torch.Tensor, appended: int, window: int, short: Shortlist, tile: RowTile) -> None:
     position = int(draw.length) + appended
-    token = NO_TOKEN
+    token, tokens = NO_TOKEN, torch.arange(len(logits), device=logits.device)
+    logits = logits.masked_fill((draw.allowed[tokens // 32] >> (tokens % 32)) & 1 == 0, -torch.inf)
     if logits.max().isfinite():
         shares = kept_probabilities(logits, draw.settings, draw.history[max(position - window, 0) : position])
         token = int(((shares > 0) & (shares.cumsum(0) - shares <= draw.uniforms[position])).nonzero().max())

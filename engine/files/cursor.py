@@ -73,7 +73,8 @@ class Cursor:
             raise Malformed("it has an empty name, as where a file was filled with zeros")
         return self._text(length)
 
-    def value(self, kind: int) -> Any:
+    def value(self, kind: int, is_needed: bool = False) -> Any:
+        """A long array is skipped, unless it `is_needed` and holds numbers."""
         self._keep(_BYTES_OF_A_VALUE)
         if kind == _STRING:
             if (length := self.bounded("Q", LARGEST_HEADER, "bytes in one string")) <= _LONGEST_KEPT_STRING:
@@ -83,7 +84,7 @@ class Cursor:
         if kind in _SCALAR_CODES:
             return self.scalar(_SCALAR_CODES[kind])
         if kind == _ARRAY:
-            return self._array()
+            return self._array(is_needed)
         raise Malformed(f"it has a value of unknown type {kind}")
 
     def _keep(self, count: int) -> None:
@@ -96,7 +97,7 @@ class Cursor:
         start = self.skip(length)
         return self.data[start : self.at].decode(errors="replace")
 
-    def _array(self) -> list[Any] | SkippedArray:
+    def _array(self, is_needed: bool) -> list[Any] | SkippedArray:
         kind, length = self.scalar("I"), self.bounded("Q", LARGEST_HEADER, "items in one array")
         if kind != _STRING and kind not in _SCALAR_CODES:
             raise Malformed(f"it has an array of unknown type {kind}")
@@ -104,9 +105,13 @@ class Cursor:
             return [self.value(kind) for _ in range(length)]
         if kind == _STRING:
             self._skip_strings(length)
-        else:
-            self.skip(length * struct.calcsize(_SCALAR_CODES[kind]))
-        return SkippedArray(length)
+            return SkippedArray(length)
+        layout = struct.Struct(f"<{length}{_SCALAR_CODES[kind]}")
+        start = self.skip(layout.size)
+        if not is_needed:
+            return SkippedArray(length)
+        self._keep(layout.size)
+        return list(layout.unpack(self.data[start : self.at]))
 
     def _skip_strings(self, count: int) -> None:
         """A vocabulary is megabytes of a header, and a model's quants share it: walk it once, then jump it."""

@@ -20,6 +20,7 @@ _LONGEST_DIMENSION = 1 << 40
 _MOST_WEIGHTS_A_BYTE = 16
 _LFS_POINTER = b"version https://git-lfs"
 _FETCH_AGAIN = "Download it again."
+SUPPRESS_TOKENS = "tokenizer.ggml.suppress_tokens"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class TensorInfo:
     """GGUF's name for the type, or `type N` for one that only llama.cpp may know."""
     offset: int
     size: int | None
+    within: str | None = None
+    """The stored tensor, where these are only some of its rows."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,7 @@ def _parse(cursor: Cursor) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
     metadata: dict[str, Any] = {}
     for _ in range(cursor.bounded("Q", _MOST_KEYS, "metadata keys")):
         key = _new_name(cursor, metadata)
-        metadata[key] = cursor.value(cursor.scalar("I"))
+        metadata[key] = cursor.value(cursor.scalar("I"), is_needed=key == SUPPRESS_TOKENS)
     entries: dict[str, tuple[tuple[int, ...], int, int]] = {}
     for _ in range(tensor_count):
         name, dimensions = _new_name(cursor, entries), cursor.bounded("I", 4, "dimensions in one tensor")

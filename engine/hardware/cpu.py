@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 # Threads that spin can lose nearly all their speed beside one busy process, and threads that soon sleep lose up to
-# half to waking each other. So they spin for some tens of microseconds, and the `spin` knob tries longer.
+# half to waking each other. So they spin for some tens of microseconds.
 OPENMP_WAITING = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "1000"}
 
 

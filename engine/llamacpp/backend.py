@@ -1,9 +1,10 @@
 """The contract, on llama.cpp. Nothing there raises, so every result is checked here."""
 
+import ctypes
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,16 @@ from numpy.typing import NDArray
 
 from redkiln.engine.backend import Backend, Logits, Trace, without_missing_draft_layer
 from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Loaded, Report
+from redkiln.engine.events import Loaded, Progress, Report
 from redkiln.engine.files.header import Header
+from redkiln.engine.files.metadata import suppressed_tokens
 from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.engine.llamacpp.decoding import ChainDecoding
 from redkiln.engine.llamacpp.draft_layer import DraftLayer
 from redkiln.engine.llamacpp.library import binding_version, llama, log
 from redkiln.engine.llamacpp.loading import choose_device, context_parameters, load_weights
-from redkiln.engine.llamacpp.sampler import sampler_chain
+from redkiln.engine.llamacpp.sampler import Sampler
+from redkiln.engine.llamacpp.thread_pool import ThreadPool
 from redkiln.engine.memory.needs import LLAMACPP_LOGIT_ROWS
 from redkiln.engine.memory.planner import Choice, Planner
 from redkiln.engine.placement import Placement
@@ -33,6 +36,9 @@ from redkiln.presets.preset import load_preset
 
 _SEQUENCE = 0
 _EVERYTHING, _ONLY_RECURRENT = 0, llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+"""The second also takes the layers with a sliding window."""
+_WARM_UP_LENGTHS = (256, 129, 48, 17, *range(8, 0, -1))
+"""Vulkan has a pipeline for each of these kinds of batch, and compiles it when it first meets one."""
 _LARGEST_CARRIED_CACHE = 2**29
 _CONTEXT_KEYS = ("prefill_chunk", "kv_type", "flash_attention")
 
@@ -48,6 +54,8 @@ class LlamaCppBackend(Backend):
         self._choice = self._planner.choose(settings, self._preset)
         settings = self._choice.with_chunk(settings)
         self._model = load_weights(header, settings, self._choice, device, report)
+        self._header, self._window = header, llama.llama_model_n_swa(self._model)
+        self._pools: dict[int, ThreadPool] = {}
         self._context: Any = None
         self._batch: Any = None
         self._drafter: DraftLayer | None = None
@@ -88,8 +96,9 @@ class LlamaCppBackend(Backend):
         )
         is_recurrent = llama.llama_model_is_hybrid(self._model) or llama.llama_model_is_recurrent(self._model)
         super().__init__(loaded, llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model)), is_recurrent)
+        self._banned = suppressed_tokens(header, self.vocabulary_size)
         try:
-            self._open_context(settings, self._choice)
+            self._open_context(settings, self._choice, report)
         except BaseException:
             self.close()
             raise
@@ -106,9 +115,9 @@ class LlamaCppBackend(Backend):
         is_carried = is_alike and not self.is_recurrent and self._state_bytes(_EVERYTHING) < _LARGEST_CARRIED_CACHE
         tokens, cache = self.tokens, self._copy_state(_EVERYTHING) if is_carried and self.tokens else None
         try:
-            self._open_context(settings, choice)
+            self._open_context(settings, choice, report)
         except RedkilnError:
-            self._open_context(before, self._choice)
+            self._open_context(before, self._choice, report)
             raise
         if cache is not None and self._restore(cache, _EVERYTHING):
             self.tokens = tokens
@@ -117,9 +126,9 @@ class LlamaCppBackend(Backend):
         """llama.cpp times no kernel. On the CPU a decode call is all kernels; on a GPU only the wait shows."""
         decode_s = wait_s = 0.0
         started = time.perf_counter()
-        with sampler_chain(Sampling(temperature=0), self.vocabulary_size, self.tokens) as chain:
+        with self._sampler(Sampling(temperature=0)) as sampler:
             for _ in range(steps):
-                token, sampled = llama.llama_sampler_sample(chain, self._context, self._logit_row), time.perf_counter()
+                token, sampled = sampler.draw(self._logits_at(self._logit_row)), time.perf_counter()
                 self._decode([token])
                 queued = time.perf_counter()
                 llama.llama_synchronize(self._context)
@@ -140,12 +149,12 @@ class LlamaCppBackend(Backend):
             return replace(settings, flash_attention=self._preset.llamacpp_flash_attention)
         return settings
 
-    def _open_context(self, settings: Settings, choice: Choice) -> None:
+    def _open_context(self, settings: Settings, choice: Choice, report: Report) -> None:
         self._close_context()
         chunk = min(settings.prefill_chunk or self._preset.llamacpp_prefill_chunk, choice.context)
         chunk = max(chunk, 2 * settings.step_tokens - 1)  # llama.cpp keeps a draft in one batch, with room to spare
         log.clear()
-        parameters = context_parameters(settings, choice, chunk, self._on_gpu)
+        parameters = context_parameters(self._header, settings, choice, chunk, self._on_gpu)
         if not (context := llama.llama_init_from_model(self._model, parameters)):
             fix = "Check context, kv_type and flash_attention."
             raise log.failure(f"set up a context of {choice.context:,} tokens", fix)
@@ -164,7 +173,19 @@ class LlamaCppBackend(Backend):
         )
         longest = self._planner.longest_context(settings, self._preset, choice)
         self.loaded = replace(self.loaded, settings=effective, memory_plan=choice.plan, longest_context=longest)
+        self.keeps_checkpoints = self.is_recurrent or 0 < self._window < choice.context - chunk
         self._set_threads(settings)
+        if self._on_gpu:
+            self._warm_up(report)
+
+    def _warm_up(self, report: Report) -> None:
+        """So that the first reply neither waits for the driver's compiler nor counts that in its rates."""
+        lengths = list(dict.fromkeys(min(length, self.prefill_chunk) for length in _WARM_UP_LENGTHS))
+        for done, length in enumerate(lengths):
+            report(Progress("Warming up the GPU", done, len(lengths)))
+            self.reset()
+            next(self.read([0] * length))
+        self.reset()
 
     def _close_context(self) -> None:
         if self._drafter:
@@ -172,11 +193,19 @@ class LlamaCppBackend(Backend):
         if self._context:
             llama.llama_batch_free(self._batch)
             llama.llama_free(self._context)
+        while self._pools:
+            self._pools.popitem()[1].close()
         self._context, self._drafter, self.tokens, self._has_logits = None, None, [], False
         self.checkpoints.rewind(0)
 
     def _set_threads(self, settings: Settings) -> None:
-        llama.llama_set_n_threads(self._context, *2 * [settings.threads or usable_cores()])
+        threads = settings.threads or usable_cores()
+        if threads not in self._pools:
+            all_on_gpu = (self.settings.gpu_layers or 0) > llama.llama_model_n_layer(self._model)
+            self._pools[threads] = ThreadPool(threads, has_work=not all_on_gpu or bool(self._choice.offload))
+        for context in (self._context, *([self._drafter.context] if self._drafter else [])):
+            llama.llama_set_n_threads(context, threads, threads)
+            self._pools[threads].attach(context)
         self.loaded = replace(
             self.loaded, settings=replace(self.settings, threads=llama.llama_n_threads(self._context))
         )
@@ -221,14 +250,21 @@ class LlamaCppBackend(Backend):
         return np.ctypeslib.as_array(llama.llama_get_logits(self._context), (len(chunk), self.vocabulary_size)).copy()
 
     def _last_logits(self) -> Logits:
-        logits = llama.llama_get_logits_ith(self._context, self._logit_row)
-        return np.ctypeslib.as_array(logits, (self.vocabulary_size,)).copy()
+        return self._logits_at(self._logit_row).copy()
+
+    def _logits_at(self, row: int) -> Logits:
+        """llama.cpp's own memory, once the device has filled it."""
+        address = ctypes.addressof(llama.llama_get_logits_ith(self._context, row).contents)
+        return np.frombuffer((ctypes.c_float * self.vocabulary_size).from_address(address), np.float32)
+
+    def _sampler(self, sampling: Sampling) -> closing[Sampler]:
+        return closing(Sampler(sampling, self.vocabulary_size, self.tokens, self._banned))
 
     @contextmanager
     def _decoding(self, sampling: Sampling) -> Iterator[Decoding]:
-        with sampler_chain(sampling, self.vocabulary_size, self.tokens) as chain:
+        with self._sampler(sampling) as sampler:
             run = partial(self._decode, all_logits=True)
-            yield ChainDecoding(chain, self._context, self._logit_row, run, self._keep)
+            yield ChainDecoding(sampler, self._logits_at, self._logit_row, run, self._keep)
 
     def _draft_layer(self) -> Drafter:
         assert self._drafter
@@ -236,6 +272,11 @@ class LlamaCppBackend(Backend):
 
     def _next_chunk_size(self, scoring: bool) -> int:
         return min(self.prefill_chunk, LLAMACPP_LOGIT_ROWS) if scoring else self.prefill_chunk
+
+    def _can_truncate(self, length: int) -> bool:
+        # llama.cpp lets a rewind pass what a window has overwritten, and the result is then wrong.
+        oldest: int = llama.llama_memory_seq_pos_min(llama.llama_get_memory(self._context), _SEQUENCE)
+        return not self.is_recurrent and oldest <= max(length - self._window + 1, 0)
 
     def _truncate(self, length: int, state: Any) -> int:
         memory = llama.llama_get_memory(self._context)

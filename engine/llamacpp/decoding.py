@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from redkiln.engine.llamacpp.library import llama
+from redkiln.engine.backend import Logits
+from redkiln.engine.llamacpp.sampler import Sampler
 
 
 @dataclass
 class ChainDecoding:
-    chain: Any
-    context: Any
+    sampler: Sampler
+    logits_at: Callable[[int], Logits]
     logit_row: int
     """Of the last batch: where the next token's logits are."""
     run_chunk: Callable[[list[int]], None]
@@ -39,4 +39,4 @@ class ChainDecoding:
         return accepted
 
     def _draw(self, row: int) -> int:
-        return int(llama.llama_sampler_sample(self.chain, self.context, row))
+        return self.sampler.draw(self.logits_at(row))

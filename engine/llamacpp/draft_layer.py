@@ -31,6 +31,10 @@ class DraftLayer:
         """The model's last states, the newest last."""
         self._at_checkpoints: dict[int, NDArray[np.float32]] = {}
 
+    @property
+    def context(self) -> Any:
+        return self._context
+
     def close(self) -> None:
         llama.llama_batch_ext_free(self._batch)
         llama.llama_free(self._context)

@@ -8,12 +8,13 @@ from gguf import GGMLQuantizationType
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Progress, Report
 from redkiln.engine.files.header import Header
+from redkiln.engine.files.metadata import network_keys, renamed_from_ollama
 from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.engine.hardware.detection import NO_GPU
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.llamacpp.devices import Device, device_of, gpu_devices
 from redkiln.engine.llamacpp.library import ggml_function, llama, load_model
-from redkiln.engine.memory.needs import LLAMACPP_LOGIT_ROWS
+from redkiln.engine.memory.needs import LLAMACPP_LOGIT_ROWS, table_on_disk
 from redkiln.engine.memory.planner import Choice
 from redkiln.engine.settings import Settings
 
@@ -57,11 +58,17 @@ def load_weights(header: Header, settings: Settings, choice: Choice, device: Dev
         # Only what is read gets pinned. Mapped memory crosses the link much more slowly.
         mode = "mmap" if offload.mapped_layers else "none"
     parameters.load_mode = getattr(llama, f"LLAMA_LOAD_MODE_{mode.upper()}")
+    # Left to itself, llama.cpp reads such a table whole beside an APU.
+    parameters.lazy_mode = llama.LLAMA_LAZY_MODE_ON if table_on_disk(header) else llama.LLAMA_LAZY_MODE_OFF
+    renamed = renamed_from_ollama(header)
+    parameters.kv_overrides = keys = (llama.llama_model_kv_override * (len(renamed) + 1))()
+    for entry, (key, value) in zip(keys, renamed.items(), strict=False):
+        entry.tag, entry.key, entry.value.val_f64 = llama.LLAMA_KV_OVERRIDE_TYPE_FLOAT, key.encode(), value
     parameters.progress_callback = llama.llama_progress_callback(on_progress)
     return load_model(header.path, parameters)
 
 
-def context_parameters(settings: Settings, choice: Choice, chunk: int, on_gpu: bool) -> Any:
+def context_parameters(header: Header, settings: Settings, choice: Choice, chunk: int, on_gpu: bool) -> Any:
     parameters = llama.llama_context_default_params()
     parameters.n_ctx = choice.context
     parameters.n_rs_seq = settings.step_tokens - 1
@@ -71,7 +78,11 @@ def context_parameters(settings: Settings, choice: Choice, chunk: int, on_gpu: b
     parameters.n_outputs_max = min(chunk, LLAMACPP_LOGIT_ROWS)
     parameters.n_threads = parameters.n_threads_batch = settings.threads or usable_cores()
     parameters.type_k = parameters.type_v = GGMLQuantizationType[settings.kv_type.upper()]
-    parameters.op_offload = on_gpu
+    parameters.op_offload, parameters.swa_full = on_gpu, False
+    keys = network_keys(header)
+    for name in ("yarn_beta_fast", "yarn_beta_slow"):  # its converter writes them, and its loader seldom reads them
+        if isinstance(value := keys.get(f"{header.architecture}.rope.scaling.{name}"), float):
+            setattr(parameters, name, value)
     parameters.flash_attn_type = {
         None: llama.LLAMA_FLASH_ATTN_TYPE_AUTO,
         True: llama.LLAMA_FLASH_ATTN_TYPE_ENABLED,

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from redkiln.engine.events import MemoryPlan
 from redkiln.engine.files.header import Header
+from redkiln.engine.memory.kv_layout import LayerCache, layer_cache, whole_number
 from redkiln.engine.memory.offload import LOADING_PIECE, ExpertSizes, Offload
 from redkiln.engine.native.spec import Attention, DeltaNet, FeedForward, ModelSpec, Part
 from redkiln.engine.native.support import is_drafting_tensor, read_spec
@@ -29,6 +30,8 @@ _TORCH_OVERHEAD = 256 * MIB
 """Its allocator's rounding, graphs and the vendor GEMM's workspace. On an H100 they took 100 to 270 MiB."""
 _PROCESS_BYTES = {"llamacpp": 200 * MIB, "triton": 1024 * MIB}
 _USUAL_CHECKPOINTS = 32
+_TABLE, _LARGEST_TABLE_IN_RAM = "per_layer_token_embd.weight", 4096 * MIB
+_READ_BY_THE_ROW = ("deepseek41", "gemma4", "qwen4exp")
 LLAMACPP_LOGIT_ROWS = 64
 """llama.cpp reserves logits for this many positions; by default it would for a whole chunk."""
 
@@ -36,8 +39,7 @@ LLAMACPP_LOGIT_ROWS = 64
 @dataclass(frozen=True)
 class _Layer:
     weights: int
-    cached_values: int
-    """For each token."""
+    cache: LayerCache
     state: int
     experts: int
     """The part of `weights` that can be offloaded."""
@@ -50,6 +52,8 @@ class Footprint:
         self._header, self._engine, self._settings, self._preset = header, engine, settings, preset
         self._drafts = settings.speculation == "mtp" and bool(self._number("nextn_predict_layers"))
         self._sizes = _tensor_sizes(header, engine == "triton", self._drafts)
+        if table_on_disk(header):
+            del self._sizes[_TABLE]
         self._sizes_by_layer = _by_layer(self._sizes)
         self._layers = [self._layer(index) for index in range(min(self._number("block_count"), len(self._sizes)))]
         self._spec = read_spec(header, self._drafts) if engine == "triton" else None
@@ -67,7 +71,11 @@ class Footprint:
         first = 0 if gpu_layers is None else max(self.all_layers - gpu_layers, 0)
         here, elsewhere = self._layers[first:], self._layers[:first]
         padded = math.ceil(context / 256) * 256
-        per_value = _BYTES_PER_VALUE[self._settings.kv_type] * padded
+        per_value, chunk = _BYTES_PER_VALUE[self._settings.kv_type], self._llamacpp_chunk(context)
+
+        def cached(layers: list[_Layer]) -> int:
+            return int(per_value * sum(one.cache.values * one.cache.tokens(context, chunk) for one in layers))
+
         all_weights = sum(self._sizes.values())
         weights, host = all_weights, _PROCESS_BYTES[self._engine]
         if self._engine == "llamacpp" and gpu_layers is not None:
@@ -76,17 +84,21 @@ class Footprint:
             output = self._sizes.get("output.weight", embedding) if gpu_layers else 0
             weights = sum(layer.weights for layer in here) + output
             host += max(all_weights - weights, embedding)
-            host += sum(int(layer.cached_values * per_value) + layer.state for layer in elsewhere)
-        cache = sum(layer.cached_values for layer in here) * per_value
+            host += cached(elsewhere) + sum(layer.state for layer in elsewhere)
+        cache = cached(here)
         if self._spec:
             values = (2 * one.kv_heads * one.head_size * (one.ring(context) or padded) for one in self._spec.attentions)
-            cache = sum(values) * _BYTES_PER_VALUE[self._settings.kv_type]
-        if state := sum(layer.state for layer in self._layers):
+            cache = int(sum(values) * per_value)
+        windows = () if self._spec else (one.cache for one in self._layers if one.cache.window < context - chunk)
+        state = sum(layer.state for layer in self._layers) + int(
+            per_value * sum(one.values * one.window for one in windows)
+        )
+        if state:
             host += min(self._settings.checkpoint_budget, _USUAL_CHECKPOINTS * state)
         scratch = _triton_scratch(self._spec, self._preset, context) if self._spec else self._llamacpp_scratch(context)
         plan = MemoryPlan(
             weights=weights,
-            cache=int(cache),
+            cache=cache,
             # A draft keeps the state after each of its tokens, to go back to.
             recurrent_state=sum(layer.state for layer in here) * self._settings.step_tokens,
             scratch=scratch * (1 + self._drafts),
@@ -98,11 +110,8 @@ class Footprint:
     def _offloaded(self, plan: MemoryPlan, offload: Offload, first_on_gpu: int) -> MemoryPlan:
         experts = [layer.experts for layer in self._layers[: offload.layers]]
         moved, mapped = sum(experts[first_on_gpu:]), sum(experts[offload.pinned_layers :])
-        if self._spec:  # pieces of the file are repacked on the GPU
-            scratch = 4 * min(LOADING_PIECE, max(experts))
-        else:  # for a prompt, a layer's experts are copied to the GPU; a mapped table of n-grams is read by the row
-            scratch = max(experts)
-            mapped += self._sizes.get("per_layer_token_embd.weight", 0) if mapped and plan.runtime else 0
+        # Triton repacks pieces of the file on the GPU. For a prompt, llama.cpp copies a layer's experts there.
+        scratch = 4 * min(LOADING_PIECE, max(experts)) if self._spec else max(experts)
         return replace(
             plan,
             weights=plan.weights - moved + offload.cache_bytes,
@@ -111,16 +120,8 @@ class Footprint:
             offloaded_experts=max(sum(experts) - offload.cache_bytes, 0),
         )
 
-    def _number(self, key: str, layer: int | None = None, default: int = 0) -> int:
-        """Some architectures give a value for each layer; with no `layer`, the largest counts."""
-        value = self._header.hyperparameter(key, default)
-        if isinstance(value, list):
-            value = value[layer] if layer is not None and layer < len(value) else max(value, default=default)
-        return value if isinstance(value, int) else default
-
-    def _head_size(self) -> int:
-        heads = self._number("attention.head_count") or 1
-        return self._number("attention.key_length", default=self._number("embedding_length") // heads)
+    def _number(self, key: str) -> int:
+        return whole_number(self._header, key)
 
     def _layer(self, index: int) -> _Layer:
         own = self._sizes_by_layer.get(str(index), {})
@@ -131,15 +132,15 @@ class Footprint:
             inner, state_size = self._number("ssm.inner_size"), self._number("ssm.state_size")
             channels = inner + 2 * self._number("ssm.group_count") * state_size
             state = 4 * (inner * state_size + (self._number("ssm.conv_kernel") - 1) * channels)
-        if state and "attn_k" not in parts:
-            return _Layer(weights, 0, state, experts)
-        kv_heads = self._number("attention.head_count_kv", index, self._number("attention.head_count", index))
-        # Latent attention keeps one vector that serves as key and value.
-        value_size = 0 if "attn_k_b" in parts else self._number("attention.value_length", default=self._head_size())
-        return _Layer(weights, kv_heads * (self._head_size() + value_size), state, experts)
+        attends = own and (not state or "attn_output" in parts)
+        cache = layer_cache(self._header, index, is_latent="attn_k_b" in parts) if attends else LayerCache()
+        return _Layer(weights, cache, state, experts)
+
+    def _llamacpp_chunk(self, context: int) -> int:
+        return min(self._settings.prefill_chunk or self._preset.llamacpp_prefill_chunk, context)
 
     def _llamacpp_scratch(self, context: int) -> int:
-        chunk = min(self._settings.prefill_chunk or self._preset.llamacpp_prefill_chunk, context)
+        chunk = self._llamacpp_chunk(context)
         experts = self._number("expert_used_count")
         hidden = self._number("embedding_length")
         inner = self._number("expert_feed_forward_length") * experts or self._number("feed_forward_length")
@@ -147,6 +148,13 @@ class Footprint:
         # With flash attention only a mask spans the context; without it, every head's scores do.
         per_position = 4 * self._number("attention.head_count") if self._settings.flash_attention is False else 2
         return max(activations, 4 * LLAMACPP_LOGIT_ROWS * self._vocabulary) + chunk * context * per_position
+
+
+def table_on_disk(header: Header) -> bool:
+    """Whether llama.cpp reads a large embedding table by the row. A token needs a few of its rows."""
+    if header.architecture not in _READ_BY_THE_ROW:
+        return False
+    return _tensor_sizes(header, repacked=False, drafts=False).get(_TABLE, 0) > _LARGEST_TABLE_IN_RAM
 
 
 def _triton_scratch(spec: ModelSpec, preset: Preset, context: int) -> int:

@@ -14,6 +14,7 @@ from redkiln.engine.cache import CachedResult
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Loaded, Progress, Report
 from redkiln.engine.files.header import Header
+from redkiln.engine.files.metadata import suppressed_tokens
 from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.engine.memory.offload import Offload
 from redkiln.engine.memory.planner import Choice, Planner
@@ -72,6 +73,7 @@ class TritonBackend(Backend):
             torch.cuda.empty_cache()  # or the weights would be scattered among the self-check's leftovers
             weights = FileWeights(header, target.device, keeps_pages=not (placement.gpu and placement.gpu.integrated))
             self._model = Model(spec, weights, choice.context, settings.kv_type, choice.offload)
+            self._model.ban(suppressed_tokens(header, spec.vocabulary))
             self._build_paths(settings, preset, choice, graph_is_sound)
             weights.fill(report)
             if tiers := self._model.tiers:

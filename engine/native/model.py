@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 import torch
 
 from redkiln.engine.errors import EngineFailure
@@ -86,6 +87,13 @@ class Model:
         # One more than the cache holds: the sampler writes the token that comes next.
         self.history = torch.zeros(self.capacity + 1, dtype=torch.int32, device=self.device)
         self.length = torch.zeros(1, dtype=torch.int32, device=self.device)
+        self.allowed_tokens = torch.full((ceil_div(spec.vocabulary, 32),), -1, dtype=torch.int32, device=self.device)
+
+    def ban(self, tokens: list[int]) -> None:
+        """From now on no sampler draws these."""
+        allowed = np.ones(32 * len(self.allowed_tokens), bool)
+        allowed[tokens] = False
+        self.allowed_tokens.copy_(torch.from_numpy(np.packbits(allowed, bitorder="little").view(np.int32)))
 
     def check_queue(self) -> None:
         if has_timed_out(self.queue):

@@ -6,8 +6,6 @@ import torch
 
 from redkiln.engine.native.spec import Rope
 
-_YARN_FAST_TURNS, _YARN_SLOW_TURNS = 32, 1
-
 
 def rotation_table(rope: Rope, rotary: int, positions: int, divisors: torch.Tensor | None) -> torch.Tensor:
     """float32 [positions, 2, rotary / 2]. Angles are float64: float32 loses them late in a long context."""
@@ -18,11 +16,13 @@ def rotation_table(rope: Rope, rotary: int, positions: int, divisors: torch.Tens
     slowed, magnitude = torch.ones_like(pairs), rope.magnitude
     if rope.scaling == "yarn":
         # Pairs that turn often within the original context keep their speed.
-        def pair_turning(turns: int) -> float:
+        def pair_turning(turns: float) -> float:
             return rotary * math.log(rope.original_context / (2 * math.pi * turns)) / (2 * math.log(rope.base))
 
-        first = max(0, math.floor(pair_turning(_YARN_FAST_TURNS)))
-        last = min(rotary - 1, math.ceil(pair_turning(_YARN_SLOW_TURNS)))
+        first, last = pair_turning(rope.fast_turns), pair_turning(rope.slow_turns)
+        if rope.truncates:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, rotary - 1)
         slowed = ((pairs - first) / max(last - first, 1e-3)).clamp(0, 1)
         magnitude *= 1 + 0.1 * math.log(max(rope.factor, 1))
     angles = torch.outer(

@@ -6,6 +6,12 @@ from typing import Literal
 Shapes = dict[str, tuple[int, ...]]
 Gating = Literal["swiglu", "geglu", "clamped swiglu"]
 
+MERGED_TENSORS = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
+"""A file may hold these in place of their parts, whose rows then follow one another."""
 RING_SLACK = 4096
 """What a sliding window's cache holds beyond the window: a chunk, or that much of a rewind."""
 
@@ -18,6 +24,10 @@ class Rope:
     factor: float
     original_context: int
     magnitude: float
+    fast_turns: float
+    slow_turns: float
+    truncates: bool
+    """Whether YaRN's ramp between those two starts and ends at whole pairs."""
 
 
 @dataclass(frozen=True)

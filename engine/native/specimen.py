@@ -8,14 +8,13 @@ import torch
 
 from redkiln.engine.events import ignore_progress
 from redkiln.engine.files.header import Header
-from redkiln.engine.files.parts import joined
 from redkiln.engine.files.random_blocks import random_weights
 from redkiln.engine.memory.offload import Offload
 from redkiln.engine.native.model import Model
 from redkiln.engine.native.prefill import Prefiller
 from redkiln.engine.native.spec import Mixture, ModelSpec
 from redkiln.engine.native.stepper import Stepper
-from redkiln.engine.native.support import read_spec
+from redkiln.engine.native.support import read_spec, unmerged
 from redkiln.engine.native.weights import Half, matrix_sizes
 from redkiln.engine.settings import Sampling
 from redkiln.kernels.launch import Runner
@@ -71,7 +70,7 @@ def _layer_formats(header: Header, layer: int) -> dict[str, str]:
 
 def distinct_layers(header: Header) -> list[int]:
     """The fewest layers that between them hold each part in each of its mixes of formats."""
-    header = joined(header)
+    header = unmerged(header)
     spec, kept = read_spec(header), []
     seen: set[object] = set()
     for index, layer in enumerate(spec.layers):
@@ -97,7 +96,7 @@ class Specimen:
         has_draft_layer: bool = False,
         is_tiered: bool = False,
     ) -> None:
-        whole = read_spec(header := joined(header), has_draft_layer)
+        whole = read_spec(header := unmerged(header), has_draft_layer)
         spec = dataclasses.replace(whole, layers=tuple(whole.layers[layer] for layer in layers))
         context = max(context, _START + preset.prefill_chunk + 8, 272)
         weights = _RandomWeights(header, [*layers, len(whole.layers)], device)

@@ -38,7 +38,7 @@ class Sampler:
     def __init__(self, model: Model, preset: Preset, run: Runner, length: torch.Tensor) -> None:
         self._tile, self._run = preset.sampling, run
         settings, uniforms = (torch.zeros(size, device=model.device) for size in (6, len(model.history)))
-        self._draw = Draw(settings, uniforms, model.history, length)
+        self._draw = Draw(settings, uniforms, model.history, length, model.allowed_tokens)
         self._shortlist = empty_shortlist(model.spec.vocabulary, model.device)
         self.configure(Sampling(temperature=0))
 

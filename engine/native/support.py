@@ -7,12 +7,12 @@ import dataclasses
 import math
 import re
 
-from redkiln.engine.files.header import Header
+from redkiln.engine.files.header import Header, TensorInfo
 from redkiln.engine.files.parts import joined
 from redkiln.engine.native.architectures import ARCHITECTURES
 from redkiln.engine.native.architectures.keys import Keys
 from redkiln.engine.native.refusals import Unsupported
-from redkiln.engine.native.spec import ModelSpec
+from redkiln.engine.native.spec import MERGED_TENSORS, ModelSpec, Shapes
 from redkiln.engine.settings import Settings
 from redkiln.presets.formats import WEIGHT_FORMATS
 from redkiln.presets.preset import Preset
@@ -62,6 +62,31 @@ def read_spec(header: Header, drafting: bool = False) -> ModelSpec:
     return spec
 
 
+def unmerged(header: Header) -> Header:
+    """With the tensors of every part of the file, each as the spec names it."""
+    header = joined(header)
+    expected = ARCHITECTURES[header.architecture](Keys(header)).tensors()
+    return dataclasses.replace(header, tensors=_split_merged(header.tensors, expected))
+
+
+def _split_merged(stored: dict[str, TensorInfo], expected: Shapes) -> dict[str, TensorInfo]:
+    tensors = dict(stored)
+    for name, tensor in stored.items():
+        merged = re.fullmatch(r"(blk\.\d+\.)(\w+)(\.\w+)", name)
+        if name in expected or not merged or not tensor.size:
+            continue
+        parts = [f"{merged[1]}{part}{merged[3]}" for part in MERGED_TENSORS.get(merged[2], ())]
+        rows = {part: expected[part][0] for part in parts if part in expected and part not in stored}
+        if not parts or len(rows) < len(parts) or sum(rows.values()) != tensor.shape[0]:
+            continue
+        offset, row_bytes = tensor.offset, tensor.size // tensor.shape[0]
+        for part, count in rows.items():
+            tensors[part] = TensorInfo((count, *tensor.shape[1:]), tensor.format, offset, count * row_bytes, name)
+            offset += count * row_bytes
+        del tensors[name]
+    return tensors
+
+
 def is_drafting_tensor(name: str, header: Header) -> bool:
     """Of the layers for multi-token prediction, which follow the model's own."""
     layer, drafting = re.match(r"blk\.(\d+)\.", name), header.hyperparameter("nextn_predict_layers", 0)
@@ -70,7 +95,8 @@ def is_drafting_tensor(name: str, header: Header) -> bool:
 
 def _check_tensors(header: Header, spec: ModelSpec) -> None:
     expected = spec.tensors()
-    for name, tensor in header.tensors.items():
+    tensors = _split_merged(header.tensors, expected)
+    for name, tensor in tensors.items():
         if not spec.draft and is_drafting_tensor(name, header):
             continue
         if name not in expected:
@@ -84,5 +110,5 @@ def _check_tensors(header: Header, spec: ModelSpec) -> None:
         is_alike = [n for n in tensor.shape if n != 1] == [n for n in expected[name] if n != 1]
         if not is_alike or tensor.shape[-1] % unit or math.prod(tensor.shape) >= most_weights:
             raise Unsupported(f"does not implement {name} in the shape {tensor.shape}")
-    if missing := sorted(expected.keys() - header.tensors.keys()):
+    if missing := sorted(expected.keys() - tensors.keys()):
         raise Unsupported(f"needs the tensor {missing[0]}, which this file lacks")

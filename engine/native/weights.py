@@ -13,8 +13,9 @@ import torch
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Progress, Report
 from redkiln.engine.files.header import Header, TensorInfo
-from redkiln.engine.files.parts import joined, tensor_files
+from redkiln.engine.files.parts import tensor_files
 from redkiln.engine.memory.offload import LOADING_PIECE
+from redkiln.engine.native.support import unmerged
 from redkiln.kernels.matrix import Matrix, empty_matrix, repack_rows
 
 
@@ -46,7 +47,8 @@ class FileWeights:
     def __init__(self, header: Header, device: torch.device, keeps_pages: bool = True) -> None:
         """Where the GPU's memory is RAM, the system should not also keep the file's pages."""
         self.device, self._keeps_pages = device, keeps_pages
-        self._header, self._files = joined(header), tensor_files(header)
+        self._header, files = unmerged(header), tensor_files(header)
+        self._files = {name: files[tensor.within or name] for name, tensor in self._header.tensors.items()}
         self._matrices: defaultdict[str, list[tuple[Matrix, Half | None]]] = defaultdict(list)
 
     def matrix(self, name: str, half: Half | None = None) -> Matrix:

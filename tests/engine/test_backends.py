@@ -113,9 +113,33 @@ def test_llamacpp_runs_the_other_synthetic_shapes_and_rewinds_them_truly(tmp_pat
         assert 0.7 < whole.std() < 1.4
 
 
-def test_logits_that_are_no_numbers_end_the_reply_with_an_error(tiny_model, tmp_path):
+@pytest.mark.parametrize("engine", ["llamacpp", "triton"])
+@pytest.mark.parametrize("speculation", ["off", "lookup"])
+def test_suppressed_tokens_are_never_drawn(tmp_path, engine, speculation):
+    path = write_tiny(tmp_path, "llama", vocabulary=1000)
+    path = rewrite(path, {"tokenizer.ggml.suppress_tokens": [*range(990), 5000]})
+    with open_backend(path, {"engine": engine, "context": 128, "speculation": speculation}) as backend:
+        drawn = generated(backend, temperature=0, max_tokens=40) + generated(backend, temperature=5, top_k=0, min_p=0)
+    assert len(drawn) == 52 and min(drawn) >= 990
+
+
+@pytest.mark.parametrize("size", [500, 2048, 49_152, 151_936])
+@pytest.mark.parametrize("wanted", [1, 40, 104, 5000])
+def test_the_shortlist_holds_the_best_tokens(size, wanted):
+    from redkiln.engine.llamacpp.sampler import shortlist
+
+    logits = np.random.default_rng(size).normal(size=size).astype(np.float32)
+    logits[5::1024] += 3  # many of the best in one column
+    logits[-1], logits[7] = 6, -np.inf
+    listed = shortlist(logits, wanted).tolist()
+    assert listed == sorted(set(listed)) and set(np.argsort(-logits)[: min(wanted, size - 1)]) <= set(listed)
+    assert 7 not in listed and (wanted > 1000 or len(listed) < wanted + 200)
+
+
+@pytest.mark.parametrize("engine", ["llamacpp", "triton"])
+def test_logits_that_are_no_numbers_end_the_reply_with_an_error(engine, tmp_path):
     broken = rewrite(write_tiny(tmp_path, "llama", "F16"), tensors={"output_norm.weight": np.full(256, np.nan)})
-    with open_backend(broken, {"engine": "triton"}) as backend, pytest.raises(RedkilnError, match="not a number"):
+    with open_backend(broken, {"engine": engine}) as backend, pytest.raises(RedkilnError, match="not a number"):
         generated(backend)
 
 

@@ -5,7 +5,10 @@ import sys
 import psutil
 import pytest
 
+from redkiln.engine import open_backend
+from redkiln.engine.events import ignore_progress
 from redkiln.engine.hardware.cpu import cgroup_core_limits, usable_cores
+from redkiln.engine.settings import parse_settings
 
 
 def test_a_quota_on_any_enclosing_group_counts(tmp_path):
@@ -34,3 +37,14 @@ def test_llamacpps_threads_soon_sleep_while_they_wait_unless_told_to_spin(given,
     command = [sys.executable, "-P", "-c", "import redkiln.engine.llamacpp.library"]
     report = subprocess.run(command, env=variables, capture_output=True, text=True).stderr
     assert f"GOMP_SPINCOUNT = '{spins}'" in report
+
+
+def test_llamacpp_gets_one_thread_pool_for_each_count_and_computes_the_same(tiny_model):
+    with open_backend(tiny_model, {"engine": "llamacpp", "gpu": "none", "threads": 1}) as backend:
+        first, pools = backend.prefill([1, 2, 3]), dict(backend._pools)
+        for threads in (2, 1):
+            backend.adjust(parse_settings({"threads": threads}), ignore_progress)
+            backend.reset()
+            assert backend.prefill([1, 2, 3]) == pytest.approx(first, abs=1e-4)
+        assert set(backend._pools) == {1, 2} and backend._pools[1] is pools[1]
+    assert not backend._pools

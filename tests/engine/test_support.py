@@ -29,6 +29,11 @@ def assert_goes_to_llamacpp(path, reason):
     [
         ({"llama.attention.sliding_window": 64}, {}, "sliding_window = 64"),
         ({"llama.some_future_key": 1.5}, {}, "some_future_key"),
+        ({"some.future.key": 1.5}, {}, "some.future.key"),
+        ({"general.future": "x"}, {}, "general.future"),
+        ({"tokenizer.ggml.future": True}, {}, "tokenizer.ggml.future"),
+        ({"prism.hadamard.block_size": 32}, {}, "prism.hadamard.block_size"),
+        ({"llama.rope.scaling.yarn_attn_factor": 0.9}, {}, "yarn_attn_factor"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "longrope"),
         ({"llama.attention.head_count_kv": [2, 2]}, {}, "head_count_kv"),
         ({}, {"blk.1.attn_output.bias": np.zeros(256)}, "blk.1.attn_output.bias"),

@@ -20,9 +20,11 @@ SETTINGS = [
 ]
 
 
-def draw_one(bench, logits, settings, uniform, history=(0, 0, 0)):
+def draw_one(bench, logits, settings, uniform, history=(0, 0, 0), banned=()):
     as_floats = torch.tensor(settings, dtype=torch.float32, device=bench.device)
-    draw = Draw(as_floats, torch.full((4,), uniform, device=bench.device), bench.ints(*history, 0), bench.ints(2))
+    allowed = [~sum(1 << token % 32 for token in banned if token // 32 == word) for word in range(94)]
+    mask = torch.tensor(allowed, device=bench.device).to(torch.int32)
+    draw = Draw(as_floats, torch.full((4,), uniform, device=bench.device), bench.ints(*history, 0), bench.ints(2), mask)
     bench.assert_matches_twin(sample, draw, logits, 1, 2, empty_shortlist(len(logits), bench.device), TILE)
     assert int(draw.length) == 3
     return int(draw.history[3])
@@ -40,6 +42,13 @@ def test_a_greedy_tie_goes_to_the_first_token(bench):
     logits = bench.floats(VOCABULARY)
     logits[[2900, 130]] = 9.0
     assert draw_one(bench, logits, SETTINGS[0], 0.0) == 130
+
+
+@pytest.mark.parametrize("settings", SETTINGS[:2])
+def test_a_token_outside_the_mask_is_never_drawn(bench, settings):
+    logits = bench.floats(VOCABULARY)
+    logits[[31, 3000, 77]] = torch.tensor([50.0, 40, 30], device=bench.device)
+    assert draw_one(bench, logits, settings, 0.5, banned=(31, 3000, *range(128, 256))) == 77
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

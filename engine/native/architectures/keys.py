@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
+from redkiln.engine.errors import quoted
 from redkiln.engine.files.header import Header
+from redkiln.engine.files.metadata import network_keys
 from redkiln.engine.native.refusals import Unsupported
 from redkiln.engine.native.spec import Attention, Layer, Mixture, ModelSpec, Rope
 
 # Keys that change nothing, always or at this value.
-_DESCRIPTIVE_KEYS = ("context_length", "vocab_size", "rope.scaling.finetuned")
+_DESCRIPTIVE_KEYS = ("context_length", "vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon")
 _NEUTRAL_VALUES = {
     "expert_count": 0,
     "expert_used_count": 0,
@@ -17,8 +19,11 @@ _NEUTRAL_VALUES = {
     "pooling_type": 0,
     "nextn_predict_layers": 0,
     "final_logit_softcapping": 0,
-    "rope.scaling.yarn_beta_fast": 32,
-    "rope.scaling.yarn_beta_slow": 1,
+    "expert_gating_func": 1,  # softmax
+    "expert_weights_norm": True,
+    "norm_top_k_prob": True,
+    "rope.scaling.yarn_ext_factor": 1,
+    "rope.section_order": "tyxz",
 }
 _LEAST_WINDOW = 16
 
@@ -26,14 +31,15 @@ _LEAST_WINDOW = 16
 class Keys:
     def __init__(self, header: Header) -> None:
         self.header, self._prefix = header, f"{header.architecture}."
-        self._unread = {key for key in header.metadata if key.startswith(self._prefix)}
+        self._values = network_keys(header)
+        self._unread = set(self._values)
         self.hidden: int = self.take("embedding_length", int)
         self.layers: int = self.take("block_count", int)
         if self.layers > len(header.tensors):
             raise Unsupported(f"finds too few tensors for {self.layers:,} layers")
 
     def take(self, key: str, kind: type, default: Any = None) -> Any:
-        value = self.header.hyperparameter(key, default)
+        value = self._values.get(self._prefix + key, default)
         if value is None:
             raise Unsupported(f"needs the metadata {self._prefix}{key}, which this file lacks")
         if key in _NEUTRAL_VALUES and value == _NEUTRAL_VALUES[key] == default:
@@ -51,9 +57,9 @@ class Keys:
 
     def refuse_the_rest(self) -> None:
         for name in sorted(self._unread):
-            key, value = name.removeprefix(self._prefix), self.header.metadata[name]
-            if key not in _DESCRIPTIVE_KEYS and _NEUTRAL_VALUES.get(key) != value:
-                raise Unsupported(f"does not implement {name} = {value}")
+            key, value = name.removeprefix(self._prefix), self._values[name]
+            if key == name or (key not in _DESCRIPTIVE_KEYS and _NEUTRAL_VALUES.get(key) != value):
+                raise Unsupported(f"does not implement {name} = {quoted(value)}")
 
     def attention(self, interleaved: bool = False, partly_rotated: bool = False, **features: bool) -> Attention:
         heads = self.take("attention.head_count", int)
@@ -77,7 +83,7 @@ class Keys:
             size**-0.5,
             self._rope(interleaved),
             rotary,
-            self.has_tensor("attn_q.bias"),
+            self.has_tensor("attn_q.bias") or self.has_tensor("attn_qkv.bias"),
             **features,
         )
 
@@ -126,4 +132,7 @@ class Keys:
             factor=1.0 if scaling == "none" else factor or 1.0,
             original_context=self.take("rope.scaling.original_context_length", int, trained),
             magnitude=self.take("rope.scaling.attn_factor", float, 1.0),
+            fast_turns=self.take("rope.scaling.yarn_beta_fast", float, 32.0),
+            slow_turns=self.take("rope.scaling.yarn_beta_slow", float, 1.0),
+            truncates=self.take("rope.scaling.yarn_truncate", bool, True),
         )
