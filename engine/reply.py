@@ -9,6 +9,7 @@ from threading import Event
 from redkiln.engine.backend import Backend, too_long
 from redkiln.engine.events import Finished, Fragment, Progress, PromptRead, StopReason
 from redkiln.engine.settings import Sampling
+from redkiln.engine.text.caching import is_mostly_overhead
 from redkiln.engine.text.prompt import Prompt
 from redkiln.engine.text.stream import ReplyStream
 from redkiln.engine.text.tokenizer import Tokenizer
@@ -75,7 +76,8 @@ def stream_reply(
         yield Progress(_READING, done, len(unread), "tokens")
 
     backend.take_expert_traffic()
-    yield PromptRead(meter.prefill_tps or 0.0)
+    if not is_mostly_overhead(len(token_ids), cached):
+        yield PromptRead(meter.prefill_tps or 0.0)
     text = ReplyStream(sampling.stop, prompt.reasoning_end)
     reason: StopReason | None = None
     with closing(backend.generate(sampling)) as steps:
@@ -89,12 +91,14 @@ def stream_reply(
                 break
     if any(held := text.feed(b"", final=True)):
         yield Fragment(*held, meter.generated, meter.decode_tps)
-    yield finished(reason or ("max_tokens" if meter.generated == sampling.max_tokens else "context_full"))
+    yield finished(
+        reason or ("max_tokens" if sampling.max_tokens and meter.generated >= sampling.max_tokens else "context_full")
+    )
 
 
 def _read(backend: Backend, unread: list[int], settled: int | None) -> Iterator[int]:
-    """A recurrent model keeps its state where a next turn, a regenerate or an edit may part from this prompt."""
-    if settled is None or not backend.is_recurrent:
+    """A model that cannot rewind keeps its state where a next turn, a regenerate or an edit may part from it."""
+    if settled is None or not backend.keeps_checkpoints:
         yield from backend.read(unread)
         return
     start = latest = len(backend.tokens)

@@ -6,6 +6,7 @@ from pathlib import Path
 from redkiln.app.library.known import Unavailable
 from redkiln.app.library.obtain import find_local
 from redkiln.app.library.store import LocalModel, find_model, library_root
+from redkiln.app.library.suitability import require_chat_model
 from redkiln.engine.errors import RedkilnError
 
 
@@ -16,9 +17,12 @@ class ModelGone(RedkilnError):
 def find_again(name: str, path: str) -> LocalModel:
     """Where it was, or else under the very same name in another folder. Nothing is downloaded."""
     if _is_there(Path(path)):
+        listed = None
         with suppress(RedkilnError, OSError):
-            if (listed := find_model(name)) and listed.path == path:
-                return listed
+            listed = find_model(name)
+        if listed and listed.path == path:
+            require_chat_model(listed)
+            return listed
         if model := find_local(path):
             return model
     was_ours = Path(path).is_relative_to(library_root()) and _is_there(library_root())

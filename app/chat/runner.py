@@ -9,7 +9,7 @@ from redkiln.app.chat.tuned import TunedSettings
 from redkiln.app.config import layered_overrides
 from redkiln.app.library.obtain import obtain
 from redkiln.app.library.store import LocalModel, spellings
-from redkiln.app.tuner.profiles import Layered
+from redkiln.app.tuner.profiles import Layered, identify_if_tuned
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Event, Loaded, Progress
 from redkiln.engine.runtimes.installed import Runtime
@@ -81,6 +81,7 @@ class ModelRunner:
                 self.model = event
             yield event
         assert self.model
+        yield from identify_if_tuned(self.model, self.command_line, stop)
         settings = TunedSettings(self.model, self.command_line)
         self._asked = without_sampling(settings.untuned)
         tuned = {runtime: layered.overrides for runtime, layered in settings.by_runtime.items()}
@@ -93,10 +94,9 @@ class ModelRunner:
                     event = self.loaded = settings.explained(event, runtime)
                 yield event
         except RedkilnError as error:
-            if not tuned:
-                raise
-            fix = f"{error.fix} The model has a tuned profile, which --set profile=off leaves out."
-            raise RedkilnError(error.cause, fix.strip()) from error
+            if tuned:
+                error.fix = f"{error.fix} The model has a tuned profile, which --set profile=off leaves out.".strip()
+            raise
 
     def _has_new_settings(self) -> bool:
         assert self.model
@@ -108,9 +108,11 @@ class ModelRunner:
         # A model that was here once is not downloaded again unasked.
         return [find_again(self.model.name, self.model.path)] if self.model else obtain(self._given, stop)
 
-    def run(self, job: ModelJob, stop: threading.Event | None = None) -> Iterator[Event]:
+    def run(
+        self, job: ModelJob, stop: threading.Event | None = None, enough: threading.Event | None = None
+    ) -> Iterator[Event]:
         assert self._launch and self._launch.worker, "load() comes first"
-        return self._launch.worker.run(job, stop)
+        return self._launch.worker.run(job, stop, enough)
 
     def close(self) -> None:
         self.loaded = None

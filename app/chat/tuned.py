@@ -17,7 +17,9 @@ class TunedSettings:
         self.untuned = config | command_line
         settings = parse_settings(self.untuned)
         self._gpu = place(settings).gpu
-        history = ProfileStore(model, self._gpu).history() if settings.profile else ()
+        store = ProfileStore(model, self._gpu) if settings.profile else None
+        history = store.history() if store else ()
+        self._is_for_other_weights = bool(store and store.has_only_other_weights)
         runtimes = installed_runtimes() if history else []
         self.by_runtime: dict[Runtime, Layered] = {
             runtime: lay_under(profile, config, command_line)
@@ -33,6 +35,8 @@ class TunedSettings:
     def explained(self, loaded: Loaded, runtime: Runtime) -> Loaded:
         """With what the profile did, and what it could not do."""
         notes = []
+        if self._is_for_other_weights:
+            notes.append("The tuned profile is not used: it was made for other weights. Tune again.")
         if self._lost:
             notes.append(f"The tuned profile is not used: its runtime, {self._lost.runtime}, is gone. Tune again.")
         reason = "chosen by the tuned profile" if self.choice else loaded.reason

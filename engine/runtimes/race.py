@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from redkiln.engine.cache import CachedResult, kernels_fingerprint
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.engine.events import Event, Finished, Loaded, Progress
 from redkiln.engine.files.header import read_header
 from redkiln.engine.hardware.gpu import Gpu
@@ -25,6 +25,7 @@ _PROMPT_TOKENS, _REPLY_TOKENS = 512, 48
 _TYPICAL_REPLY_TOKENS = 512
 _LAP_LIMIT_S = 6.0
 _RACE_LIMIT_S = 40.0
+_LAP_PATIENCE_S = 180.0  # enough to build shaders; a contender that is silent for longer has hung
 
 
 class Lap(msgspec.Struct, frozen=True):
@@ -125,7 +126,7 @@ class Launch:
             if loaded := (yield from self._load(runtime, stop, "Race: ")):
                 yield Progress(f"Race: timing {runtime.title}")
                 try:
-                    laps[runtime.title] = self._time_lap(loaded)
+                    laps[runtime.title] = self._time_lap(loaded, stop)
                 except RedkilnError as failure:
                     self._failures[runtime] = failure
                     self.close()
@@ -133,20 +134,24 @@ class Launch:
                     cache.put(laps)
         return laps
 
-    def _time_lap(self, loaded: Loaded) -> Lap:
+    def _time_lap(self, loaded: Loaded, stop: threading.Event | None) -> Lap:
         assert self.worker and loaded.settings.context
         prompt_tokens = min(_PROMPT_TOKENS, loaded.settings.context // 2)
-        figures = []
+        figures, patience_s = [], self.worker.patience_s
+        self.worker.patience_s = patience_s or _LAP_PATIENCE_S
         # Twice, since a runtime builds shaders or picks algorithms for a shape when it first meets it.
         for job in 2 * [Measure(prompt_tokens, Sampling(max_tokens=1)), Measure(4, Sampling(max_tokens=_REPLY_TOKENS))]:
             timer = threading.Timer(_LAP_LIMIT_S / 4, (enough := threading.Event()).set)
             timer.start()
             try:
-                *_, finished = self.worker.run(job, enough)
+                *_, finished = self.worker.run(job, stop, enough)
             finally:
                 timer.cancel()
+            if stop and stop.is_set():  # a lap that was cut short must not be kept
+                raise Stopped
             assert isinstance(finished, Finished)
             figures.append(finished)
+        self.worker.patience_s = patience_s
         # A runtime that managed no second token in its time gets the highest rate that it could have.
         return Lap(figures[2].prefill_tps or 1.0, figures[3].decode_tps or 4 / _LAP_LIMIT_S)
 

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 from jinja2 import Template, nodes, pass_context
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 _PACED = "paced_by_redkiln"
 _LONGEST_REPEAT = 1 << 20
@@ -21,7 +21,7 @@ class Overrun(Exception):
     """Its text ends the sentence "The template "."""
 
 
-class BoundedSandbox(ImmutableSandboxedEnvironment):
+class BoundedSandbox(SandboxedEnvironment):
     """Looks at the clock in each turn of a loop, call and filter. For one thread at a time."""
 
     intercepted_binops = frozenset(("*", "**"))

@@ -11,6 +11,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 
 from redkiln.engine.errors import RedkilnError
+from redkiln.engine.text.assignment import ASSIGN, FieldAssignment, assign
 from redkiln.engine.text.sandbox import BoundedSandbox, Overrun
 from redkiln.engine.units import MIB
 
@@ -70,7 +71,10 @@ class ChatTemplate:
         if len(source) > _LONGEST_SOURCE:
             raise TemplateOverrun(f"has over {_LONGEST_SOURCE:,} characters")
         self._environment = environment = BoundedSandbox(
-            {"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+            {"tojson": _to_json, ASSIGN: assign},
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[loopcontrols, _GenerationTag, FieldAssignment],
         )
         environment.globals |= {
             "raise_exception": _raise_exception,
@@ -98,9 +102,10 @@ class ChatTemplate:
         length = sum(len(message.get("content", "")) + _MARKUP_OF_A_MESSAGE for message in messages)
         # Gemma 4's template looks back from each message, so its time grows as the square.
         seconds = _SECONDS + (len(messages) / _MESSAGES_IN_A_SECOND) ** 2
+        copies = [dict(message) for message in messages]  # a template may change what it is given
         try:
             with self._environment.limited(seconds, _MEMORY + _MEMORY_FACTOR * length):
-                pieces = self._template.generate(variables or {}, messages=messages, add_generation_prompt=opens_reply)
+                pieces = self._template.generate(variables or {}, messages=copies, add_generation_prompt=opens_reply)
                 return _joined(pieces, _OUTPUT + _OUTPUT_FACTOR * length)
         except Overrun as error:
             raise TemplateOverrun(error) from error

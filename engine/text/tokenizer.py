@@ -2,10 +2,12 @@
 
 import ctypes
 import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from redkiln.engine.llamacpp.library import llama, load_model
+from redkiln.engine.text.long_runs import cut_long_runs
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,9 @@ class SpecialToken:
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, also_ending: Collection[int] = ()) -> None:
+        """`also_ending` are end-of-turn tokens that llama.cpp does not know of."""
+        self._also_ending = frozenset(also_ending)
         parameters = llama.llama_model_default_params()
         parameters.vocab_only = True
         parameters.n_gpu_layers = 0
@@ -33,13 +37,18 @@ class Tokenizer:
         flag = ctypes.create_string_buffer(8)
         llama.llama_model_meta_val_str(self._model, b"tokenizer.ggml.normalizer.nfc", flag, len(flag))
         self._composes = flag.value == b"true"  # llama.cpp itself leaves this normalisation out
+        self._splits_by_regex = llama.llama_vocab_type(self._vocabulary) == llama.LLAMA_VOCAB_TYPE_BPE
         self.specials = self._find_specials()
 
     def close(self) -> None:
         llama.llama_model_free(self._model)
 
     def encode(self, text: str, parse_special: bool = False) -> list[int]:
-        data = (unicodedata.normalize("NFC", text) if self._composes else text).encode(errors="replace")
+        text = unicodedata.normalize("NFC", text) if self._composes else text
+        parts = cut_long_runs(text) if self._splits_by_regex else [text]
+        return [token for part in parts for token in self._tokenise(part.encode(errors="replace"), parse_special)]
+
+    def _tokenise(self, data: bytes, parse_special: bool) -> list[int]:
         # At worst a byte becomes three tokens: a space, spelled as U+2581 in byte tokens.
         ids = (llama.llama_token * (3 * len(data) + 8))()
         count = llama.llama_tokenize(self._vocabulary, data, len(data), ids, len(ids), False, parse_special)
@@ -56,7 +65,7 @@ class Tokenizer:
         return llama.llama_vocab_get_text(self._vocabulary, token).decode(errors="replace") if token >= 0 else ""
 
     def ends_turn(self, token: int) -> bool:
-        return bool(llama.llama_vocab_is_eog(self._vocabulary, token))
+        return token in self._also_ending or bool(llama.llama_vocab_is_eog(self._vocabulary, token))
 
     def _find_specials(self) -> dict[str, SpecialToken]:
         control = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN

@@ -7,7 +7,6 @@ from redkiln.engine.events import Event
 from redkiln.engine.text.turns import Turn
 
 _LONGEST_RESERVE = 8192
-_EXCHANGES_BETWEEN_DROPS = 12
 
 
 class Fitted(Event, frozen=True):
@@ -41,16 +40,14 @@ def turns_to_drop(
     dropped = min(dropped, max(questions, default=0))
     cuts = [at for at in questions if at > dropped]
     limit = context - min(max_tokens or _LONGEST_RESERVE, context // 4)
-    if not cuts or (whole := length(dropped)) <= limit:
+    if not cuts or length(dropped) <= limit:
         return dropped
-    least = length(cuts[-1])
-    # Half goes, or more if half would not hold a dozen exchanges like those so far.
-    target = min((least + limit) // 2, limit - _EXCHANGES_BETWEEN_DROPS * (whole - least) // len(cuts))
-    first_short = bisect_left(cuts, True, key=lambda cut: length(cut) <= target)
-    if first_short < len(cuts) - 1:
-        return cuts[first_short]
-    # A follow-up makes no sense without the exchange before it, so that stays if it can.
-    return cuts[-2] if len(cuts) > 1 and length(cuts[-2]) <= limit else cuts[-1]
+    must_go = cuts[min(bisect_left(cuts, True, key=lambda cut: length(cut) <= limit), len(cuts) - 1)]
+    # More goes, so that the next drop is far off. But half of the room stays in use, and half of the messages stay.
+    half_full = (length(cuts[-1]) + limit) // 2
+    may_go = cuts[: bisect_left(cuts, True, key=lambda cut: length(cut) <= half_full)]
+    middle = (dropped + len(turns) - _system_turns(turns)) // 2
+    return max([must_go, *(cut for cut in may_go if cut <= middle or must_go > middle)])
 
 
 def _questions(turns: Sequence[Turn]) -> list[int]:

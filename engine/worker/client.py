@@ -23,6 +23,7 @@ from redkiln.engine.worker.messages import Cancel, Chat, Done, Failed, Job, Meas
 from redkiln.engine.worker.serving import APP_VARIABLE, LIFELINE_VARIABLE
 
 _STOP_POLL_S = 0.05
+_STOP_PATIENCE_S = 10
 _EXIT_PATIENCE_S = 10
 _LOG_LIMIT_BYTES = 4 * 2**20
 _ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)  # the second is Windows's exit code
@@ -62,9 +63,11 @@ class Worker:
         self.patience_s: float | None = None
         """A job that is silent for this long has hung, and the worker is ended."""
         self._inbox: SimpleQueue[Response | None] = SimpleQueue()
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._is_closed = False
         self._ended = threading.Event()
         self._out_of_ram: str | None = None
-        for watcher in (self._listen, self._watch_ram):
+        for watcher in (self._write, self._listen, self._watch_ram):
             threading.Thread(target=watcher, daemon=True).start()
 
     def __enter__(self) -> Self:
@@ -75,33 +78,42 @@ class Worker:
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return self._process.poll() is None and not self._is_closed
 
-    def run(self, job: Job, stop: threading.Event | None = None) -> Generator[Event, None, None]:
-        """Yield the job's events. Setting `stop` ends a reply early; any other job ends with the worker."""
+    def run(
+        self, job: Job, stop: threading.Event | None = None, enough: threading.Event | None = None
+    ) -> Generator[Event, None, None]:
+        """Yield the job's events.
+
+        The user's `stop` ends a reply early. Any other job ends with the worker, and so does a reply that has hung.
+        `enough` only asks a reply to end, however long that takes.
+        """
         self._send(job)
-        worker_is_idle, silent_polls = False, 0
+        worker_is_idle = is_cancelled = False
+        silent_polls = stopping_polls = 0  # counted, not clocked, so that a PC which slept has not hung
         try:
             while True:
-                if stop and stop.is_set():
-                    if not isinstance(job, Chat | Measure):
-                        raise Stopped
+                is_stopped = bool(stop and stop.is_set())
+                if is_stopped and not isinstance(job, Chat | Measure):
+                    raise Stopped
+                if not is_cancelled and (is_cancelled := is_stopped or bool(enough and enough.is_set())):
                     self._send(Cancel())
-                    stop = None
                 try:
                     message = self._inbox.get(timeout=_STOP_POLL_S)
                 except Empty:
-                    silent_polls += 1  # counted, not clocked, so that a PC which slept has not hung
+                    silent_polls, stopping_polls = silent_polls + 1, stopping_polls + is_stopped
+                    if stopping_polls * _STOP_POLL_S > _STOP_PATIENCE_S:
+                        raise Stopped(f"The engine did not stop in {_STOP_PATIENCE_S} s, so it was ended.") from None
                     if self.patience_s and silent_polls * _STOP_POLL_S > self.patience_s:
                         raise EngineFailure(f"The engine hung for {self.patience_s:.0f} s.") from None
                     continue
                 silent_polls = 0
                 if message is None:
+                    self._inbox.put(None)  # for any later job
                     raise self._died()
                 if isinstance(message, Failed):
                     worker_is_idle = not message.fatal
-                    kind = EngineFailure if message.fatal or message.engine_failed else RedkilnError
-                    raise kind(message.cause, message.fix)
+                    raise _error_for(message)
                 if isinstance(message, Done):
                     worker_is_idle = True
                     return
@@ -118,25 +130,27 @@ class Worker:
     def close(self) -> None:
         # A worker holds nothing that needs saving, and a hung GPU call would ignore anything gentler.
         self._process.kill()
-        self._process.wait()
+        if not self._is_closed:
+            with suppress(subprocess.TimeoutExpired):  # inside a hung driver, not even a kill ends a process
+                self._process.wait(_EXIT_PATIENCE_S)
+        self._is_closed = True
         if launched := self._launched:  # it ends with its launcher, but holds its files and VRAM a moment longer
             with suppress(psutil.Error):
                 launched.wait(_EXIT_PATIENCE_S)
             self._launched = None
         self._lifeline.close()
-        with suppress(OSError):
-            self._requests.close()
-
-    @property
-    def _requests(self) -> IO[bytes]:
-        assert self._process.stdin
-        return self._process.stdin
+        self._outbox.put(None)
 
     def _send(self, request: Request) -> None:
-        line = messages.encode(request)
-        with suppress(OSError, ValueError):  # a dead worker is reported when its output ends
-            self._requests.write(line)
-            self._requests.flush()
+        self._outbox.put(messages.encode(request))
+
+    def _write(self) -> None:
+        """On a thread, since a long prompt fills the pipe of a worker that has hung."""
+        assert self._process.stdin
+        with suppress(OSError), self._process.stdin as requests:  # a dead worker is reported when its output ends
+            while line := self._outbox.get():
+                requests.write(line)
+                requests.flush()
 
     def _listen(self) -> None:
         assert self._process.stdout
@@ -171,10 +185,22 @@ class Worker:
         )
 
 
+def _error_for(failed: Failed) -> RedkilnError:
+    from redkiln.engine.memory.planner import DoesNotFit  # kept out of the first paint's imports
+
+    kind = (
+        EngineFailure if failed.fatal or failed.engine_failed else DoesNotFit if failed.does_not_fit else RedkilnError
+    )
+    return kind(failed.cause, failed.fix)
+
+
 def _open_log() -> IO[bytes]:
     path = worker_log()
-    path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(OSError):  # not there yet, or held open by another worker on Windows
         if path.stat().st_size > _LOG_LIMIT_BYTES:
             path.replace(path.with_suffix(".old.log"))
-    return path.open("ab")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("ab")
+    except OSError:  # a full disk is no reason to refuse a job
+        return Path(os.devnull).open("wb")

@@ -122,7 +122,7 @@ class Jobs:
         header = read_header(Path(job.path))
         self._lock.take(Path(job.path).name)
         send(Progress("Loading the tokenizer"))
-        tokenizer = Tokenizer(header.path)
+        tokenizer = Tokenizer(header.path, header.metadata.get("tokenizer.ggml.eos_token_ids", ()))  # Ollama's key
         prompts = PromptBuilder(tokenizer)
         backend = open_backend(job.path, job.settings, send)
         self._model = _Model(backend, tokenizer, prompts, Prose(tokenizer), header)

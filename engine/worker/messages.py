@@ -144,6 +144,7 @@ class Failed(Event, frozen=True):
     fix: str
     fatal: bool = False
     engine_failed: bool = False
+    does_not_fit: bool = False
 
 
 ModelJob = Adjust | Chat | Measure | Probe | ProfileDecode

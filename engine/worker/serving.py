@@ -50,7 +50,10 @@ def _explain(error: Exception) -> Failed:
     if isinstance(error, OSError) and error.errno:
         error = from_os_error(error)
     if isinstance(error, RedkilnError):
-        return Failed(error.cause, error.fix, engine_failed=isinstance(error, EngineFailure))
+        from redkiln.engine.memory.planner import DoesNotFit  # the app imports this module for its first paint
+
+        kinds = {"engine_failed": isinstance(error, EngineFailure), "does_not_fit": isinstance(error, DoesNotFit)}
+        return Failed(error.cause, error.fix, **kinds)
     traceback.print_exception(error)
     first_line = next(iter(str(error).splitlines()), "")
     # After an unknown error, such as a GPU fault, nothing in this process can be trusted.

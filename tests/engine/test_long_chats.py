@@ -1,5 +1,7 @@
 """Dropping old turns, the forms that templates demand, and a model's own sampling values."""
 
+import math
+
 import pytest
 
 from redkiln.app.chat.conversation import Conversation
@@ -30,7 +32,7 @@ def rendered(source, turns, reasoning=None):
 
 @pytest.mark.parametrize("system", [1, 1500])
 @pytest.mark.parametrize("exchange", [20, 90, 160, 400])
-def test_twenty_turns_past_the_limit_move_the_start_at_most_twice(system, exchange):
+def test_twenty_turns_past_the_limit_move_the_start_seldom_and_keep_half(system, exchange):
     context = 8192
     turns, dropped, starts = [Turn("system", "s" * system)], 0, []
     while len([start for start in starts if start]) < 20:
@@ -39,8 +41,17 @@ def test_twenty_turns_past_the_limit_move_the_start_at_most_twice(system, exchan
         kept = without_oldest(turns, dropped)
         assert kept[0] == turns[0] and kept[1].role == "user" and kept[-3:] == turns[-3:]
         assert letters(kept) <= context * 3 / 4
+        assert 2 * (len(kept) - 1) >= len(turns) - 1 - starts[-2:][0]
         turns.append(Turn("assistant", "a" * (exchange * 3 // 4)))
-    assert len(set(starts) - {0}) <= 2
+    between_drops = (context * 3 // 4 - system) // exchange // 2
+    assert len(set(starts) - {0}) <= math.ceil(20 / between_drops)
+
+
+@pytest.mark.parametrize("sizes", [[230] * 27, [20] * 22 + [1150] * 5, [1150] * 5 + [20] * 22])
+def test_the_first_overflow_keeps_at_least_half(sizes):
+    turns = [Turn("assistant" if at % 2 else "user", "x" * size) for at, size in enumerate(sizes)]
+    kept = without_oldest(turns, turns_to_drop(turns, 0, letters, 8192, None))
+    assert 14 <= len(kept) < 27 and 6144 / 2 <= letters(kept) <= 6144
 
 
 def test_a_message_that_fills_the_context_goes_alone():

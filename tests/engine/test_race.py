@@ -1,8 +1,10 @@
 """Choosing among runtimes, each played by a scripted worker."""
 
+import threading
+
 import pytest
 
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.engine.events import Finished, Loaded
 from redkiln.engine.runtimes import race, routes
 from redkiln.engine.runtimes.installed import Runtime
@@ -21,13 +23,15 @@ CPU = Runtime("app", "llama.cpp CPU", "llamacpp", "", "cpu", "1")
 def launch(machine, tiny_model, monkeypatch):
     """`rates` gives each installed runtime's (prefill, decode), or the error that it loads with."""
 
-    def run(rates, card=sysfs.XTX, **overrides):
+    def run(rates, card=sysfs.XTX, stop_while_timing=False, **overrides):
         machine(card)
         for module in (race, routes):
             monkeypatch.setattr(module, "installed_runtimes", lambda: [*rates, CPU])
-        started, running = [], []
+        started, running, escape = [], [], threading.Event()
 
         class Scripted:
+            patience_s = None
+
             def __init__(self, runtime, *_):
                 assert not running, "two workers would hold the GPU at once"
                 self.runtime = runtime
@@ -36,13 +40,15 @@ def launch(machine, tiny_model, monkeypatch):
             def close(self):
                 running.clear()
 
-            def run(self, job, stop=None):
+            def run(self, job, stop=None, enough=None):
                 if isinstance(outcome := rates.get(self.runtime), str):
                     raise RedkilnError(outcome)
+                if stop_while_timing and not isinstance(job, Load):
+                    escape.set()
                 loaded = Loaded(self.runtime.engine, "card", "", Settings(context=4096))
                 yield loaded if isinstance(job, Load) else Finished("max_tokens", 1, 0, 1, *outcome, 0.1)
 
-        *_, loaded = race.Launch(str(tiny_model), overrides, Scripted).run()
+        *_, loaded = race.Launch(str(tiny_model), overrides, Scripted).run(escape)
         return loaded.settings.runtime, loaded.reason, started
 
     return run
@@ -69,6 +75,12 @@ def test_a_failure_or_the_time_limit_costs_only_that_contender_another_try(launc
         winner, reason, _ = launch(rates, context="512")
     assert winner == "vulkan" and "HIP will be timed at the next load" in reason
     assert launch(rates, context="512")[::2] == ("hip", ["hip"])
+
+
+def test_a_stop_ends_the_race_and_its_cut_lap_is_not_kept(launch):
+    with pytest.raises(Stopped):
+        launch({VULKAN: (9, 9), ROCM: (1, 1)}, stop_while_timing=True)
+    assert launch({VULKAN: (9, 9), ROCM: (99, 99)})[0] == "rocm"
 
 
 def test_when_nothing_loads_the_gpu_runtimes_cause_is_the_one_shown(launch):

@@ -13,6 +13,7 @@ from redkiln.engine.text.turns import Turn
 from redkiln.engine.worker.client import Worker
 from redkiln.engine.worker.messages import Chat, Load, Measure
 from support.commands import wait_until
+from support.models import rewrite, write_tiny
 
 PARENT = """
 import sys, time
@@ -89,3 +90,13 @@ def test_a_real_prefill_is_cancelled_between_chunks_and_the_worker_goes_on(smoll
         assert max(event.done for event in events if isinstance(event, Progress)) < 8000
         *_, finished = worker.run(Chat((Turn("user", "Say hi."),), Sampling(temperature=0)))
         assert isinstance(finished, Finished) and finished.stop_reason == "end_of_turn"
+
+
+def test_ollamas_list_of_end_tokens_ends_a_reply(tmp_path, home):
+    path = rewrite(write_tiny(tmp_path, "llama"), {"tokenizer.ggml.eos_token_ids": list(range(500))})
+    home.mkdir()
+    (home / "logs").touch()  # nor does a log that cannot be made stop a worker
+    with Worker() as worker:
+        list(worker.run(Load(str(path), {})))
+        *_, finished = worker.run(Chat((Turn("user", "hi"),), Sampling(temperature=0, max_tokens=9)))
+    assert (finished.stop_reason, finished.generated_tokens) == ("end_of_turn", 1)

@@ -31,7 +31,7 @@ class CannedWorker:
     def __init__(self, *_):
         pass
 
-    def run(self, job, stop=None):
+    def run(self, job, stop=None, enough=None):
         if isinstance(job, Load):
             settings = Settings(gpu_layers=37, context=8192, preset="rx7900xtx")
             plan = MemoryPlan(weights=5 * GIB, cache=GIB, recurrent_state=0, scratch=0, runtime=0, host=0)
