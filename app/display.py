@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from redkiln.engine.events import Finished, Loaded, Progress
+from redkiln.engine.text.caching import is_mostly_overhead
 from redkiln.engine.units import GIB, MIB, MISSING, size
 
 NOT_RECORDED = "not recorded"
@@ -11,7 +12,7 @@ _STOP_WORDS = {
     "end_of_turn": "",
     "stop_string": "stop string",
     "max_tokens": "token limit reached",
-    "context_full": "context full",
+    "context_full": "cut off: the context is full",
     "cancelled": "stopped",
 }
 # A terminal would obey these, so each is drawn as a symbol.
@@ -104,12 +105,19 @@ def describe_engine(loaded: Loaded) -> str:
     return f"{ENGINE_TITLES[loaded.engine]} on {loaded.device}: {loaded.reason}"
 
 
+def _describe_prefill(finished: Finished) -> str:
+    prompt, cached = finished.prompt_tokens, finished.cached_tokens
+    if is_mostly_overhead(prompt, cached):
+        return f"prompt cached ({cached:,} of {prompt:,})"
+    return f"prefill {rate(finished.prefill_tps)} tok/s" + (f" ({cached:,} of {prompt:,} cached)" if cached else "")
+
+
 def describe_reply(finished: Finished) -> str:
     parts = [
         f"{finished.generated_tokens:,} tokens",
         f"{rate(finished.decode_tps)} tok/s" if finished.decode_tps else "",
         f"{finished.tokens_per_step:.1f} a step" if finished.draft_acceptance is not None else "",
-        f"prefill {rate(finished.prefill_tps)} tok/s",
+        _describe_prefill(finished),
         f"first token {finished.ttft_s:.2f} s" if finished.ttft_s is not None else "",
         _STOP_WORDS[finished.stop_reason],
     ]

@@ -1,12 +1,16 @@
 """`chat` and `ask`."""
 
+import os
 import sys
+import threading
 from pathlib import Path
 
 import click
 
 from redkiln.app.cli.options import json_option, settings_option
 from redkiln.engine.errors import RedkilnError
+
+_QUIET_INPUT_S = 2.0
 
 
 @click.command()
@@ -75,8 +79,9 @@ def ask(
     from redkiln.app.config import parse_assignments
 
     overrides = parse_assignments([*assignments, *(f"{key}={value}" for key, value in flags.items() if value)])
+    files = [read_attachment(path) for path in attach]
     text = "\n\n".join(part for part in (prompt, _piped_input()) if part.strip())
-    text = with_attachments(text, [read_attachment(path) for path in attach])
+    text = with_attachments(text, files)
     if not text:
         raise RedkilnError("There is no prompt.", "Give it after the model, or pipe it in.")
     with ModelRunner(model, overrides) as runner:
@@ -98,6 +103,13 @@ def _checked_chat_id(chat_id: int | None) -> int:
 def _piped_input() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
+    from redkiln.app.cli.output import print_aside
     from redkiln.engine.user_files import read_stream
 
-    return read_stream(sys.stdin.buffer, "The piped input").rstrip("\n")
+    # A slow program in a pipe looks just like an input that nobody will write to, and must not be cut off.
+    waiting = f"Waiting for the piped input to end. If there is none, add <{os.devnull} to the command."
+    (notice := threading.Timer(_QUIET_INPUT_S, print_aside, [waiting])).start()
+    try:
+        return read_stream(sys.stdin.buffer, "The piped input").rstrip("\n")
+    finally:
+        notice.cancel()

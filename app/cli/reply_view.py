@@ -10,12 +10,13 @@ import msgspec
 from redkiln.app.cli.output import print_aside, print_json, showing_progress
 from redkiln.app.display import describe_engine, describe_reply, printable
 from redkiln.app.library.store import LocalModel
+from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Event, Finished, Fragment, Loaded
 
 
 def print_reply(events: Iterable[Event]) -> None:
     """Only the answer goes to stdout."""
-    reasoning_is_open = False
+    reasoning_is_open = has_answer = False
     for event in showing_progress(events):
         match event:
             case Loaded():
@@ -26,11 +27,17 @@ def print_reply(events: Iterable[Event]) -> None:
                 if event.answer and reasoning_is_open:
                     click.echo(err=True)
                     reasoning_is_open = False
+                has_answer = has_answer or bool(event.answer)
                 sys.stdout.write(printable(event.answer))
                 sys.stdout.flush()
             case Finished():
                 click.echo()
                 print_aside(describe_reply(event))
+                finished = event
+    _require_whole(finished)
+    if reasoning_is_open and not has_answer:
+        fix = "Raise --max-tokens, or add --no-reasoning." if finished.stop_reason == "max_tokens" else "Ask again."
+        raise RedkilnError("The reply ended in its reasoning, before any answer.", fix)
 
 
 def print_reply_json(events: Iterable[Event]) -> None:
@@ -42,6 +49,16 @@ def print_reply_json(events: Iterable[Event]) -> None:
             case Fragment():
                 reply["text"] += event.answer
                 reply["reasoning"] += event.reasoning
-            case Loaded() | Finished():
+            case Loaded():
                 reply |= msgspec.structs.asdict(event)
-    print_json(reply)
+            case Finished():
+                finished = event
+    print_json(reply | msgspec.structs.asdict(finished))
+    _require_whole(finished)
+
+
+def _require_whole(finished: Finished) -> None:
+    """A script must not take a part for the answer. A limit that the user set is no failure."""
+    if finished.stop_reason == "context_full":
+        cause = f"The reply was cut off after {finished.generated_tokens:,} tokens: the context is full."
+        raise RedkilnError(cause, "Raise it with --set context=N, shorten the prompt, or set --max-tokens.")

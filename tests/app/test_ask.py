@@ -1,0 +1,58 @@
+"""What `ask` says of a reply, in its figures and its exit code."""
+
+import json
+import subprocess
+import threading
+
+import pytest
+
+from redkiln.app.chat.conversation import Conversation
+from redkiln.app.chat.runner import ModelRunner
+from redkiln.app.cli.reply_view import print_reply, print_reply_json
+from redkiln.app.display import describe_reply
+from redkiln.engine.errors import RedkilnError
+from redkiln.engine.events import Finished, Fragment, PromptRead
+from support.commands import COMMAND
+from support.in_process import redkiln
+
+
+def reply(reason, answer="So", reasoning=""):
+    return [Fragment(answer, reasoning, 2, 9.0), Finished(reason, 10, 0, 2, 99.0, 9.0, 0.1)]
+
+
+def test_a_reply_that_the_context_cut_is_printed_and_fails(tiny_model, capsys):
+    done = redkiln("ask", tiny_model, "hi", "--temperature", 0, "--set", "context=64", "--json")
+    assert json.loads(done.stdout)["stop_reason"] == "context_full"
+    assert done.returncode == 1 and "the context is full" in done.stderr
+    with pytest.raises(RedkilnError, match="cut off after 2 tokens"):
+        print_reply(reply("context_full"))
+    assert capsys.readouterr().out == "So\n"
+
+
+def test_the_users_own_limit_fails_only_if_it_left_nothing_to_print():
+    print_reply(reply("max_tokens", reasoning="Hm."))
+    print_reply_json(reply("max_tokens", "", "Hm."))
+    with pytest.raises(RedkilnError, match="before any answer"):
+        print_reply(reply("max_tokens", "", "Hm."))
+
+
+def test_it_says_that_it_waits_for_a_slow_pipe_and_takes_what_comes(tiny_model):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*COMMAND, "ask", tiny_model, "hi"], **pipes) as ask:
+        (watchdog := threading.Timer(20, ask.kill)).start()
+        said = ask.stderr.readline()
+        watchdog.cancel()
+        assert b"Waiting for the piped input" in said
+        assert b"piped input is not valid UTF-8" in ask.communicate(b"late \xff")[1]
+
+
+def test_a_cached_prompt_is_named_and_a_few_tokens_give_no_rate(tiny_model):
+    with ModelRunner(str(tiny_model), {"max_tokens": 1}) as runner:
+        first, again, longer = (list(Conversation(runner).send("word " * count)) for count in (20, 20, 40))
+    assert "prefill" in describe_reply(first[-1]) and "cached" not in describe_reply(first[-1])
+    length = again[-1].prompt_tokens
+    assert f"prompt cached ({length - 1} of {length})" in describe_reply(again[-1])
+    assert "prefill" not in describe_reply(again[-1])
+    assert f"tok/s ({longer[-1].cached_tokens} of {longer[-1].prompt_tokens} cached)" in describe_reply(longer[-1])
+    plotted = [any(isinstance(event, PromptRead) for event in events) for events in (first, again, longer)]
+    assert plotted == [True, False, True]
