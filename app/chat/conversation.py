@@ -19,8 +19,8 @@ class Conversation:
         self.runner = runner
         self.turns: list[Turn] = [Turn("system", system)] if system else []
         self.options = ChatOptions(system or "", {}, reasoning)
-        self._fitted: tuple[Loaded | None, int] = None, 0
-        """How many old turns were dropped, and for which load: another may have room for them."""
+        self._dropped: tuple[Loaded | None, dict[int, int]] = None, {}
+        """For one load, since another may have more room: by the length of a chat, how many turns it had lost."""
 
     def send(self, text: str, stop: threading.Event | None = None) -> Iterator[Event]:
         """Yield the reply's events. The exchange is kept once the reply has begun, however it then ends."""
@@ -42,9 +42,15 @@ class Conversation:
                 event = replace(event, settings=replace(event.settings, **in_force))
             yield event
         loaded = self.runner.loaded
-        dropped = self._fitted[1] if self._fitted[0] is loaded else 0
+        if self._dropped[0] is not loaded:
+            self._dropped = loaded, {}
+        # What was dropped for a later message, or for the one that this replaces, does not count.
+        by_length = self._dropped[1]
+        dropped = by_length.get(max((length for length in by_length if length < len(turns)), default=0), 0)
         job = Chat(tuple(turns), sampling_for(self.runner, self.options.sampling), self.options.reasoning, dropped)
         for event in self.runner.run(job, stop):
             if isinstance(event, Fitted):
-                self._fitted = loaded, event.dropped_turns
+                dropped = event.dropped_turns
+            elif isinstance(event, Fragment):  # a message that is taken back must push nothing out
+                by_length[len(turns)] = dropped
             yield event

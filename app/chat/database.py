@@ -2,9 +2,10 @@
 
 import shutil
 import sqlite3
+import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -28,10 +29,20 @@ _SCHEMA = (
     f"PRAGMA user_version = {SCHEMA_VERSION}",
 )
 _DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_NO_SIDE_FILES = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL)
 
 
 class _Damaged(Exception):
     pass
+
+
+def _snapshot(path: Path, options: str, stack: ExitStack) -> sqlite3.Connection:
+    """It reads the same whatever is written meanwhile."""
+    connection = sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True, isolation_level=None)
+    stack.callback(connection.close)
+    connection.execute("BEGIN")
+    connection.execute("PRAGMA user_version").fetchone()
+    return connection
 
 
 class Database:
@@ -44,8 +55,8 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
-        with self._explained("read"), closing(self._open_to_read()) as connection:
-            yield connection
+        with self._explained("read"), ExitStack() as stack:
+            yield self._open_to_read(stack)
 
     @contextmanager
     def writing(self, durable: bool = True) -> Iterator[sqlite3.Connection]:
@@ -63,6 +74,16 @@ class Database:
             except sqlite3.Error:
                 self.close()  # so that the next write checks the file again
                 raise
+
+    def erase_deleted(self) -> None:
+        """Deleted words stay in the search index, in the gaps of pages and in the log, until each is written anew."""
+        with self._write_lock:
+            with self.writing() as writer:
+                writer.execute("INSERT INTO words (words) VALUES ('optimize')")
+            with self._explained("saved"):
+                writer.execute("VACUUM")
+                if writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                    raise RedkilnError(f"Another program is reading {self.path}.")
 
     def prepare(self) -> None:
         """Do now what the first write would have to wait for."""
@@ -82,20 +103,31 @@ class Database:
                 self._writer.close()
                 self._writer = None
 
-    def _open_to_read(self) -> sqlite3.Connection:
+    def _open_to_read(self, stack: ExitStack) -> sqlite3.Connection:
         if self.path.exists():
-            connection = sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)
             try:
-                connection.execute("BEGIN")  # one snapshot, whatever is written meanwhile
-                if self._has_schema(connection):
-                    return connection
-            except BaseException:
-                connection.close()
-                raise
-            connection.close()
-        empty = sqlite3.connect(":memory:")
+                connection = _snapshot(self.path, "mode=ro", stack)
+            except sqlite3.Error as error:
+                if error.sqlite_errorcode & 0xFF not in _NO_SIDE_FILES:
+                    raise
+                connection = self._open_without_writing(stack)
+            if self._has_schema(connection):
+                return connection
+        empty = stack.enter_context(closing(sqlite3.connect(":memory:")))
         empty.executescript(";".join(_SCHEMA))
         return empty
+
+    def _open_without_writing(self, stack: ExitStack) -> sqlite3.Connection:
+        """Even to read, SQLite makes files beside this one, which a read-only folder or a full disk does not allow."""
+        path = self.path.resolve()
+        log = path.with_name(f"{path.name}-wal")
+        if not (log.exists() and log.stat().st_size):
+            return _snapshot(path, "immutable=1", stack)
+        # That way would miss the latest writes.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for file in (path, log):
+            shutil.copyfile(file, folder / file.name)
+        return _snapshot(folder / path.name, "mode=ro", stack)
 
     def _open_to_write(self) -> sqlite3.Connection:
         self.check()

@@ -8,9 +8,10 @@ import msgspec
 from redkiln.app.chat.attachments import fenced
 from redkiln.app.chat.markdown import reply_parser
 from redkiln.app.chat.records import ChatMessage, SavedChat, timestamp
+from redkiln.app.chat.store import ChatStore
+from redkiln.app.destination import Destination
 from redkiln.app.display import printable
-from redkiln.engine.errors import RedkilnError, from_os_error
-from redkiln.engine.storage import replacing
+from redkiln.engine.errors import RedkilnError
 
 _FORMAT_VERSION = 1
 
@@ -19,20 +20,14 @@ def suggested_name(chat: SavedChat) -> str:
     return (re.sub(r"\W+", "-", chat.title.lower())[:48].strip("-") or "chat") + ".md"
 
 
-def export(chat: SavedChat, path: Path, overwrite: bool = False) -> None:
-    """The name's ending picks the format."""
-    if path.suffix.lower() not in (".md", ".json"):
+def export(chat: SavedChat, path: Path, force: bool = False) -> Path:
+    """The name's ending picks the format. A pipe or a device has none, and gets Markdown."""
+    ending = path.suffix.lower()
+    if ending not in (".md", ".json") and (path.is_file() or not path.exists()):
         raise RedkilnError(f"Cannot tell a format from {path.name!r}.", "End the name with .md or .json.")
-    try:
-        if path.exists() and not overwrite:
-            raise RedkilnError(f"{path} exists already.", "Choose another name.")
-        if not path.absolute().parent.is_dir():
-            raise RedkilnError(f"There is no folder {path.parent}.")
-        text = as_json(chat) if path.suffix.lower() == ".json" else as_markdown(chat)
-        with replacing(path) as aside:
-            aside.write_bytes(text.encode(errors="replace"))
-    except OSError as error:
-        raise from_os_error(error) from error
+    destination = Destination(path, force, inputs=[ChatStore().database.path])
+    destination.write(as_json(chat) if ending == ".json" else as_markdown(chat))
+    return destination.path
 
 
 def as_json(chat: SavedChat) -> str:

@@ -34,6 +34,27 @@ def code_blocks(text: str) -> list[CodeBlock]:
     ]
 
 
+def continuation(text: str, length: int) -> str | None:
+    """What more text must start with, to go on with the last block of `text`. None if that is under `length`."""
+    lines, tokens = text.split("\n"), MarkdownIt("gfm-like", {"html": False}).disable("inline").parse(text)
+    if not (last := next((token for token in reversed(tokens) if token.level == 0 and token.map), None)):
+        return None
+    assert last.map
+    block = lines[last.map[0] :]
+    if sum(map(len, block)) + len(block) < length:
+        return None
+    if last.type == "table_open":
+        return f"{block[0]}\n{block[1]}\n"
+    if (leaf := next(token for token in reversed(tokens) if token.nesting >= 0)).type != "fence":
+        return ""
+    assert leaf.map
+    is_closed = leaf.map[1] - leaf.map[0] - 2 == len(leaf.content.removesuffix("\n").split("\n"))
+    indent = lines[leaf.map[0]].index(leaf.markup)
+    # Within a list the fence is indented, perhaps too far to be one outside it.
+    item = f"{'-':<{min(indent, 5)}}" if indent > 1 else ""
+    return "" if is_closed else f"{item}{leaf.markup}{leaf.info}\n"
+
+
 def _keep_line_breaks(state: StateCore) -> None:
     for token in (child for block in state.tokens for child in block.children or ()):
         if token.type == "softbreak":

@@ -3,7 +3,9 @@
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from redkiln.app.chat.attachments import Attachment
 from redkiln.app.chat.conversation import Conversation
@@ -34,7 +36,10 @@ class RecordedConversation(Conversation):
         super().__init__(runner)
         self.store, self.chat = store, chat
         self.save_failure: RedkilnError | None = None
+        self.was_copied = False
+        """Another window changed the chat first, so this one is now saved apart from it."""
         self._taken_back: list[ChatMessage] = []
+        self._before_copy: SavedChat | None = None
         self.set_options(chat.options)
 
     @classmethod
@@ -57,20 +62,21 @@ class RecordedConversation(Conversation):
         branch = RecordedConversation(
             self.runner, self.store, SavedChat(self.chat.model, "", self.options, copies, name)
         )
-        branch._fitted = self._fitted if self._fitted[1] < len(earlier) else (None, 0)
+        branch._dropped = self._dropped[0], dict(self._dropped[1])
         return branch
 
     def ask(self, text: str, attachments: Sequence[Attachment] = (), instead_of: ChatMessage | None = None) -> Exchange:
         """Add a message. `save` it at once: its reply may have to wait for a load."""
         replaces = self.chat.messages[self.chat.messages.index(instead_of) :] if instead_of else []
-        self._forget_taken_back()
+        self._discard_taken_back()
+        self._before_copy = replace(self.chat, messages=[replace(message) for message in self.chat.messages])
         self.chat.messages.append(asked := ChatMessage("user", text, attachments=tuple(attachments)))
         return Exchange(asked, replaces, is_new=True)
 
     def ask_again(self) -> Exchange | None:
         if not (asked := self.latest_question):
             return None
-        self._forget_taken_back()
+        self._discard_taken_back()
         return Exchange(asked, self.chat.messages[self.chat.messages.index(asked) + 1 :], is_new=False)
 
     def leading_to(self, exchange: Exchange) -> list[ChatMessage]:
@@ -79,10 +85,13 @@ class RecordedConversation(Conversation):
     def send(self, text: str, stop: threading.Event | None = None) -> Iterator[Event]:
         exchange = self.ask(text)
         self.save()
-        yield from self.answer(exchange, stop)
+        try:
+            yield from self.answer(exchange, stop)
+        finally:
+            self.forget_taken_back()
 
     def answer(self, exchange: Exchange, stop: threading.Event | None = None) -> Iterator[Event]:
-        """Yield the reply's events. A new message that gets no reply is taken back."""
+        """Yield the reply's events. A new message that gets no reply is taken back: see `forget_taken_back`."""
         saved_at = 0.0
         try:
             for event in self._reply_to(self._as_turns(self.leading_to(exchange)), stop):
@@ -100,10 +109,29 @@ class RecordedConversation(Conversation):
             if exchange.reply:
                 self.save()
             elif exchange.is_new:
-                # It stays in the store until the next one is sent, so that quitting now does not lose it.
                 self.chat.messages.remove(exchange.asked)
                 self._taken_back.append(exchange.asked)
             self.turns = self._as_turns(self.chat.messages)
+
+    def forget_taken_back(self) -> None:
+        """Call it once the message is safe elsewhere. Until then it stays in the store, so that no kill loses it."""
+        if not self._taken_back:
+            return
+        chat, before = self.chat, self._before_copy
+        if before and before.id and chat.id and chat.id != before.id:  # the copy was made for that message alone
+            with suppress(RedkilnError):
+                self.store.delete(chat.id)
+            chat.id, chat.name, chat.revision, chat.saved_head = (
+                before.id,
+                before.name,
+                before.revision,
+                before.saved_head,
+            )
+            for message, earlier in zip(chat.messages, before.messages, strict=True):
+                message.id, message.saved_state = earlier.id, earlier.saved_state
+            self._taken_back, self.was_copied = [], False
+        self._discard_taken_back()
+        self.save()
 
     def save(self, durable: bool = True) -> None:
         if model := self.runner.model:
@@ -111,8 +139,9 @@ class RecordedConversation(Conversation):
         else:
             self.chat.model, self.chat.model_path = self.runner.spec, ""
         try:
-            if self.chat.messages:
-                self.store.save(self.chat, durable)
+            before = self.chat.id
+            self.store.save(self.chat, durable)
+            self.was_copied |= bool(before and self.chat.id and self.chat.id != before)
             self.save_failure = None
         except RedkilnError as failure:
             self.save_failure = failure
@@ -124,10 +153,12 @@ class RecordedConversation(Conversation):
         self.chat.discarded += exchange.replaces
         return exchange.reply
 
-    def _forget_taken_back(self) -> None:
+    def _discard_taken_back(self) -> None:
         self.chat.discarded += self._taken_back
         self._taken_back = []
 
     def _as_turns(self, messages: Sequence[ChatMessage]) -> list[Turn]:
+        """A message that a crash left unanswered is not part of what the model is told later."""
         system = [Turn("system", self.options.system)] if self.options.system else []
-        return system + [message.turn for message in messages]
+        pairs = zip_longest(messages, messages[1:])
+        return system + [one.turn for one, after in pairs if not (after and one.role == after.role == "user")]

@@ -60,6 +60,10 @@ class SavedChat:
     id: int | None = None
     discarded: list[ChatMessage] = field(default_factory=list)
     """Messages that the next save removes."""
+    saved_head: dict[str, str] = field(default_factory=dict)
+    """The model and the options, as this window last read or wrote them."""
+    revision: object = None
+    """What the stored messages then were. Another window's writes change that."""
 
     @property
     def title(self) -> str:

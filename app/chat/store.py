@@ -2,6 +2,7 @@
 
 import sqlite3
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +20,11 @@ _SUMMARIES = """SELECT id, title, model, updated, (SELECT count(*) FROM messages
     FROM chats ORDER BY updated DESC, id DESC"""
 _MESSAGE_FIELDS = "role, text, reasoning, attachments, model, finished, created, id"
 _LARGEST_ID = 2**63 - 1
+_COPY = " (copy)"
+
+
+class WordsRemain(RedkilnError):
+    """The chat itself was deleted."""
 
 
 class ChatStore:
@@ -27,6 +33,7 @@ class ChatStore:
     def __init__(self, path: Path | None = None) -> None:
         self.database = Database(path or data_dir() / "chats.db")
         self._saving = threading.Lock()
+        self._has_deleted = False
 
     def __enter__(self) -> Self:
         return self
@@ -35,6 +42,9 @@ class ChatStore:
         self.close()
 
     def close(self) -> None:
+        if self._has_deleted:
+            with suppress(RedkilnError):  # whatever is erased next takes these words along
+                self._erase_deleted()
         self.database.close()
 
     def search(self, text: str = "", limit: int | None = None) -> list[ChatSummary]:
@@ -52,7 +62,16 @@ class ChatStore:
             rows = connection.execute(f"SELECT {_MESSAGE_FIELDS} FROM messages WHERE chat = ? ORDER BY id", (chat_id,))
             messages = [_message(*fields) for fields in rows]
             options = msgspec.json.decode(options, type=ChatOptions)
-            return SavedChat(model, model_path, options, messages, name, created, chat_id)
+            chat = SavedChat(model, model_path, options, messages, name, created, chat_id)
+            chat.saved_head, chat.revision = _head(chat), _revision(connection, chat_id)
+            return chat
+
+    def is_behind(self, chat: SavedChat) -> bool:
+        """Whether another window has changed the chat's messages, and has finished its reply."""
+        with self.database.reading() as connection:
+            query = "SELECT finished != 'null' FROM messages WHERE chat = ? ORDER BY id DESC LIMIT 1"
+            is_at_rest = connection.execute(query, (chat.id,)).fetchone() == (True,)
+            return is_at_rest and _revision(connection, chat.id) != chat.revision
 
     def recent_prompts(self, count: int = 200) -> list[str]:
         """Of all chats, the oldest first."""
@@ -61,19 +80,36 @@ class ChatStore:
             return list(dict.fromkeys(text for (text,) in connection.execute(query, (count,))))[::-1]
 
     def save(self, chat: SavedChat, durable: bool = True) -> None:
-        """Write what has changed, all or nothing. After a failure, the next save makes up for it."""
+        """Write what has changed, all or nothing. After a failure, the next save makes up for it.
+
+        If another window has changed or deleted the chat meanwhile, new messages make it a chat of its own.
+        """
         with self._saving:
             states, discarded = {message: message.state for message in list(chat.messages)}, list(chat.discarded)
+            changed = [message for message, state in states.items() if state != message.saved_state]
+            head, chat_id, name, revision = _head(chat), chat.id, chat.name, chat.revision
+            if not (changed or (chat_id and (discarded or head != chat.saved_head))):
+                return
             with self.database.writing(durable) as connection:
-                chat_id = _write_chat(connection, chat)
-                is_new = chat_id != chat.id
-                connection.executemany("DELETE FROM messages WHERE id = ?", [(message.id,) for message in discarded])
+                stored = _revision(connection, chat_id)
+                if is_current := stored is not None and stored == revision:
+                    connection.executemany("DELETE FROM messages WHERE id = ?", [(one.id,) for one in discarded])
+                    self._has_deleted |= bool(discarded)
+                if changed and not is_current:
+                    name = f"{chat.title.removesuffix(_COPY)}{_COPY}" if stored else name
+                    chat_id, changed = _insert_chat(connection, chat, name, head), list(states)
+                else:
+                    _update_chat(connection, chat, dict(head.items() - chat.saved_head.items()), is_current)
                 ids = {
-                    message: _write_message(connection, chat_id, message, None if is_new else message.id)
-                    for message, state in states.items()
-                    if is_new or state != message.saved_state
+                    one: _write_message(connection, chat_id, one, states[one], one.id if is_current else None)
+                    for one in changed
                 }
-            chat.id = chat_id
+                if is_current and not states:  # its only message was taken back
+                    connection.execute("DELETE FROM chats WHERE id = ?", (chat_id,))
+                    chat_id = None
+                if is_current or changed:
+                    revision = _revision(connection, chat_id)
+            chat.id, chat.name, chat.saved_head, chat.revision = chat_id, name, head, revision
             del chat.discarded[: len(discarded)]
             for message, message_id in ids.items():
                 message.id, message.saved_state = message_id, states[message]
@@ -85,6 +121,16 @@ class ChatStore:
 
     def delete(self, chat_id: int) -> None:
         self._change(chat_id, "DELETE FROM chats WHERE id = :id")
+        self._has_deleted = True
+        try:
+            self._erase_deleted()
+        except RedkilnError as error:
+            cause = f"The chat is deleted, but its words stay in the file until the next deletion. {error.cause}"
+            raise WordsRemain(cause, error.fix) from error
+
+    def _erase_deleted(self) -> None:
+        self.database.erase_deleted()
+        self._has_deleted = False
 
     def _change(self, chat_id: int, statement: str, **values: str) -> None:
         with self.database.writing() as connection:
@@ -108,28 +154,36 @@ def _message(role: Any, text: str, reasoning: str, files: str, model: str, finis
     return message
 
 
-def _write_chat(connection: sqlite3.Connection, chat: SavedChat) -> int:
-    """A chat that another copy of the app has deleted is written anew."""
-    values = {
-        "id": chat.id,
-        "name": chat.name,
-        "title": chat.title,
-        "model": chat.model,
-        "path": chat.model_path,
-        "options": _json(chat.options),
-        "created": chat.created,
-        "updated": chat.messages[-1].created if chat.messages else chat.created,
-    }
-    update = """UPDATE chats SET title = CASE name WHEN '' THEN :title ELSE name END, model = :model,
-        model_path = :path, options = :options, updated = max(updated, :updated) WHERE id = :id"""
-    if chat.id is not None and connection.execute(update, values).rowcount:
-        return chat.id
-    insert = "INSERT INTO chats VALUES (NULL, :name, :title, :model, :path, :options, :created, :updated)"
-    return connection.execute(insert, values).lastrowid or 0
+def _head(chat: SavedChat) -> dict[str, str]:
+    return {"model": chat.model, "model_path": chat.model_path, "options": _json(chat.options)}
 
 
-def _write_message(connection: sqlite3.Connection, chat_id: int, message: ChatMessage, row: int | None) -> int:
-    text, reasoning, finished = message.state
+def _revision(connection: sqlite3.Connection, chat_id: int | None) -> object:
+    """None for a chat that is not stored. No id is used twice, and only the last message can grow."""
+    ids = [row for (row,) in connection.execute("SELECT id FROM messages WHERE chat = ? ORDER BY id", (chat_id,))]
+    query = "SELECT length(text), length(reasoning), finished FROM messages WHERE id = ?"
+    return (ids, connection.execute(query, ids[-1:]).fetchone()) if ids else None
+
+
+def _insert_chat(connection: sqlite3.Connection, chat: SavedChat, name: str, head: dict[str, str]) -> int | None:
+    values = {"name": name, "title": name or chat.title, "created": chat.created, "updated": chat.messages[-1].created}
+    insert = "INSERT INTO chats VALUES (NULL, :name, :title, :model, :model_path, :options, :created, :updated)"
+    return connection.execute(insert, head | values).lastrowid
+
+
+def _update_chat(connection: sqlite3.Connection, chat: SavedChat, head: dict[str, str], is_current: bool) -> None:
+    """Only what this window changed, so that it does not undo what another did."""
+    for column, value in head.items():
+        connection.execute(f"UPDATE chats SET {column} = ? WHERE id = ?", (value, chat.id))
+    if is_current and chat.messages:
+        update = "UPDATE chats SET title = CASE name WHEN '' THEN ? ELSE name END, updated = ? WHERE id = ?"
+        connection.execute(update, (chat.title, chat.messages[-1].created, chat.id))
+
+
+def _write_message(
+    connection: sqlite3.Connection, chat_id: int | None, message: ChatMessage, state: tuple[Any, ...], row: int | None
+) -> int:
+    text, reasoning, finished = state
     fields = message.role, text, reasoning, _json(message.attachments), message.model, _json(finished), message.created
     insert = f"INSERT OR REPLACE INTO messages ({_MESSAGE_FIELDS}, chat) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
     row = connection.execute(insert, (*fields, row, chat_id)).lastrowid or 0

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from redkiln.app.cli.options import json_option
+from redkiln.app.cli.options import force_option, json_option
 
 
 @click.group(invoke_without_command=True)
@@ -36,7 +36,7 @@ def search(words: tuple[str, ...], as_json: bool) -> None:
 @chats.command()
 @click.argument("chat_id", metavar="ID", type=int)
 @click.option("--out", type=click.Path(path_type=Path), help="Save as this .md or .json file.")
-@click.option("--force", is_flag=True, help="Replace that file if it exists.")
+@force_option
 @json_option
 def export(chat_id: int, out: Path | None, force: bool, as_json: bool) -> None:
     """Print one as Markdown."""
@@ -45,7 +45,7 @@ def export(chat_id: int, out: Path | None, force: bool, as_json: bool) -> None:
 
     chat = ChatStore().load(chat_id)
     if out:
-        exports.export(chat, out, overwrite=force)
+        exports.export(chat, out, force)
     if as_json or not out:
         click.echo(exports.as_json(chat) if as_json else exports.as_markdown(chat), nl=False)
 

@@ -1,11 +1,13 @@
 """The application: which screen is shown, and what outlives a screen."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.chat.store import ChatStore
 from redkiln.app.config import machine_settings
 from redkiln.app.library.store import list_models
+from redkiln.app.library.suitability import kind_of_file
 from redkiln.app.tui.downloading import downloads_of, watch_downloads
 from redkiln.app.tui.first_run import first_screen
 from redkiln.app.tui.screens.chat import ChatScreen
@@ -84,7 +86,7 @@ class RedkilnApp(Shell):
         models, problems = list_models()
         for problem in problems:
             self.notify(str(problem), severity="warning", markup=False)
-        if take_the_only_one and len(models) == 1:
+        if take_the_only_one and len(models := [one for one in models if not kind_of_file(Path(one.path))]) == 1:
             self._open_chat(models[0].name)
         else:
             self.push_screen(first_screen(self._overrides), self._open_chat)

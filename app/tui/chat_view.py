@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, cast
 
 from textual import work
 from textual.app import ComposeResult
-from textual.screen import Screen
 
-from redkiln.app.chat.attachments import Attachment
+from redkiln.app.chat.drafts import Draft
 from redkiln.app.chat.recorded import Exchange, RecordedConversation
 from redkiln.app.chat.records import ChatMessage, ChatOptions
 from redkiln.app.chat.remembered import ModelGone
@@ -19,6 +18,7 @@ from redkiln.app.display import describe_engine, describe_reply, describe_spill
 from redkiln.app.monitor.telemetry import READING_INTERVAL_S, Telemetry
 from redkiln.app.tui.background import in_batches
 from redkiln.app.tui.collector import collect_if_due
+from redkiln.app.tui.draft_view import DraftView
 from redkiln.app.tui.first_run import TUNE_OFFER, take_tune_offer
 from redkiln.app.tui.keys import with_keys
 from redkiln.app.tui.screens.question import Question
@@ -26,7 +26,6 @@ from redkiln.app.tui.widgets.activity import Activity
 from redkiln.app.tui.widgets.download_line import DownloadLine
 from redkiln.app.tui.widgets.draft_frame import context_gauge, frame_title
 from redkiln.app.tui.widgets.key_bar import KeyBar
-from redkiln.app.tui.widgets.prompt import Prompt
 from redkiln.app.tui.widgets.reply import Reply
 from redkiln.app.tui.widgets.status import StatusBar
 from redkiln.app.tui.widgets.transcript import INTERRUPTED, Transcript, entry_for
@@ -42,24 +41,21 @@ _HINTS = {
     "begun": "{regenerate} regenerate · {messages} copy or edit · {attach} attach · {chat_options} options",
     "editing": "Enter sends it in place of the old message · {cancel_draft} cancels",
 }
+_COPIED = "Another window has changed this chat, so what follows here is saved as a chat of its own."
 _NO_SWITCH = "This model reasoned all the same: its chat template cannot turn that off. {fold} folds it away."
 
 
-class ChatView(Screen[None]):
-    AUTO_FOCUS = "Prompt"
-
+class ChatView(DraftView):
     def __init__(self, runner: ModelRunner, system: str | None) -> None:
         super().__init__()
         self.store = ChatStore()
         self._first_options = ChatOptions(system or "")
         self.conversation = RecordedConversation.new(runner, self.store, self._first_options)
         self.replying = False
-        self.attachments: list[Attachment] = []
-        self.editing: ChatMessage | None = None
         self.telemetry = Telemetry(runner)
         self._engine = asyncio.Lock()  # one job at a time: a message sent during the load waits for it
         self._stops: set[threading.Event] = set()
-        self._transcript, self._activity, self._prompt = Transcript(), Activity(), Prompt()
+        self._transcript, self._activity = Transcript(), Activity()
         self._status = StatusBar(self.telemetry)
         self._reply: Reply | None = None
         self._prompt_tokens = self._dropped = 0
@@ -114,7 +110,7 @@ class ChatView(Screen[None]):
         gauge = context_gauge(self._used_tokens, loaded.settings.context if loaded else None, self._dropped)
         if (title.markup, gauge.markup) != (prompt.border_title, prompt.border_subtitle):
             prompt.border_title, prompt.border_subtitle = title, gauge
-        prompt.may_be_empty = bool(self.attachments)
+        super()._redraw()
         state = "editing" if self.editing else "begun" if conversation.chat.messages else "new"
         self._activity.show_hint("" if self.replying else with_keys(prompt, _HINTS[state]))
 
@@ -148,7 +144,7 @@ class ChatView(Screen[None]):
 
     async def _report(self, failure: Exception) -> None:
         if isinstance(failure, Stopped):
-            await self._transcript.add_notice("Stopped. The next message loads the model.")
+            await self._transcript.add_notice(f"{str(failure) or 'Stopped.'} The next message loads the model.")
             return
         await self._transcript.add_notice(str(failure), "error")
         if isinstance(failure, ModelGone) and self.is_active:
@@ -200,25 +196,32 @@ class ChatView(Screen[None]):
             await self._transcript.go_to_end()
         was_edit, self.editing = self.editing, None
         await self._tell_of_saving()
-        used_before = self._used_tokens
+        before = self._used_tokens, self._dropped
         failure = await self._follow(conversation.runner, lambda stop: conversation.answer(exchange, stop), stop)
         if reply := exchange.reply:
             assert self._reply
             await self._reply.finish(describe_reply(reply.finished) if reply.finished else INTERRUPTED)
+            if conversation.was_copied:
+                conversation.was_copied = False
+                await self._transcript.add_notice(_COPIED, "warning")
             if reply.reasoning and conversation.options.reasoning is False:
                 await self._transcript.add_notice(with_keys(self, _NO_SWITCH), "warning")
             if not (failure or stop.is_set() or self.runner.tuned) and take_tune_offer():
                 await self._transcript.add_notice(with_keys(self, TUNE_OFFER))
         else:
-            self._used_tokens = used_before
+            self._used_tokens, self._dropped = before
             if exchange.replaces:
                 await self._show_messages(conversation.chat.messages)
             elif exchange.is_new:
                 await self._transcript.withdraw(asked)
             if exchange.is_new:  # no reply began: hand the message back
-                self._prompt.restore(exchange.asked.text)
-                self.attachments[:0] = exchange.asked.attachments
-                self.editing = was_edit if exchange.replaces else None
+                if exchange.replaces:
+                    self._edit(was_edit)
+                    self._prompt.start_over()
+                    self.attachments = []
+                self._hand_back(Draft(exchange.asked.text, exchange.asked.attachments))
+                await self.save_draft()
+                await asyncio.to_thread(conversation.forget_taken_back)
             if not failure:
                 await self._transcript.add_notice("Stopped while reading the prompt.")
         if failure:

@@ -1,12 +1,17 @@
 """What every screen has: help, settings, the log, the palette, and the user's theme and keys."""
 
 import os
+import signal
+import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
 from textual import events, work
 from textual.app import App
 from textual.binding import Binding, BindingType
+from textual.driver import Driver
 from textual.notifications import Notify
 from textual.screen import Screen, SystemModalScreen
 
@@ -15,8 +20,9 @@ from redkiln.app.config import preferences
 from redkiln.app.display import duration, printable
 from redkiln.app.preferences import Preferences
 from redkiln.app.tui.keys import commands_on, key_for, keys_of, spelled_key, with_keys
-from redkiln.app.tui.pasting import keep_pastes_whole
 from redkiln.app.tui.screens.chat import ChatScreen
+from redkiln.app.tui.terminal.parser import InputParser
+from redkiln.app.tui.terminal.reports import on_latin_layout
 from redkiln.app.tui.themes import REDKILN, REDKILN_LIGHT, WITHOUT_COLOUR
 from redkiln.app.tui.widgets.prompt import PlainTextArea
 from redkiln.engine.errors import RedkilnError
@@ -24,6 +30,7 @@ from redkiln.engine.paths import config_file
 from redkiln.engine.settings import Overrides, nearest
 
 _IDLE_CHECK_S = 1.0
+_NOT_UTF8 = "Part of the paste was not UTF-8 text, and shows as \ufffd. Check it before you go on."
 _Screen = TypeVar("_Screen", bound=Screen[Any])
 
 
@@ -49,7 +56,6 @@ class Shell(App[None]):
 
     def __init__(self, overrides: Overrides) -> None:
         super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
-        keep_pastes_whole()
         self._overrides = overrides
         self.runner: ModelRunner | None = None
         self.keymap: dict[str, str] = {}
@@ -61,6 +67,36 @@ class Shell(App[None]):
         for theme in (REDKILN, REDKILN_LIGHT):
             self.register_theme(theme)
         self.show_theme(REDKILN.name)
+
+    def get_driver_class(self) -> type[Driver]:
+        usual = super().get_driver_class()
+        if sys.platform == "win32":
+            from textual.drivers import win32
+
+            vars(win32)["XTermParser"] = InputParser  # that driver has no method to override
+            return usual
+        from redkiln.app.tui.terminal.driver import TerminalDriver
+
+        return TerminalDriver if issubclass(TerminalDriver, usual) else usual
+
+    @contextmanager
+    def suspend(self) -> Iterator[None]:
+        """Ctrl+C and Ctrl+\\ reach every program on the terminal, but are meant for the one that runs meanwhile."""
+        numbers = [number for number in signal.Signals if number.name in ("SIGINT", "SIGQUIT", "SIGBREAK")]
+        # A handler, since that program would inherit SIG_IGN.
+        before = {number: signal.signal(number, lambda *_: None) for number in numbers}
+        failure = None
+        try:
+            with super().suspend():
+                try:
+                    yield
+                except Exception as error:  # Textual would not resume
+                    failure = error
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+        if failure:
+            raise failure
 
     def on_load(self) -> None:
         self.apply_preferences()
@@ -131,8 +167,8 @@ class Shell(App[None]):
             chat.open_conversation(chat_id)
 
     async def action_quit(self) -> None:
-        """Asks before it loses a chat that cannot be saved. A second press does not wait for the answer."""
-        if (chat := self.chat) and chat.conversation.save_failure and not self._asks_to_quit:
+        """Asks before it loses a chat or a draft that cannot be saved. A second press does not wait for the answer."""
+        if (chat := self.chat) and (chat.conversation.save_failure or chat.draft) and not self._asks_to_quit:
             self._asks_to_quit = True
             self._quit_if_agreed(chat)
         else:
@@ -140,7 +176,7 @@ class Shell(App[None]):
 
     @work
     async def _quit_if_agreed(self, chat: ChatScreen) -> None:
-        if await chat.may_leave("Quit anyway?"):
+        if await chat.may_quit():
             self.exit()
         self._asks_to_quit = False
 
@@ -150,12 +186,19 @@ class Shell(App[None]):
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Key | events.Paste | events.MouseDown):
             self._active_at = time.monotonic()
-        if isinstance(event, events.Paste) and not isinstance(self.focused, PlainTextArea):
-            event.text = printable(event.text.replace("\r", "\n"))  # a one-line field would pass an escape on
+        if isinstance(event, events.Paste) and not event.is_forwarded:
+            if not isinstance(self.focused, PlainTextArea):  # a one-line field would pass an escape on, and drop lines
+                event.text = printable(" ".join(filter(None, event.text.splitlines())))
+            if "\ufffd" in event.text:
+                self.notify(_NOT_UTF8, severity="warning")
         await super().on_event(event)
 
     def on_key(self, event: events.Key) -> None:
         """A key that has to wait says so. Esc, Enter and letters are often pressed with nothing to do."""
+        if (latin := on_latin_layout(event.key)) != event.key and event.key not in self.active_bindings:
+            if latin in self.active_bindings:
+                self.simulate_key(latin)
+            return
         if event.is_printable or event.key in ("escape", "enter"):
             return
         meant = [one for one in commands_on(self.screen) if spelled_key(event.key) in keys_of(*one)]

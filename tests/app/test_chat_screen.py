@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 
 import pytest
 from textual.events import Paste
@@ -11,7 +10,7 @@ from redkiln.app.chat.markdown import reply_parser
 from redkiln.app.chat.store import ChatStore
 from redkiln.app.rates import export
 from redkiln.app.tui.app import RedkilnApp
-from redkiln.app.tui.pasting import PasteParser
+from redkiln.app.tui.terminal.parser import InputParser
 from redkiln.app.tui.widgets.prompt import Prompt
 from redkiln.app.tui.widgets.transcript import Transcript, entry_for
 from support.chats import saved_chat
@@ -135,8 +134,7 @@ async def test_copying_folding_and_the_notice_of_dropped_turns(app, monkeypatch)
 async def test_a_long_paste_is_one_unsent_draft_whose_escapes_stay_off_the_terminal(app):
     lines = [f"line {number} \x1b[2J [bold]" for number in range(200)]
     async with app.run_test(size=SIZE) as pilot:
-        driver = sys.modules["textual.drivers.win32" if sys.platform == "win32" else "textual.drivers.linux_driver"]
-        for event in driver.XTermParser().feed("\x1b[200~" + "\r".join(lines) + "\r\x1b[201~"):
+        for event in InputParser().feed("\x1b[200~" + "\r".join(lines) + "\r\x1b[201~"):
             app.post_message(event)
         await until(pilot, "line 199 ␛[2J [bold]")
         assert app.screen.query_one(Prompt).text == "\n".join(lines) + "\n"
@@ -149,9 +147,9 @@ async def test_a_long_paste_is_one_unsent_draft_whose_escapes_stay_off_the_termi
 @pytest.mark.parametrize("read_size", [1, 4, 999])
 def test_a_paste_stays_whole_however_the_terminal_cuts_it(read_size):
     pasted = "\x1b[31mred\x1b[0m\r\x1b\x1b[200~ \x1b[20"
-    typed, parser = f"a\x1b[200~{pasted}\x1b[201~\x1b[A\x1b[200~b\x1b[201~\r", PasteParser()
+    typed, parser = f"a\x1b[200~{pasted}\x1b[201~\x1b[A\x1b[200~b\x1b[201~", InputParser()
     events = [event for at in range(0, len(typed), read_size) for event in parser.feed(typed[at : at + read_size])]
-    assert [getattr(event, "text", None) or event.key for event in events] == ["a", pasted, "up", "b", "enter"]
+    assert [getattr(event, "text", None) or event.key for event in events] == ["a", pasted, "up", "b"]
 
 
 def test_operators_are_not_emphasis():

@@ -2,15 +2,15 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import ClassVar
 
 from msgspec.structs import replace
 from textual import work
 from textual.binding import Binding, BindingType
 
-from redkiln.app.chat.attachments import Attachment
 from redkiln.app.chat.recorded import RecordedConversation
-from redkiln.app.chat.records import ChatMessage, ChatOptions, ChatSummary
+from redkiln.app.chat.records import ChatOptions, ChatSummary
 from redkiln.app.chat.remembered import find_again
 from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.display import printable
@@ -21,6 +21,9 @@ from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.widgets.prompt import Prompt
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Progress
+
+_CATCH_UP_INTERVAL_S = 1.0
+_UNANSWERED = "This message got no reply. {regenerate} asks for one; otherwise the model will not see it."
 
 
 class ChatScreen(ChatView):
@@ -59,9 +62,9 @@ class ChatScreen(ChatView):
     def __init__(self, runner: ModelRunner, system: str | None, conversation_id: int | None = None) -> None:
         super().__init__(runner, system)
         self._first_id = conversation_id
-        self._draft_before_edit: tuple[str, list[Attachment]] = "", []
 
     def on_mount(self) -> None:
+        self._keep_up()
         if self._first_id is None:
             self.call_after_refresh(self._load)
         else:
@@ -94,6 +97,13 @@ class ChatScreen(ChatView):
         advice = with_keys(self, "This chat is not saved whole; {export_chat} in the chat exports it.")
         return bool(await self.app.push_screen_wait(Question(f"{failure.cause}\n{advice}", question)))
 
+    async def may_quit(self) -> bool:
+        """Asks first if that would lose part of the chat, or the draft. For a worker to await."""
+        if self.conversation.save_failure and self.conversation.chat.messages:
+            return await self.may_leave("Quit anyway?")
+        failure = await self.save_draft()
+        return not failure or bool(await self.app.push_screen_wait(Question(failure.cause, "Quit anyway?")))
+
     def on_prompt_submitted(self, message: Prompt.Submitted) -> None:
         if not self._is_free():
             self._prompt.restore(message.text)
@@ -116,7 +126,7 @@ class ChatScreen(ChatView):
     def action_cancel_draft(self) -> None:
         self.attachments = []
         if self.editing:
-            self._prompt.clear()
+            self._prompt.start_over()
             self._take_up_draft()
         self.editing = None
         self._draft_changed()
@@ -209,27 +219,6 @@ class ChatScreen(ChatView):
     def _complain(self, error: Exception) -> None:
         self.notify(printable(str(error)), severity="error", markup=False)
 
-    def _draft_changed(self) -> None:
-        self._redraw()
-        self.refresh_bindings()
-
-    def _add_file(self, attachment: Attachment) -> None:
-        if attachment not in self.attachments:
-            self.attachments.append(attachment)
-        self._draft_changed()
-
-    def _edit(self, message: ChatMessage | None) -> None:
-        if message:
-            if not self.editing:
-                self._draft_before_edit = self._prompt.text, self.attachments
-            self.editing, self.attachments = message, list(message.attachments)
-            self._prompt.show(message.text)
-            self._draft_changed()
-
-    def _take_up_draft(self) -> None:
-        (text, self.attachments), self._draft_before_edit = self._draft_before_edit, ("", [])
-        self._prompt.restore(text)
-
     async def _set_options(self, options: ChatOptions | None) -> None:
         if options is not None:
             self.conversation.set_options(options)
@@ -255,12 +244,30 @@ class ChatScreen(ChatView):
 
     def _note_change(self, chat_id: int, new_name: str | None) -> None:
         """None stands for a chat that was deleted."""
+        if new_name is None:
+            with suppress(RedkilnError):
+                self._prompt.forget_sent(self.store.recent_prompts())
         if chat_id == self.conversation.chat.id:
             if new_name is None:
-                self.editing = None
+                if self.editing:
+                    self.action_cancel_draft()
                 self._start_anew()
             else:
                 self.conversation.chat.name = new_name
+
+    @work
+    async def _keep_up(self) -> None:
+        """Show what another window adds to this chat, so that the next message here follows it."""
+        while True:
+            await asyncio.sleep(_CATCH_UP_INTERVAL_S)
+            shown, revision = self.conversation, self.conversation.chat.revision
+            with suppress(RedkilnError):  # the next save reports it
+                if (chat_id := shown.chat.id) and await asyncio.to_thread(self.store.is_behind, shown.chat):
+                    chat = await asyncio.to_thread(self.store.load, chat_id)
+                    is_idle = self.is_active and not (self.replying or self.editing or shown.save_failure)
+                    if is_idle and shown is self.conversation and shown.chat.revision == revision:
+                        await self._present(RecordedConversation(shown.runner, self.store, chat))
+                        await self._transcript.add_notice("Another window went on with this chat.")
 
     @work
     async def _open(self, chat_id: int, message_id: int | None, loads: bool = False) -> None:
@@ -274,7 +281,7 @@ class ChatScreen(ChatView):
         runner = self.runner.for_model(chat.model, chat.model_path)
         await self._present(RecordedConversation(runner, self.store, chat), message_id)
         if chat.messages and chat.messages[-1].role == "user":
-            await self._transcript.add_notice(with_keys(self, "This message got no reply. {regenerate} asks for one."))
+            await self._transcript.add_notice(with_keys(self, _UNANSWERED))
         try:
             if chat.model_path and not runner.worker_pid:
                 await asyncio.to_thread(find_again, chat.model, chat.model_path)

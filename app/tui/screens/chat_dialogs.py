@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -17,8 +18,18 @@ from textual.widgets import Input, Static
 from redkiln.app.chat.attachments import Attachment, read_attachment, typed_path
 from redkiln.app.chat.export import export, suggested_name
 from redkiln.app.chat.records import SavedChat
+from redkiln.app.destination import AlreadyThere
 from redkiln.app.display import printable
+from redkiln.app.tui.screens.question import Question
 from redkiln.engine.errors import RedkilnError
+
+
+class NeedsConsent(Exception):
+    """A dialog asks `question`, and on a yes calls `go_on` in place of `accept`."""
+
+    def __init__(self, cause: str, question: str, go_on: Callable[[], str | None]) -> None:
+        super().__init__(cause)
+        self.cause, self.question, self.go_on = cause, question, go_on
 
 
 class _PathSuggester(Suggester):
@@ -74,10 +85,15 @@ class LineDialog(ModalScreen[None]):
         self._input.action_cursor_right()
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
-        if not event.value.strip():
-            return
+        if event.value.strip():
+            self._attempt(lambda: self._accept(event.value))
+
+    def _attempt(self, deed: Callable[[], str | None]) -> None:
         try:
-            outcome = self._accept(event.value)
+            outcome = deed()
+        except NeedsConsent as need:
+            go_on = partial(self._attempt, need.go_on)
+            self.app.push_screen(Question(need.cause, need.question), lambda agrees: go_on() if agrees else None)
         except RedkilnError as error:
             problem = self.query_one("#problem", Static)
             problem.update(printable(str(error)))
@@ -94,9 +110,14 @@ def ask_for_attachment(attach: Callable[[Attachment], None]) -> LineDialog:
 
 
 def ask_where_to_export(chat: SavedChat) -> LineDialog:
-    def save(text: str) -> str:
-        export(chat, path := typed_path(text))
-        return f"Saved {Path(path).absolute()}"
+    def save(path: Path, force: bool = False) -> str:
+        return f"Saved {export(chat, path, force).absolute()}"
+
+    def accept(text: str) -> str:
+        try:
+            return save(path := typed_path(text))
+        except AlreadyThere as error:
+            raise NeedsConsent(error.cause, "Replace it?", lambda: save(path, force=True)) from error
 
     question = "Export this chat. A name that ends in .md gives Markdown, and .json gives JSON."
-    return LineDialog(question, "export", save, suggested_name(chat), is_path=True)
+    return LineDialog(question, "export", accept, suggested_name(chat), is_path=True)

@@ -15,7 +15,7 @@ from textual.widgets import Input, OptionList, Static
 
 from redkiln.app.chat.records import ChatSummary
 from redkiln.app.chat.search import search_terms
-from redkiln.app.chat.store import ChatStore
+from redkiln.app.chat.store import ChatStore, WordsRemain
 from redkiln.app.display import printable
 from redkiln.app.tui.screens.chat_dialogs import LineDialog, ask_where_to_export
 from redkiln.app.tui.screens.question import Question
@@ -118,11 +118,13 @@ class ChatListScreen(Screen[ChatSummary | None]):
         if await self.app.push_screen_wait(Question(f"{chat.title}\n{_size(chat)}", "Delete this chat for good?")):
             try:
                 await asyncio.to_thread(self._store.delete, chat.id)
+            except WordsRemain as error:
+                self.notify(printable(str(error)), severity="warning", markup=False, timeout=15)
             except RedkilnError as error:
                 self._tell(str(error), is_problem=True)
-            else:
-                self._note_change(chat.id, None)
-                self._search(self._list.highlighted or 0)
+                return
+            self._note_change(chat.id, None)
+            self._search(self._list.highlighted or 0)
 
     @property
     def _chosen(self) -> ChatSummary:

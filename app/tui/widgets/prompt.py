@@ -43,7 +43,15 @@ class Prompt(PlainTextArea):
         self.sent: list[str] = []
         """For Up and Down to recall, the oldest first."""
         self.may_be_empty = False
-        self._steps_back, self._draft = 0, ""
+        self._steps_back = 0
+        self._left: dict[int, str] = {}
+        """By steps back: the draft, and each recalled prompt as it was left."""
+
+    @property
+    def unsent(self) -> list[str]:
+        """The draft, then the recalled prompts that were changed."""
+        texts = sorted((self._left | {self._steps_back: self.text}).items())
+        return [text for steps, text in texts if text.strip() and (not steps or text != self.sent[-steps])]
 
     def on_key(self, event: Key) -> None:
         # Not a priority binding: that would overtake characters which are still queued for this widget.
@@ -52,8 +60,7 @@ class Prompt(PlainTextArea):
             event.stop()
             if self.text.strip() or self.may_be_empty:
                 self.post_message(self.Submitted(self.text))
-                self._remember(self.text)
-                self.clear()
+                self._note_sent()
         elif event.key in ("ctrl+j", "shift+enter"):
             event.stop()
             self.action_new_line()
@@ -78,16 +85,28 @@ class Prompt(PlainTextArea):
         self.load_text(text)
         self.move_cursor(self.document.end)
 
-    def _remember(self, text: str) -> None:
-        if text.strip():
-            self.sent = [*(earlier for earlier in self.sent if earlier != text), text]
-        self._steps_back = 0
+    def start_over(self, text: str = "") -> None:
+        """Without all that is `unsent`."""
+        self._steps_back, self._left = 0, {}
+        self.show(text)
+
+    def _note_sent(self) -> None:
+        """After a recalled prompt the draft comes back. Others that were changed can be recalled in turn."""
+        text, draft = self.text, self._left.get(0, "") if self._steps_back else ""
+        added = [*(one for one in self.unsent if one not in (text, draft)), *filter(str.strip, [text])]
+        self.sent = [*(earlier for earlier in self.sent if earlier not in added), *added]
+        self._steps_back, self._left = 0, {}
+        self.clear()
+        self.insert(draft)
+
+    def forget_sent(self, kept: list[str]) -> None:
+        if self._left:
+            self.start_over("\n\n".join(self.unsent))
+        self.sent = kept
 
     def _recall(self, step: int) -> bool:
-        if not self._steps_back or self.text != self.sent[-self._steps_back]:  # a changed one is the new draft
-            self._steps_back, self._draft = 0, self.text
-        if not 0 <= self._steps_back + step <= len(self.sent):
+        if not 0 <= (steps := self._steps_back + step) <= len(self.sent):
             return False
-        self._steps_back += step
-        self.show(self.sent[-self._steps_back] if self._steps_back else self._draft)
+        self._left[self._steps_back], self._steps_back = self.text, steps
+        self.show(self._left[steps] if steps in self._left else self.sent[-steps])
         return True

@@ -12,6 +12,7 @@ from textual.widgets.markdown import MarkdownBlock, MarkdownFence
 
 from redkiln.app.chat.markdown import reply_parser
 from redkiln.app.display import printable
+from redkiln.app.tui.widgets.growing_text import GrowingMarkdown, GrowingText
 from redkiln.engine.events import Fragment
 
 
@@ -45,6 +46,9 @@ class _Table(MarkdownTable):
 
 
 class _Answer(Markdown):
+    def __init__(self, text: str) -> None:
+        super().__init__(text, parser_factory=reply_parser, open_links=False)
+
     def get_block_class(self, block_name: str) -> type[MarkdownBlock]:
         ours: dict[str, type[MarkdownBlock]] = {"fence": _Fence, "code_block": _Fence, "table_open": _Table}
         return ours.get(block_name) or super().get_block_class(block_name)
@@ -69,8 +73,7 @@ class Reply(VerticalGroup):
         self.generated_tokens = 0
         self._is_folded = is_folded
         self._fold: Collapsible | None = None
-        self._reasoning_text = Static(printable(self.reasoning), markup=False)
-        self._markdown = _Answer(printable(self.answer), parser_factory=reply_parser, open_links=False)
+        self._markdown = GrowingMarkdown(printable(self.answer), _Answer)
 
     @property
     def answer(self) -> str:
@@ -95,8 +98,9 @@ class Reply(VerticalGroup):
     async def extend(self, fragments: Sequence[Fragment]) -> None:
         if reasoning := "".join(fragment.reasoning for fragment in fragments):
             self.text.reasoning += reasoning
-            self._reasoning_text.update(printable(self.reasoning))
-            if not self._fold:
+            if self._fold:
+                await self._reasoning_text.append(printable(reasoning))
+            else:
                 await self.mount(self._make_fold(), before=self._markdown)
         if answer := "".join(fragment.answer for fragment in fragments):
             if self._is_folded is None:
@@ -108,11 +112,12 @@ class Reply(VerticalGroup):
     async def finish(self, summary: str) -> None:
         self.text.summary = summary
         # Appending parses only the last block, which can leave a code fence or a table half drawn.
-        await self._markdown.update(printable(self.answer))
+        await self._markdown.replace(printable(self.answer))
         await self.mount(self._summary())
 
     def _make_fold(self) -> Collapsible:
         is_folded = bool(self.answer) if self._is_folded is None else self._is_folded
+        self._reasoning_text = GrowingText(printable(self.reasoning))
         self._fold = _Fold(self._reasoning_text, title="Reasoning", collapsed=is_folded)
         return self._fold
 
