@@ -2,7 +2,7 @@
 
 import click
 
-from redkiln.app.cli import chat, chats, integration, kernels, library, machine, rates, tuning, versus
+from redkiln.app.cli import chat, chats, checkup, integration, kernels, library, machine, rates, tuning, versus
 from redkiln.app.cli.options import CommandGroup, settings_option
 
 
@@ -33,6 +33,7 @@ for command in (
     library.fit,
     machine.doctor,
     machine.setup,
+    checkup.checkup,
     integration.desktop,
     integration.completion,
     kernels.kernels,

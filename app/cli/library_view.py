@@ -16,7 +16,7 @@ from redkiln.app.library.headers import local_header
 from redkiln.app.library.inventory import Entry, take_stock
 from redkiln.app.library.known import Unavailable
 from redkiln.app.library.naming import is_repo_id
-from redkiln.app.library.obtain import find_local
+from redkiln.app.library.obtain import find_file
 from redkiln.app.library.partials import list_partials
 from redkiln.app.library.suitability import llamacpp_obstacle, other_kind
 from redkiln.engine.errors import RedkilnError, from_os_error
@@ -121,7 +121,7 @@ def print_fits(spec: str, overrides: Overrides, as_json: bool) -> None:
 def _quants(spec: str, machine: Machine) -> list[Quant]:
     # A repo with no quant named is a question about all of them, even if one is here.
     is_whole_repo = is_repo_id(spec) and not spec.lower().endswith(".gguf") and not Path(spec).exists()
-    if not is_whole_repo and (model := find_local(spec)):
+    if not is_whole_repo and (model := find_file(spec)):
         fit = fit_of_file(Path(model.path), model.name, machine)
         return [Quant(spec, model.short_name, model.bytes, (model.path,), True, spec, fit)]
     if "/" not in spec:

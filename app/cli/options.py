@@ -2,6 +2,7 @@
 
 import errno
 import io
+import os
 import re
 import sys
 from typing import Any
@@ -33,6 +34,9 @@ MINUTES = _Minutes()
 
 class CommandGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+            if getattr(sys, name) is None:  # closed by whoever started us
+                setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: PTH123, SIM115
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):  # Windows would write a pipe in its legacy code page
                 stream.reconfigure(encoding="utf-8", errors="replace")

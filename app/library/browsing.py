@@ -42,23 +42,24 @@ def browse(spec: str, machine: Machine, stop: threading.Event | None = None) -> 
     repo_id, _, wanted = spec.partition(":")
     yield Progress(f"Looking up {repo_id}")
     repo = hub.list_repo(repo_id)
-    found = sorted(variants.list_variants(repo), key=lambda variant: (bool(variant.helper_kind), variant.bytes))
-    if not found:
-        if not pulling.has_checkpoint(repo):
-            raise pulling.nothing_to_pull(repo)
+    found = sorted(variants.list_variants(repo), key=lambda variant: (bool(variant.other_kind), variant.bytes))
+    if all(variant.other_kind for variant in found) and pulling.has_checkpoint(repo):
         note = "This is a checkpoint, which is converted to Q8_0 here. Its fit is known after that."
         weights = [file for file in repo.files if file.path.endswith(".safetensors") and "/" not in file.path]
         size, names = sum(file.size for file in weights), tuple(file.name for file in weights)
-        yield Quant(spec, "checkpoint", size, names, True, None, Fit("unknown", (note,)))
-        return
-    default = wanted.upper() if wanted.upper() in (one.quant for one in found) else variants.default_quant(found)
-    stock, quants = take_stock(), {}
+        whole = _not_chat(variants.task_kind(repo)) or Fit("unknown", (note,))
+        yield Quant(spec, "checkpoint", size, names, True, None, whole)
+    elif not found:
+        raise pulling.nothing_to_pull(repo)
+    named = wanted.upper() if wanted.upper() in (one.quant for one in found) else ""
+    default, stock, quants = named or variants.default_quant(found), take_stock(), {}
     for variant in found:
         name, files = f"{repo.id}:{variant.quant}", tuple(file.path for file in variant.files)
-        here = entry.spec if (entry := stock.find(name)) and entry.is_available else None
-        fit = (
-            Fit("not_chat", (f"This is not a chat model, but {variant.helper_kind}.",)) if variant.helper_kind else None
-        )
+        entry = stock.find(name)
+        # One that shares its quant with another file may have been pulled by that quant.
+        if not entry and (plain := stock.find(f"{repo.id}:{variant.stated_quant}")):
+            entry = plain if Path(plain.model.path).name == (variant.joined_name or variant.files[0].name) else None
+        here, fit = entry.spec if entry and entry.is_available else None, _not_chat(variant.other_kind)
         quants[variant] = Quant(name, variant.quant, variant.bytes, files, variant.quant == default, here, fit)
         yield quants[variant]
     for name in repo.unsafe_names:
@@ -69,7 +70,18 @@ def browse(spec: str, machine: Machine, stop: threading.Event | None = None) -> 
         if not quant.fit:
             read = partial(remote_header.remote_header, repo, variant)
             # What the Hub refuses for one file, it refuses for all.
-            yield replace(quant, fit=_fit_of(read, quant.spec, machine, passed_on=(remote.Refused,)))
+            quants[variant] = replace(quant, fit=_fit_of(read, quant.spec, machine, passed_on=(remote.Refused,)))
+            yield quants[variant]
+    # A header may have shown the default to be no model, or its rival for one quant.
+    models = [variant for variant, quant in quants.items() if quant.fit and quant.fit.verdict != "not_chat"]
+    default = named or variants.default_quant(models)
+    for quant in quants.values():
+        if quant.is_default != (quant.quant == default):
+            yield replace(quant, is_default=not quant.is_default)
+
+
+def _not_chat(kind: str) -> Fit | None:
+    return Fit("not_chat", (f"This is not a chat model, but {kind}.",)) if kind else None
 
 
 def assess(entries: Iterable[Entry], machine: Machine, stop: threading.Event | None = None) -> Iterator[Assessed]:

@@ -65,9 +65,9 @@ def scan() -> list[Known]:
 
 
 def _lm_studio_folders() -> Iterator[Path]:
-    homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
+    homes = [_expanded("~/.lmstudio"), _expanded("~/.cache/lm-studio")]
     with suppress(OSError, RedkilnError):
-        if pointer := read_text(Path.home() / ".lmstudio-home-pointer").strip():
+        if pointer := read_text(_expanded("~/.lmstudio-home-pointer")).strip():
             homes.insert(0, Path(pointer))
     for home in homes:
         with suppress(OSError, RedkilnError, msgspec.DecodeError):
@@ -80,7 +80,7 @@ def _lm_studio_folders() -> Iterator[Path]:
 def _ollama_folders() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS"):
         return [_expanded(chosen)]
-    return [Path.home() / ".ollama/models", *map(Path, _OLLAMA_SERVICE_HOMES if sys.platform == "linux" else ())]
+    return [_expanded("~/.ollama/models"), *map(Path, _OLLAMA_SERVICE_HOMES if sys.platform == "linux" else ())]
 
 
 def _hub_cache() -> Path:

@@ -13,13 +13,14 @@ from redkiln.app.library.store import spellings
 from redkiln.app.library.suitability import llamacpp_obstacle, other_kind
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.files.header import Header
-from redkiln.engine.hardware.sensors import Sensors
+from redkiln.engine.hardware.sensors import Reading, Sensors
 from redkiln.engine.memory.needs import Footprint
 from redkiln.engine.memory.planner import Choice, DoesNotFit, choose
 from redkiln.engine.memory.room import measure_room
 from redkiln.engine.native.refusals import Unsupported
 from redkiln.engine.native.support import check_supported
 from redkiln.engine.placement import place
+from redkiln.engine.runtimes.installed import installed_runtimes
 from redkiln.engine.runtimes.routes import find_routes, lacks_gpu_runtime
 from redkiln.engine.settings import EngineName, Overrides, Settings, parse_settings
 
@@ -70,10 +71,17 @@ class Machine:
     def __init__(self, overrides: Overrides) -> None:
         self._overrides, self._settings = overrides, machine_settings(overrides)
         self._placement = place(self._settings)
-        self.gpu = self._placement.gpu
-        self.lacks_runtime = lacks_gpu_runtime(self.gpu)
-        self._reading = Sensors(self.gpu).read(_largest_child())
-        self.room = measure_room(self._reading, self._settings, self.gpu is not None)
+        self.lacks_runtime = lacks_gpu_runtime(self._placement.gpu)
+        self._reading = Sensors(self._placement.gpu).read(_largest_child())
+        roomiest = self._reading_for("llamacpp", self._settings)
+        self.gpu = roomiest.gpu
+        self.room = measure_room(roomiest, self._settings, self.gpu is not None)
+
+    def _reading_for(self, engine: EngineName, settings: Settings) -> Reading:
+        """Vulkan, which setup installs first, can use more of an APU's memory than the other runtimes."""
+        builds = {one.build for one in installed_runtimes() if settings.runtime in (None, one.id, one.build)}
+        has_vulkan = engine == "llamacpp" and (self.lacks_runtime or "vulkan" in builds)
+        return self._reading.seen_by("vulkan") if has_vulkan else self._reading
 
     def fit(self, header: Header, name: str) -> Fit:
         if kind := other_kind(header):
@@ -111,22 +119,22 @@ class Machine:
         return engines, self.gpu is not None and (bool(routes.contenders) or self.lacks_runtime), notes
 
     def _fit_on(self, header: Header, engine: EngineName, settings: Settings, on_gpu: bool) -> Fit:
-        settings = replace(settings, memory_check=True)
+        settings, reading = replace(settings, memory_check=True), self._reading_for(engine, settings)
         footprint = Footprint(header, engine, settings, self._placement.preset)
 
         def at(context: int) -> AtContext:
             with suppress(DoesNotFit):
-                chosen = choose(footprint, engine, replace(settings, context=context), self._reading, on_gpu)
+                chosen = choose(footprint, engine, replace(settings, context=context), reading, on_gpu)
                 return AtContext(context, _verdict(chosen, footprint), chosen.plan.total)
             return AtContext(context, "too_large")
 
         try:
-            choice = choose(footprint, engine, settings, self._reading, on_gpu)
+            choice = choose(footprint, engine, settings, reading, on_gpu)
         except DoesNotFit as refusal:
             return Fit("too_large", (refusal.cause,), (engine,))
         longest = footprint.trained_context or choice.context
         contexts = tuple(map(at, sorted({choice.context, *(min(context, longest) for context in _CONTEXTS)})))
-        room = measure_room(self._reading, settings, on_gpu)
+        room = measure_room(reading, settings, on_gpu)
         rate = estimate_decode(header, choice, self.gpu if on_gpu else None, room.ram - room.ram_needed(choice.plan))
         return Fit(
             _verdict(choice, footprint), choice.notes, (engine,), choice.context, choice.plan.total, rate, contexts

@@ -24,7 +24,8 @@ def local_header(path: Path) -> Header:
     def of_part(part: Path) -> Header:
         require_gguf(part)
         status = part.stat()
-        return cached_header(part, (str(part), status.st_size, status.st_mtime_ns), lambda: read_header(part))
+        identity = str(part), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return cached_header(part, identity, lambda: read_header(part))
 
     return joined([of_part(part) for part in part_paths(path)])
 

@@ -9,8 +9,9 @@ from urllib.parse import quote
 import httpx2
 import msgspec
 
+from redkiln.app.library.connection import address, endpoint
 from redkiln.app.library.naming import is_repo_id
-from redkiln.app.library.remote import RemoteFile, Repo, endpoint, request
+from redkiln.app.library.remote import RemoteFile, Repo, request
 from redkiln.app.library.transfer import download
 from redkiln.engine.errors import RedkilnError
 
@@ -34,6 +35,7 @@ class SearchHit(msgspec.Struct, frozen=True):
 
 class _Info(msgspec.Struct):
     sha: str | None = None
+    pipeline_tag: str | None = None
 
 
 class _Stored(msgspec.Struct):
@@ -59,21 +61,23 @@ class _TreeEntry(msgspec.Struct):
 def list_repo(repo_id: str) -> Repo:
     if not is_repo_id(repo_id):
         raise RedkilnError(f"{repo_id!r} is not a Hub repo name.", "Write it as OWNER/NAME or OWNER/NAME:QUANT.")
-    url = f"{endpoint()}/api/models/{repo_id}"
+    url = f"{address()}/api/models/{repo_id}"
     with request(url, repo_id) as response:
-        # Pinned, so that all files come from one commit.
-        revision = _decoded(response, _Info).sha or "main"
+        info = _decoded(response, _Info)
+    revision = info.sha or "main"  # pinned, so that all files come from one commit
     tree = _pages(f"{url}/tree/{quote(revision, safe='')}?recursive=true", repo_id, list[_TreeEntry])
     entries = [entry for entry in tree if entry.type == "file"]
     files = [RemoteFile(entry.path, entry.size, entry.sha256) for entry in entries if entry.is_safe]
-    return Repo(repo_id, revision, files, tuple(entry.path for entry in entries if not entry.is_safe))
+    return Repo(
+        repo_id, revision, files, tuple(entry.path for entry in entries if not entry.is_safe), info.pipeline_tag
+    )
 
 
 def search(words: str, limit: int = 50) -> list[SearchHit]:
     """Repos that hold GGUF files, the most downloaded first."""
     expand = ["downloads", "gated", "pipeline_tag"]
     query = httpx2.QueryParams(search=words, filter="gguf", sort="downloads", limit=limit, expand=expand)
-    return list(islice(_pages(f"{endpoint()}/api/models?{query}", "the search", list[SearchHit]), limit))
+    return list(islice(_pages(f"{address()}/api/models?{query}", "the search", list[SearchHit]), limit))
 
 
 def _pages(url: str, subject: str, kind: type[list[Item]]) -> Iterator[Item]:

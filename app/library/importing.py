@@ -12,8 +12,9 @@ from filelock import FileLock, Timeout
 
 from redkiln.app.library.converting import convert, room_to_convert
 from redkiln.app.library.known import remember
-from redkiln.app.library.naming import checked_name, folder_name, gguf_name_and_quant
+from redkiln.app.library.naming import checked_name, folder_name, gguf_name_and_quant, require_whole
 from redkiln.app.library.store import (
+    LocalModel,
     ModelRecord,
     as_known,
     describe,
@@ -24,6 +25,7 @@ from redkiln.app.library.store import (
     require_library,
     require_room,
 )
+from redkiln.app.library.suitability import require_chat_checkpoint, require_chat_model
 from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.engine.events import Event, Progress
 from redkiln.engine.files.convertible import check_convertible, choose_quant, read_json
@@ -104,6 +106,7 @@ def _plan_conversion(folder: Path, quant: str, name: str, stop: threading.Event 
         fix = f"To import a GGUF, name the file: {folder / gguf}" if gguf else _WHAT_PATH_IS
         raise RedkilnError(f"{folder} has no config.json, so it is not a checkpoint.", fix)
     config = read_json(folder / "config.json")
+    require_chat_checkpoint(str(folder), config, file_names)
     check_convertible(config, file_names)
     name, quant = name or folder_name(folder), choose_quant(config, quant)
     size = sum(path.stat().st_size for path in (*shard_paths(folder), folder / "tokenizer.json"))
@@ -118,12 +121,12 @@ def _plan_conversion(folder: Path, quant: str, name: str, stop: threading.Event 
 def _plan_copy(path: Path, quant: str, name: str, stop: threading.Event | None) -> _Import:
     if path.suffix.lower() in (".safetensors", ".json"):
         raise RedkilnError(f"{path.name} is only one file of a checkpoint.", f"Give its folder: {path.parent}")
+    require_whole(path)
     header = read_header(path)
     parts = [header, *header.further_parts()]
     if header.metadata.get("split.count", 1) not in (0, len(parts)):
         raise RedkilnError(f"{path.name} is one part of a split model.", "Give the part named ...-00001-of-0000N.gguf.")
-    if "tokenizer.ggml.model" not in header.metadata or not any(part.tensors for part in parts):
-        raise RedkilnError(f"{path.name} is a GGUF file, but not a language model with its tokenizer.")
+    require_chat_model(LocalModel(path.name, str(path), header.file_bytes))
     own_name, own_quant = gguf_name_and_quant(parts)
     if quant not in ("", own_quant):
         raise RedkilnError(f"A GGUF is added as it is, and this one is {own_quant}, not {quant}.", "Leave out --quant.")

@@ -9,7 +9,8 @@ from pathlib import Path
 from redkiln.app.library.elsewhere import OLLAMA, OLLAMA_PREFIX, places, scan
 from redkiln.app.library.known import OURS, Known, Unavailable, known_models, remember
 from redkiln.app.library.naming import SPLIT_SUFFIX, helper_kind
-from redkiln.app.library.store import as_known, list_models, pick
+from redkiln.app.library.store import as_known, list_models, pick, spellings
+from redkiln.app.library.suitability import kind_of_file
 from redkiln.engine.errors import RedkilnError
 
 
@@ -26,6 +27,11 @@ class Entry:
     @property
     def is_helper(self) -> bool:
         return bool(helper_kind(Path(self.model.path).name))
+
+    @property
+    def is_for_chat(self) -> bool:
+        """Reads its header."""
+        return not kind_of_file(Path(self.model.path))
 
     @property
     def spec(self) -> str:
@@ -54,7 +60,7 @@ class Stock:
                 next(by_path, None)
                 or pick(wanted, ((entry, entry.model.name) for entry in entries if entry.is_ours))
                 or pick(wanted, ((entry, entry.model.name) for entry in entries if entry.model.origin == OLLAMA))
-                or pick(wanted, ((entry, entry.model.source) for entry in entries if entry.model.source))
+                or _by_source(wanted, entries)
                 or _by_file_name(wanted, entries)
             )
             if found:
@@ -62,7 +68,7 @@ class Stock:
         return None
 
     def count_by_origin(self) -> Counter[str]:
-        return Counter(entry.model.origin for entry in self.entries if not entry.is_helper)
+        return Counter(entry.model.origin for entry in self.entries if not entry.is_helper and entry.is_for_chat)
 
 
 def take_stock() -> Stock:
@@ -84,6 +90,13 @@ def take_stock() -> Stock:
         entries += [Entry(model, is_available=False) for model in wanted if model.is_away]
     entries.sort(key=lambda entry: (entry.is_helper, not entry.is_ours, entry.model.origin, entry.title.lower()))
     return Stock(entries, [problem for problem in problems if not isinstance(problem, Unavailable)])
+
+
+def _by_source(wanted: str, entries: list[Entry]) -> Entry | None:
+    """A repo's adapter or draft head may carry the same quant in its name as the model."""
+    named = ((entry, entry.model.source) for entry in entries if entry.model.source)
+    matches = (pair for pair in named if wanted.lower() in spellings(pair[1].lower()))
+    return pick(wanted, (pair for pair in matches if pair[0].is_for_chat))
 
 
 def _by_file_name(wanted: str, entries: list[Entry]) -> Entry | None:

@@ -1,6 +1,8 @@
 """What a model's file or folder says about its name and its quant."""
 
+import glob
 import re
+import sys
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +11,8 @@ from redkiln.engine.errors import RedkilnError
 from redkiln.engine.files.header import Header
 
 SPLIT_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+PIECE_SUFFIX = re.compile(r"(?<=\.gguf)(\.part\d{1,4}of\d{1,4}|-split-[a-z])$", re.IGNORECASE)
+"""Of a file that was cut at some byte, as against a model split into files that are each a GGUF."""
 QUANT_SUFFIX = re.compile(r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|FP16|MXFP4\w*))$", re.IGNORECASE)
 _LONGEST_NAME = 96
 
@@ -29,10 +33,20 @@ def helper_kind(file_name: str) -> str:
     name = file_name.lower()
     if "mmproj" in name:
         return "a vision or audio projector"
-    if re.match(r"(mtp|eagle3|dflash)[-_.]", name):
+    if re.match(r"(mtp|eagle3|dflash|dspark)[-_.]", name):
         return "a draft head for another model"
     # Some models say in their names that they were quantised with one.
-    return "a quantiser's statistics" if "imatrix" in name and not re.search(r"q\d[_.-]", name) else ""
+    return "a quantiser's statistics" if name.endswith("imatrix.gguf") and not re.search(r"q\d[_.-]", name) else ""
+
+
+def require_whole(path: Path) -> None:
+    """`path` may be one of the pieces, or the file that they would make."""
+    whole = PIECE_SUFFIX.sub("", path.name)
+    pieces = (one for one in path.parent.glob(f"{glob.escape(whole)}?*") if PIECE_SUFFIX.sub("", one.name) == whole)
+    if whole != path.name or (whole.lower().endswith(".gguf") and not path.exists() and any(pieces)):
+        join = "copy /b PIECE1 + PIECE2" if sys.platform == "win32" else "cat PIECE1 PIECE2 >"
+        fix = f"Join all its pieces in order, with `{join} {whole}`, and give that file."
+        raise RedkilnError(f"{path.parent / whole} is cut into pieces, which no engine reads.", fix)
 
 
 def checked_name(name: str) -> str:

@@ -1,24 +1,26 @@
 """From what the user typed as MODEL to a file on this machine."""
 
 import os
-import shutil
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from redkiln.app.library.elsewhere import OLLAMA, OLLAMA_PREFIX
+from redkiln.app.library.elsewhere import OLLAMA_PREFIX
 from redkiln.app.library.inventory import take_stock
 from redkiln.app.library.known import Unavailable
+from redkiln.app.library.naming import require_whole
 from redkiln.app.library.store import (
     LocalModel,
     ModelRecord,
     bytes_of,
+    delete_files,
     find_model,
     model_folder,
     register,
     require_library,
     require_no_newer_model,
 )
+from redkiln.app.library.suitability import require_chat_model
 from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.engine.events import Event, Progress
 from redkiln.engine.files.header import require_gguf
@@ -32,7 +34,14 @@ SYNTHETIC = "synthetic:"
 
 
 def find_local(spec: str) -> LocalModel | None:
-    """The model if it is here, None if it can be downloaded or written, an error if it is neither."""
+    """The chat model if it is here, None if it can be downloaded or written, an error if it is neither."""
+    if model := find_file(spec):
+        require_chat_model(model)
+    return model
+
+
+def find_file(spec: str) -> LocalModel | None:
+    """Likewise, whatever kind of GGUF it is."""
     if is_synthetic(spec):
         name = SYNTHETIC + ":".join(parse_shape(spec[len(SYNTHETIC) :]))
         return find_model(name) or _find_elsewhere(name, Path(name))
@@ -43,6 +52,7 @@ def find_local(spec: str) -> LocalModel | None:
     if (path / "config.json").is_file():
         raise RedkilnError(f"{path} is a checkpoint's folder, not a GGUF file.", "Convert it with `redkiln import`.")
     if path.exists() or _looks_like_path(spec):
+        require_whole(path)
         require_gguf(path)
         return LocalModel(path.stem, str(path.absolute()), bytes_of(path))
     require_no_newer_model(spec)
@@ -93,10 +103,6 @@ def _find_elsewhere(spec: str, path: Path) -> LocalModel | None:
         return None
     if not entry.is_available:
         raise Unavailable(entry.model)
-    if entry.model.origin == OLLAMA:
-        from redkiln.app.library.suitability import require_loadable  # slow to import
-
-        require_loadable(entry.model)
     return LocalModel(entry.model.name, entry.model.path, entry.model.bytes)
 
 
@@ -114,6 +120,7 @@ def _synthesise(shape: str, format_name: str, stop: threading.Event | None) -> I
         with Worker() as worker:
             yield from worker.run(Synthesise(shape, format_name, str(folder / file_name)), stop)
     except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)  # a killed worker leaves gigabytes that cannot be resumed
+        # A killed worker leaves gigabytes that cannot be resumed.
+        delete_files(folder, [file_name, *(path.name for path in folder.glob(f"{file_name}.*.new"))])
         raise
     yield register(folder, ModelRecord(name=f"{SYNTHETIC}{shape}:{format_name}", files=(file_name,)))

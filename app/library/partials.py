@@ -1,5 +1,6 @@
 """Unfinished downloads: what they have put on disk, and who may add to it."""
 
+import glob
 import re
 import shutil
 import threading
@@ -108,7 +109,8 @@ def discard(partial: Partial) -> None:
     try:
         made = () if (folder / RECORD).exists() else read_download(folder).files
         shutil.rmtree(folder / CHECKPOINT, ignore_errors=True)
-        delete_files(folder, [*made, *(path.name for path in _parts(folder)), DOWNLOAD_RECORD])
+        half_made = (path for name in made for path in folder.glob(f"{glob.escape(name)}.*.new"))
+        delete_files(folder, [*made, *(path.name for path in (*half_made, *_parts(folder))), DOWNLOAD_RECORD])
     finally:
         release(folder, lock)
 

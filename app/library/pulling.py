@@ -6,11 +6,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from redkiln.app.display import duration
 from redkiln.app.library import hub, partials
+from redkiln.app.library.choosing import Chooser
 from redkiln.app.library.converting import convert, room_to_convert
 from redkiln.app.library.partials import DownloadRecord
 from redkiln.app.library.remote import Passing, Repo, Unreachable
@@ -24,12 +26,15 @@ from redkiln.app.library.store import (
     register,
     require_library,
 )
+from redkiln.app.library.suitability import not_for_chat, require_chat_checkpoint
 from redkiln.app.library.transfer import is_intact
-from redkiln.app.library.variants import Variant, default_quant, list_variants
+from redkiln.app.library.variants import Variant, task_kind
 from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.engine.events import Event, Progress
 from redkiln.engine.files.convertible import QUANTS, check_convertible, choose_quant, read_json
-from redkiln.engine.files.header import require_gguf
+from redkiln.engine.files.header import read_header, require_gguf
+from redkiln.engine.storage import replacing
+from redkiln.engine.units import MIB
 
 _CHECKPOINT_FILE = re.compile(
     r"model[\w.-]*\.safetensors|model\.safetensors\.index\.json"
@@ -95,24 +100,29 @@ def _attempt(spec: str, stop: threading.Event | None) -> Iterator[Event]:
 
 
 def _choose(repo: Repo, quant: str, stop: threading.Event | None) -> Generator[Progress, None, tuple[str, _Writer]]:
-    variants = list_variants(repo)
-    quant = quant or default_quant(variants)
-    models = [variant.quant for variant in variants if not variant.helper_kind]
-    if variant := next((variant for variant in variants if variant.quant == quant), None):
-        if variant.helper_kind:
-            cause = f"{variant.files[0].name} is not a chat model, but {variant.helper_kind}."
-            raise RedkilnError(cause, f"See what else there is with `redkiln fit {repo.id}`.")
+    if kind := task_kind(repo):
+        raise not_for_chat(repo.id, kind)
+    chooser = Chooser(repo)
+    if variant := (yield from chooser.choose(quant)):
         variant.require_all_parts()
-        return quant, lambda folder: _download(repo, variant, folder, stop)
-    if has_checkpoint(repo) and (not models or quant in ("", *QUANTS)):
+        # Under the name that was asked for, so that the same words find it with no network.
+        chosen = replace(variant, quant=quant or variant.quant)
+        download = _download_pieces if chosen.joined_name else _download
+        return chosen.quant, lambda folder: download(repo, chosen, folder, stop)
+    models = [variant.quant for variant in (yield from chooser.models())]
+    if has_checkpoint(repo) and (quant in ("", *QUANTS) or not (models or chooser.named(quant))):
         config = yield from _checked_config(repo, stop)
         quant = choose_quant(config, quant)
         return quant, lambda folder: _convert(repo, config, quant, folder, stop)
-    if choices := dict.fromkeys([*models, *(QUANTS if has_checkpoint(repo) else ())]):
-        cause = f"{repo.id} has no {quant}." if quant else f"{repo.id} has several GGUF files."
-        fix = f"Write {repo.id}:QUANT with one of: {', '.join(choices)}. {_unsafe_note(repo)}"
-        raise RedkilnError(cause, fix.strip())
-    raise nothing_to_pull(repo)
+    choices = dict.fromkeys([*models, *(QUANTS if has_checkpoint(repo) else ())])
+    fix = f"Write {repo.id}:QUANT with one of: {', '.join(choices)}. {_unsafe_note(repo)}".strip()
+    meant = (chooser.named(quant) if quant else []) or ([] if choices else chooser.variants)
+    if meant and all(one.other_kind for one in meant):
+        raise not_for_chat(meant[0].files[0].name, meant[0].other_kind, fix if choices else "Choose another repo.")
+    if not choices:
+        raise nothing_to_pull(repo)
+    cause = f"has no {quant}" if quant and not meant else "has several GGUF files"
+    raise RedkilnError(f"{repo.id} {cause}.", fix)
 
 
 def _unsafe_note(repo: Repo) -> str:
@@ -140,13 +150,40 @@ def _download(
     return ModelRecord(name=f"{repo.id}:{variant.quant}", files=names, revision=repo.revision, borrowed=kept)
 
 
+def _download_pieces(
+    repo: Repo, variant: Variant, folder: Path, stop: threading.Event | None
+) -> Generator[Event, None, ModelRecord]:
+    """The pieces stay until the whole is written, so that a kill costs no download."""
+    pieces, target, done = folder / partials.CHECKPOINT, folder / variant.joined_name, 0
+    _begin_making(folder, target.name, variant.bytes)
+    yield from hub.download(repo, list(variant.files), pieces, variant.bytes, stop)
+    with replacing(target) as aside:
+        with aside.open("wb") as whole:
+            for file in variant.files:
+                with (pieces / file.name).open("rb") as piece:
+                    while data := piece.read(8 * MIB):
+                        yield Progress("Joining the pieces", done := done + whole.write(data), variant.bytes)
+        read_header(aside)  # lettered pieces do not say how many there are
+    shutil.rmtree(pieces)
+    return ModelRecord(name=f"{repo.id}:{variant.quant}", files=(target.name,), revision=repo.revision)
+
+
+def _begin_making(folder: Path, name: str, size: int) -> None:
+    """For a file that is made here of what is downloaded."""
+    if (folder / name).exists() and name not in (*partials.read_download(folder).files, *own_files(folder)):
+        cause = f"{folder / name} is in the way, and redkiln did not make it."
+        raise RedkilnError(cause, "Move it away, or give its path as MODEL.")
+    partials.write_download(folder, DownloadRecord(files=(name,), bytes=size))
+
+
 def _checked_config(repo: Repo, stop: threading.Event | None) -> Generator[Progress, None, dict[str, Any]]:
     """Fetched by itself: a model that cannot be converted should not cost a download."""
     with tempfile.TemporaryDirectory() as scratch:
         files = [file for file in repo.files if file.path == "config.json"]
         yield from hub.download(repo, files, Path(scratch), stop=stop)
         config = read_json(Path(scratch) / "config.json")
-    check_convertible(config, [file.path for file in repo.files])
+    require_chat_checkpoint(repo.id, config, names := [file.path for file in repo.files])
+    check_convertible(config, names)
     return config
 
 
@@ -156,7 +193,7 @@ def _convert(
     name, checkpoint = repo.id.partition("/")[2], folder / partials.CHECKPOINT
     files = [file for file in repo.files if _CHECKPOINT_FILE.fullmatch(file.path)]
     size = sum(file.size for file in files)
-    partials.write_download(folder, DownloadRecord(files=(target := f"{name}-{quant}.gguf",), bytes=size))
+    _begin_making(folder, target := f"{name}-{quant}.gguf", size)
     yield from hub.download(repo, files, checkpoint, room_to_convert(config, quant, size), stop)
     yield from convert(checkpoint, config, folder / target, name, quant, stop)
     shutil.rmtree(checkpoint)

@@ -48,9 +48,7 @@ def shortlist(machine: Machine) -> list[Listed]:
     """By size alone, best first. It needs no network."""
     if machine.gpu is None:
         return []
-    room = machine.room
-    memory = min(room.gpu or 0, room.ram) if room.gpu_is_ram else room.gpu or 0
-    largest = min(memory - _BESIDE_THE_WEIGHTS, free_bytes())
+    largest = min((machine.room.for_gpu or 0) - _BESIDE_THE_WEIGHTS, free_bytes())
     fitting = [listed for listed in catalogue() if listed.memory_gb and listed.bytes <= largest]
     gb_per_s = bandwidth(machine.gpu)
     pleasant = [one for one in fitting if not gb_per_s or gb_per_s * 1e9 / _bytes_a_token(one) >= _SLOWEST_TPS]

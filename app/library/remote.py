@@ -1,19 +1,20 @@
 """Requests to the Hub, and what each of its refusals means for the user."""
 
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from urllib.parse import quote
 
 import httpx2
-from huggingface_hub import errors, get_session, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # type: ignore[attr-defined]
+from socksio import SOCKSError
 
 from redkiln.app.display import duration
+from redkiln.app.library import connection
+from redkiln.app.library.connection import endpoint
 from redkiln.engine.errors import RedkilnError
 
-_TIMEOUT_S = 20.0
+_AGAIN = "Check the network and try again; a download goes on from where it stopped."
 _PIECE_BYTES = 2**18
 
 
@@ -52,41 +53,44 @@ class Repo:
     files: list[RemoteFile]
     unsafe_names: tuple[str, ...] = ()
     """Listed by the server, and left out of `files`."""
-
-
-def endpoint() -> str:
-    return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+    task: str | None = None
+    """What its owner says that it is for."""
 
 
 @contextmanager
 def request(url: str, subject: str, headers: dict[str, str] | None = None) -> Iterator[httpx2.Response]:
     """A good answer, its body still to be read. `subject` is what was asked for, as errors name it."""
-    timeout = _TIMEOUT_S
-    with suppress(ValueError):
-        timeout = float(os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", "")) or timeout
-    again = "Check the network and try again; a download goes on from where it stopped."
+    if connection.is_offline():
+        raise Unreachable(f"The Hub is needed for {subject}, but HF_HUB_OFFLINE is set.", "Unset it.")
+    client, timeout, sent = connection.client(), connection.timeout_s(), connection.headers() | (headers or {})
     try:
-        sent = build_hf_headers() | (headers or {})
-        with get_session().stream("GET", url, headers=sent, timeout=timeout, follow_redirects=True) as response:
+        with client.stream("GET", url, headers=sent, timeout=timeout) as response:
             if not response.is_success:
                 raise _refusal(response, subject, has_token="authorization" in sent)
             yield response
-    except errors.OfflineModeIsEnabled as error:
-        raise Unreachable(f"The Hub is needed for {subject}, but HF_HUB_OFFLINE is set.", "Unset it.") from error
-    except (httpx2.UnsupportedProtocol, httpx2.InvalidURL) as error:
-        raise RedkilnError(f"{endpoint()!r} is not an address.", "Set HF_ENDPOINT to https://HOST.") from error
+    except (httpx2.UnsupportedProtocol, httpx2.InvalidURL, UnicodeError) as error:
+        raise Refused(f"{endpoint()} sent the request for {subject} on to something that is no address.") from error
     except httpx2.ReadTimeout as error:
-        raise Passing(f"The Hub sent nothing of {subject} for {duration(timeout)}.", again, None, timeout) from error
+        raise Passing(f"The Hub sent nothing of {subject} for {duration(timeout)}.", _AGAIN, None, timeout) from error
     except (httpx2.ReadError, httpx2.RemoteProtocolError) as error:
-        raise Passing(f"The connection to the Hub broke off during {subject}.", again) from error
-    except httpx2.RequestError as error:
-        cause = f"Cannot reach {endpoint()} for {subject}: {str(error) or type(error).__name__}."
-        raise Unreachable(cause, f"This PC may be offline. {again}") from error
+        raise Passing(f"The connection to the Hub broke off during {subject}.", _AGAIN) from error
+    except (httpx2.RequestError, SOCKSError) as error:
+        raise _unreachable(subject, str(error).rstrip(".") or type(error).__name__) from error
+
+
+def _unreachable(subject: str, why: str) -> Unreachable:
+    if "CERTIFICATE_VERIFY_FAILED" in why:
+        hint = "If a proxy or a mirror has its own certificate, name that in SSL_CERT_FILE."
+    elif proxies := connection.proxies():
+        hint = f"Check the proxy, {' and '.join(proxies)}, or unset it."
+    else:
+        hint = f"This PC may be offline. {_AGAIN}"
+    return Unreachable(f"Cannot reach {endpoint()} for {subject}: {why}.", hint)
 
 
 def read_span(repo: Repo, file: RemoteFile, start: int, end: int) -> Iterator[tuple[int, bytes]]:
     """Pieces, each with its place in the file. A server that ignores Range sends all of it, from 0."""
-    url = hf_hub_url(repo.id, file.path, revision=repo.revision, endpoint=endpoint())
+    url = f"{connection.address()}/{repo.id}/resolve/{quote(repo.revision, safe='')}/{quote(file.path)}"
     headers = {"Accept-Encoding": "identity"}
     if start or end < file.size:
         headers["Range"] = f"bytes={start}-{end - 1 if end < file.size else ''}"
@@ -116,6 +120,10 @@ def _refusal(response: httpx2.Response, subject: str, has_token: bool) -> Refuse
         return Refused("The Hub does not accept your token (HTTP 401).", "Renew HF_TOKEN, or unset it.")
     if status == 403 and message and code != "RepoNotFound":  # a disabled repo, or a token with too few rights
         return Refused(f"The Hub refuses {subject} (HTTP 403): {message}")
+    if status == 407:
+        return Refused(
+            "The proxy wants a user and a password (HTTP 407).", "Write it as http://USER:PASSWORD@HOST:PORT."
+        )
     if status in (401, 403, 404):
         # The Hub does not tell a stranger whether a repo is private or missing.
         fix = "Check the name; a private repo needs HF_TOKEN."
@@ -131,7 +139,7 @@ def _refusal(response: httpx2.Response, subject: str, has_token: bool) -> Refuse
 
 def _asked_wait_s(response: httpx2.Response) -> int | None:
     # Every answer carries RateLimit; it explains a 429 only where nothing remains.
-    if (limit := parse_ratelimit_headers(response.headers)) and not limit.remaining:
+    if (limit := connection.parse_ratelimit_headers(response.headers)) and not limit.remaining:
         return limit.reset_in_seconds
     after = response.headers.get("Retry-After", "")
     return int(after) if after.isdecimal() else None

@@ -1,13 +1,17 @@
 """Whether a GGUF is a chat model, and whether llama.cpp loads it, from its header alone."""
 
+import re
+from collections.abc import Collection, Mapping
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from redkiln.app.library.elsewhere import OLLAMA_PREFIX
 from redkiln.app.library.headers import local_header
-from redkiln.app.library.known import Known
+from redkiln.app.library.store import LocalModel
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.files.header import Header
 
@@ -22,7 +26,9 @@ _OLLAMA_ARCHITECTURES = (
     "olmo3",
     "nemotron_h_omni",
 )
-_BUNDLED = ("v.", "a.", "mm.", "mtp.")
+_BUNDLED = ("v.", "a.", "mm.", "mtp.", "vision", "visual.", "audio", "model.", "multi_modal_projector.")
+_RANK_POOLING = 4
+_LATER_PART, _LONE_PART = "a later part of a split model", "the first part of a split model, under another name"
 HUB_COPY_FIX = "Get the same model from the Hub, where its files are made for llama.cpp."
 
 
@@ -40,16 +46,67 @@ def llamacpp_facts() -> LlamaCpp:
 
 def other_kind(header: Header) -> str:
     """What the file is, if it is not a language model to chat with."""
-    kinds = (kind for kind, names in llamacpp_facts().not_for_chat.items() if header.architecture in names)
-    if kind := _TYPES.get(str(header.metadata.get("general.type"))) or next(kinds, ""):
+    metadata, parts = header.metadata, (header, *header.further_parts())
+    names = {name for part in parts for name in part.tensors}
+    has_labels = header.hyperparameter("classifier.output_labels") is not None
+    if header.hyperparameter("pooling_type") == _RANK_POOLING or has_labels or "cls.output.weight" in names:
+        return "a reranker or a classifier"
+    kinds = (kind for kind, known in llamacpp_facts().not_for_chat.items() if header.architecture in known)
+    if kind := _TYPES.get(str(metadata.get("general.type"))) or next(kinds, ""):
         return kind
+    if "adapter.type" in metadata or any(name.endswith(".lora_a") for name in names):
+        return _TYPES["adapter"]
     if header.hyperparameter("pooling_type") or header.hyperparameter("attention.causal") is False:
         return "an embedding model"
-    if header.metadata.get("split.no"):
-        return "a later part of a split model"
-    if "tokenizer.ggml.model" not in header.metadata:
+    if metadata.get("split.no"):
+        return _LATER_PART
+    if metadata.get("split.count", 1) > len(parts):
+        return _LONE_PART
+    # It keeps the whole model's keys, and only the layers that follow the model's own.
+    layers = {name.split(".")[1] for name in names if name.startswith("blk.")}
+    if layers and "0" not in layers and header.hyperparameter("nextn_predict_layers"):
+        return "a draft head for another model"
+    if "tokenizer.ggml.model" not in metadata:
         return "a file with no tokenizer"
-    return "" if any(part.tensors for part in (header, *header.further_parts())) else "a vocabulary with no weights"
+    return "" if names else "a vocabulary with no weights"
+
+
+def kind_of_file(path: Path) -> str:
+    """Empty, too, for a header that cannot be read: whatever loads it says why."""
+    try:
+        return other_kind(local_header(path))
+    except (RedkilnError, OSError):
+        return ""
+
+
+def not_for_chat(name: str, kind: str, fix: str = "Choose another; `redkiln search` lists some.") -> RedkilnError:
+    if kind in (_LATER_PART, _LONE_PART):
+        fix = "Give the part named NAME-00001-of-0000N.gguf, with the others beside it."
+    return RedkilnError(f"{name} is not a chat model, but {kind}.", fix)
+
+
+def require_chat_model(model: LocalModel) -> None:
+    """Before any engine starts. A damaged header is left to the load."""
+    try:
+        header = local_header(Path(model.path))
+    except (RedkilnError, OSError):
+        return
+    if kind := other_kind(header):
+        raise not_for_chat(model.name, kind)
+    is_hopeless = model.name.startswith(OLLAMA_PREFIX) or (_ollama_quirk(header) and not _suits_triton(header))
+    if is_hopeless and (obstacle := llamacpp_obstacle(header)):
+        raise RedkilnError(f"{model.name} cannot be used. {obstacle}", HUB_COPY_FIX)
+
+
+def require_chat_checkpoint(name: str, config: Mapping[str, Any], file_names: Collection[str]) -> None:
+    """These share a chat model's `model_type`, and nothing in the converted file would tell them apart."""
+    classes = str(config.get("architectures"))
+    if re.search(r"For(Sequence|Token)Classification|RewardModel", classes):
+        raise not_for_chat(name, "a reranker or a classifier")
+    if re.search(r"(?i)eagle|dflash|medusa", classes):
+        raise not_for_chat(name, "a draft head for another model")
+    if {"modules.json", "config_sentence_transformers.json"} & set(file_names):
+        raise not_for_chat(name, "an embedding model or a reranker")
 
 
 def llamacpp_obstacle(header: Header) -> str:
@@ -65,12 +122,13 @@ def llamacpp_obstacle(header: Header) -> str:
     return ""
 
 
-def require_loadable(model: Known) -> None:
-    header = local_header(Path(model.path))
-    if kind := other_kind(header):
-        raise RedkilnError(f"{model.name} is not a chat model, but {kind}.", "Choose another.")
-    if obstacle := llamacpp_obstacle(header):
-        raise RedkilnError(f"{model.name} cannot be used. {obstacle}", HUB_COPY_FIX)
+def _suits_triton(header: Header) -> bool:
+    from redkiln.engine.native.support import read_spec  # slow to import
+
+    try:
+        return bool(read_spec(header))
+    except RedkilnError:
+        return False
 
 
 def _ollama_quirk(header: Header) -> str:

@@ -29,8 +29,9 @@ def describe_machine(machine: Machine) -> str:
     if machine.gpu is None:
         return f"No GPU · {ram} free for a model"
     total = f" {machine.gpu.memory_budget_bytes / GIB:.0f} GB" if machine.gpu.memory_budget_bytes else ""
-    free = min(machine.room.gpu or 0, machine.room.ram) if machine.room.gpu_is_ram else machine.room.gpu
-    return f"{machine.gpu.name}{total} · {size(free)} free" + ("" if machine.room.gpu_is_ram else f", and {ram}")
+    room = machine.room
+    free = "memory size unknown" if room.for_gpu is None else f"{room.describe(room.for_gpu)} free"
+    return f"{machine.gpu.name}{total} · {free}" + ("" if room.gpu_is_ram else f", and {ram}")
 
 
 def runtime_warning(machine: Machine) -> str:

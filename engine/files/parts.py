@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from redkiln.engine.files.header import Header
+from redkiln.engine.files.header import Header, part_paths
 
 
 def joined(header: Header) -> Header:
@@ -12,6 +12,12 @@ def joined(header: Header) -> Header:
         return header
     parts = header, *header.further_parts()
     return dataclasses.replace(header, tensors={name: one for part in parts for name, one in part.tensors.items()})
+
+
+def file_stamps(path: Path) -> tuple[tuple[str, int, int, int], ...]:
+    """For a cache's key: it changes whenever any part does, even through a copy that keeps the file's date."""
+    statuses = ((part, part.stat()) for part in part_paths(path))
+    return tuple((str(part), one.st_size, one.st_mtime_ns, one.st_ctime_ns) for part, one in statuses)
 
 
 def tensor_files(header: Header) -> dict[str, Path]:

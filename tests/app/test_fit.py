@@ -181,3 +181,8 @@ def test_the_commands_search_and_give_fits(hub, machine):
     assert redkiln_json("search", "m") == [{"repo": "owner/m", "downloads": 7, "gated": False, "task": None}]
     [row] = redkiln_json("fit", "owner/m", "--set", "context=8192")
     assert (row["spec"], row["verdict"], row["context"], row["here"]) == ("owner/m:Q4_K_M", "gpu", 8192, None)
+
+
+def test_an_apus_carve_out_and_gtt_count_together_as_they_do_under_vulkan(hub, machine, ram):
+    machine((0x1586, 0xC1, 110501, 40, 12 * GIB, 12 * GIB)), ram(32)
+    assert fits(hub, {"m-Q4_K_M.gguf": hollow("qwen3-30b-a3b")[0]})["Q4_K_M"].verdict == "gpu"

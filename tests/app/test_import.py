@@ -120,7 +120,7 @@ def test_bad_input_is_explained(tiny_model, tmp_path, home):
         (folder, {"quant": "Q9"}, "Q4_K_M"),
         (folder, {"name": "../up"}, "cannot be a model's name"),
         (tmp_path / "cut.gguf", {}, "cut short"),
-        (tmp_path / "bare.gguf", {}, "not a language model"),
+        (tmp_path / "bare.gguf", {}, "not a chat model"),
         (tiny_model, {"quant": "Q4_0"}, "this one is Q8_0"),
     ]:
         with pytest.raises(RedkilnError, match=words):

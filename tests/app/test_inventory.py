@@ -15,7 +15,7 @@ from redkiln.engine.errors import RedkilnError
 from support.commands import assert_clear_error, redkiln, redkiln_json
 from support.hub_models import hollow, write_sparse
 
-DATA = b"GGUF and so on"
+DATA = b"GGUF and so on" * 10_000
 
 
 @pytest.fixture

@@ -168,11 +168,13 @@ def test_a_runtimes_record_opens_whole(home):
 
 
 def assert_refused_and_untouched(folder, *commands):
-    """Locks, logs and SQLite's empty side files are no data."""
+    """Locks, logs, the cache and SQLite's empty side files are no data."""
 
     def data():
         files = (path for path in folder.rglob("*") if path.is_file() and not path.name.endswith(("lock", "-shm")))
-        return {path: content for path in files if (content := path.read_bytes())}
+        return {
+            path: content for path in files if path.parent.parent.name != "cache" and (content := path.read_bytes())
+        }
 
     before = data()
     for command in commands:

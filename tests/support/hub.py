@@ -46,6 +46,9 @@ class Hub(ThreadingHTTPServer):
         self.largest_response = 50 * 10**9
         self.requests = []
         self.downloads = []
+        self.header_reads = []
+        """Short ranges within a file, which are not among `downloads`."""
+        self.received_headers = []
         self.sent_bytes = 0
         self.cut_after = None
         self.silent_after = None
@@ -82,8 +85,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
         self.route, self.query = unquote(url.path), parse_qsl(url.query)
-        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        token = self.headers.get("Authorization", "").partition("Bearer ")[2]
         hub.requests.append(self.path)
+        hub.received_headers.append(self.headers)
         if refusal := next((one for one in hub.refusals if one[0] in self.route), None):
             hub.refusals.remove(refusal)
             return self._answer(refusal[1], {"error": "refused"}, refusal[2])
@@ -103,7 +107,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(404, {}, {"X-Error-Code": "RevisionNotFound"})
         if where == "/api/models":
             if revision is None:
-                return self._answer(200, {"id": repo, "sha": hub.revision, "gated": facts.get("gated", False)})
+                return self._answer(200, {"id": repo, "sha": hub.revision, "gated": False} | facts)
             return self._page(_tree(hub.repos[repo], has_access))
         if not has_access:
             return self._answer(403 if token else 401, {}, {"X-Error-Code": "GatedRepo"})
@@ -139,7 +143,8 @@ class _Handler(BaseHTTPRequestHandler):
         if start >= end > 0 or end - start > hub.largest_response:
             self._answer(416 if start >= end else 400, {})
             return
-        hub.downloads.append((name, start))
+        is_header = span and span[2] and end - start < 2**20
+        (hub.header_reads if is_header else hub.downloads).append((name, start))
         ranged = {"Content-Range": f"bytes {start}-{end - 1}/{len(data)}"} if span else {}
         self._begin(206 if span else 200, {"Content-Length": end - start, **ranged})
         data, end = data[::-1] if hub.corrupt else data, min(end, start + (hub.cut_after or end))

@@ -106,11 +106,12 @@ class QuantsScreen(Screen[Quant | None]):
             self.query_one("#note", Static).update(note)
             async for batch in in_batches(browse(self._spec, machine, self._stop)):
                 if quants := {one.spec: one for one in batch if isinstance(one, Quant)}:
-                    knew_default = any(one.is_default for one in self._quants.values())
+                    before = next((one.spec for one in self._quants.values() if one.is_default), None)
+                    has_moved = before is not None and self._listing.current != before
                     self._quants |= quants
                     self._listing.say("")
                     self._redraw()
-                    for quant in (one for one in quants.values() if one.is_default and not knew_default):
+                    for quant in (one for one in quants.values() if one.is_default and not has_moved):
                         self._listing.move_to(quant.spec)
         except RedkilnError as error:
             self._has_failed = True
