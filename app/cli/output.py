@@ -1,13 +1,11 @@
 """The command line's view of a job: results on stdout, everything else on stderr."""
 
-import os
 import shutil
 import signal
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import click
 import msgspec
@@ -15,9 +13,7 @@ import msgspec
 from redkiln.app.display import aligned, describe_progress, printable
 from redkiln.app.library.obtain import obtain
 from redkiln.app.library.store import LocalModel
-from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Event, Progress
-from redkiln.engine.storage import require_not_newer
 
 _BAR_WIDTH = 20
 
@@ -32,18 +28,6 @@ def print_aside(text: str) -> None:
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     click.echo("\n".join(aligned(rows)))
-
-
-def require_writable(path: Path | None, *sources: Path) -> None:
-    """Asked before a long job, not after it."""
-    from redkiln.app.rates.record import FORMAT_VERSION
-
-    if path and path.exists() and any(map(path.samefile, sources)):
-        raise RedkilnError(f"{path} is the record itself.", "Save under another name.")
-    if path and (path.is_dir() or not os.access(path.absolute().parent, os.W_OK)):
-        raise RedkilnError(f"Cannot save as {path}.", "Name a file in a folder that exists and may be written to.")
-    if path:
-        require_not_newer(path, FORMAT_VERSION)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from redkiln.app.cli.options import MINUTES, json_option, settings_option
+from redkiln.app.cli.options import MINUTES, force_option, json_option, settings_option
 
 _FILE = click.Path(path_type=Path)
 _out_option = click.option("--out", "-o", type=_FILE, metavar="F", help="Also save to this file.")
@@ -17,6 +17,7 @@ _out_option = click.option("--out", "-o", type=_FILE, metavar="F", help="Also sa
 @click.option("--budget", type=MINUTES, default=15, show_default=True, help="How long the default tiers may take.")
 @click.option("--extend", type=_FILE, metavar="F", help="Add the tiers that this record lacks.")
 @_out_option
+@force_option
 @settings_option
 @json_option
 def bench(
@@ -25,26 +26,29 @@ def bench(
     budget: float,
     extend: Path | None,
     out: Path | None,
+    force: bool,
     assignments: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Measure a rates row: prompt and output rates, by the prompt's length."""
-    from redkiln.app.cli.output import obtained, require_writable
-    from redkiln.app.cli.sweep_view import follow_sweep
+    from redkiln.app.cli.output import obtained
+    from redkiln.app.cli.sweep_view import follow_sweep, save_swept
     from redkiln.app.config import parse_assignments
     from redkiln.app.rates.borrowing import read_checked, same_setup
-    from redkiln.app.rates.export import exported, format_of, save
+    from redkiln.app.rates.export import destination, exported
     from redkiln.app.rates.sweep import Sweep, SweepRequest
     from redkiln.app.rates.tiers import parse_tiers
 
-    require_writable(out)
     extends = (extend, read_checked(extend)) if extend else None
+    is_extended = out and extend and out.exists() and out.samefile(extend)  # the sweep saves that one itself
+    target = destination(None if is_extended else out, force)
     overrides = (same_setup(extends[1]) if extends else {}) | parse_assignments(assignments)
     request = SweepRequest(None if tiers is None else parse_tiers(tiers), budget, extends)
-    record = follow_sweep(Sweep(obtained(model), overrides, request)).record
-    if out:
-        save(exported([record], format_of(out, "json")), out)
-    click.echo(exported([record], "json" if as_json else "markdown"), nl=False)
+    swept = follow_sweep(Sweep(obtained(model), overrides, request))
+    try:
+        save_swept(swept, target)
+    finally:  # a save that fails must not cost the measurement
+        click.echo(exported([swept.record], "json" if as_json else "markdown"), nl=False)
 
 
 @click.group()
@@ -82,19 +86,22 @@ def list_(as_json: bool) -> None:
 )
 @click.option("--copy", is_flag=True, help="Also copy to the clipboard.")
 @_out_option
+@force_option
 @json_option
-def export(records: tuple[Path, ...], format_name: str | None, copy: bool, out: Path | None, as_json: bool) -> None:
+def export(
+    records: tuple[Path, ...], format_name: str | None, copy: bool, out: Path | None, force: bool, as_json: bool
+) -> None:
     """Print records as tables to paste, as data, or as a card."""
-    from redkiln.app.cli.output import print_aside, require_writable
-    from redkiln.app.rates.export import copy_to_clipboard, exported, format_of, save
+    from redkiln.app.cli.output import print_aside
+    from redkiln.app.rates.export import copy_to_clipboard, destination, exported, format_of
     from redkiln.app.rates.record import read_rates
 
-    require_writable(out, *records)
+    target = destination(out, force, *records)
     format_name = "json" if as_json else format_name or (format_of(out, "markdown") if out else "markdown")
     text = exported([read_rates(path) for path in records], "markdown" if format_name == "md" else format_name)
-    if out:
-        save(text, out)
-        print_aside(f"Saved as {out}")
+    if target:
+        target.write(text)
+        print_aside(f"Saved as {target.path}")
     if not (out and format_name == "svg"):
         sys.stdout.buffer.write(text.encode())
     if copy:
@@ -124,42 +131,44 @@ def compare_(first: Path, second: Path, as_json: bool) -> None:
 @click.option("--model", help="The model to use, in place of the one that the record names.")
 @click.option("--yes", "-y", is_flag=True, help="Download the record's model without asking.")
 @_out_option
+@force_option
 @settings_option
 @json_option
 def reproduce(
-    path: Path, model: str | None, yes: bool, out: Path | None, assignments: tuple[str, ...], as_json: bool
+    path: Path, model: str | None, yes: bool, out: Path | None, force: bool, assignments: tuple[str, ...], as_json: bool
 ) -> None:
     """Run a record's cells here, and show both."""
     from msgspec.structs import asdict
 
-    from redkiln.app.cli.output import obtained, print_aside, print_json, require_writable
-    from redkiln.app.cli.sweep_view import follow_sweep
+    from redkiln.app.cli.output import obtained, print_aside, print_json
+    from redkiln.app.cli.sweep_view import follow_sweep, save_swept
     from redkiln.app.config import parse_assignments
     from redkiln.app.rates.borrowing import read_checked
     from redkiln.app.rates.compare import compare, describe_comparison, describe_differences, differences
-    from redkiln.app.rates.export import exported, format_of, save
+    from redkiln.app.rates.export import destination
     from redkiln.app.rates.reproduce import model_for, plan_reproduction
     from redkiln.app.rates.sweep import Sweep
 
     def may_download(source: str) -> bool:
         return yes or (sys.stdin.isatty() and click.confirm(f"Get {source}?", default=True, err=True))
 
-    require_writable(out, path)
+    target = destination(out, force, path)
     theirs, titles = read_checked(path), ("RECORD", "HERE")
     local = obtained(model or model_for(theirs, may_download))
     plan = plan_reproduction(theirs, local, parse_assignments(assignments))
     for note in plan.notes:
         print_aside(note)
-    ours = follow_sweep(
+    swept = follow_sweep(
         Sweep(local, plan.overrides, plan.request),
         lambda planned: print_aside(describe_differences(differences(theirs, planned.setup), titles)),
-    ).record
-    if out:
-        save(exported([ours], format_of(out, "json")), out)
-    if as_json:
-        print_json(asdict(compare(theirs, ours)) | {"record": ours})
-    else:
-        click.echo(describe_comparison(compare(theirs, ours), titles))
+    )
+    try:
+        save_swept(swept, target)
+    finally:
+        if as_json:
+            print_json(asdict(compare(theirs, swept.record)) | {"record": swept.record})
+        else:
+            click.echo(describe_comparison(compare(theirs, swept.record), titles))
 
 
 @click.command()

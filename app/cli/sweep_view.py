@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 from redkiln.app.cli.output import print_aside, showing_progress, stopping_on_interrupt
+from redkiln.app.destination import Destination
 from redkiln.app.display import describe_engine, duration
+from redkiln.app.rates.export import exported, format_of
 from redkiln.app.rates.sweep import Sweep, SweepPlan, Swept
 from redkiln.engine.errors import RedkilnError
 
@@ -20,8 +22,20 @@ def follow_sweep(sweep: Sweep, on_plan: Callable[[SweepPlan], None] = lambda _: 
             elif isinstance(event, Swept) and event.news:
                 print_aside(event.news)
     assert isinstance(event, Swept)
-    if not event.path:
+    if not event.record.cells:
         reasons = "; ".join(f"{tier}: {why}" for tier, why in event.record.left_out.items())
         raise RedkilnError(f"No cell was finished ({reasons}).")
-    print_aside(f"Saved as {event.path}")
+    if not event.unsaved_because:
+        print_aside(f"Saved as {event.path}")
     return event
+
+
+def save_swept(swept: Swept, out: Destination | None) -> None:
+    """With `out`, a full data disk loses nothing."""
+    if out:
+        out.write(exported([swept.record], format_of(out.path, "json")))
+    if swept.unsaved_because:
+        cause = f"The record was not {'added to your rows' if out else 'saved'}. {swept.unsaved_because}"
+        if not out:
+            raise RedkilnError(cause, "Keep what was printed, or run it again with --out on another drive.")
+        print_aside(f"{cause}\nIt is saved as {out.path}")

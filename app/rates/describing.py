@@ -11,11 +11,11 @@ import psutil
 from msgspec.structs import asdict
 
 from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.library.naming import quant_inside
+from redkiln.app.library.naming import quant_inside, quant_of
 from redkiln.app.library.obtain import SYNTHETIC
 from redkiln.app.library.store import LocalModel, list_models
 from redkiln.app.rates.hashing import sha256_of
-from redkiln.app.rates.privacy import without_private as without_private
+from redkiln.app.rates.privacy import is_own_repo, without_private
 from redkiln.app.rates.record import AdoptedKnob, Hardware, Model, Record, Software
 from redkiln.app.tuner.allow_list import is_shared
 from redkiln.app.tuner.verdict import Grade
@@ -32,16 +32,19 @@ def describe_model(model: LocalModel, stop: threading.Event | None = None) -> Ge
     name, quant, source = model.name, quant_inside(parts), None
     if model in list_models()[0]:
         name, _, quant = model.short_name.removeprefix(SYNTHETIC).rpartition(":")
-        is_public = model.name.startswith(SYNTHETIC) or "/" in model.name  # an import's name is the user's own
-        source = model.name if is_public and without_private(model.name) == model.name else None
+        # An import's name is the user's own.
+        is_public = model.name.startswith(SYNTHETIC) or ("/" in model.name and not is_own_repo(model.name))
+        source = model.name if is_public else None
     elif quant and name.upper().endswith(quant) and len(name) > len(quant) + 1:
         name = name[: -len(quant)].rstrip("-_. ")
+    if not source:
+        name, quant = without_private(name, [header.architecture]), without_private(quant, [quant_of(quant)])
     return Model(
-        name=without_private(name),
+        name=name,
         quant=quant,
         source=source,
         revision=model.revision,
-        sha256=(yield from sha256_of([part.path for part in parts], stop)),
+        sha256=(yield from sha256_of(header.path, stop)),
         bytes=model.bytes,
         synthetic=str(header.metadata.get("general.name", "")).startswith("synthetic "),
     )
@@ -67,7 +70,7 @@ def describe_setup(runner: ModelRunner, model: Model) -> Record:
             gpu=gpu.name if gpu else loaded.device if on_gpu else None,
             gfx=gpu.gfx if gpu else None,
             driver=without_private(gpu.driver) if gpu and gpu.driver else None,
-            vram_bytes=gpu.memory_budget_bytes if gpu else None,
+            vram_bytes=gpu.seen_by(runtime.build).memory_budget_bytes if gpu else None,
             cpu=cpu_name(),
             cores=usable_cores(),
             ram_bytes=psutil.virtual_memory().total,

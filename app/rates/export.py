@@ -3,18 +3,20 @@
 import csv
 import io
 from collections.abc import Sequence
+from itertools import chain, count
 from pathlib import Path
 
 import msgspec
 
+from redkiln.app.destination import Destination
 from redkiln.app.display import NOT_RECORDED, printable
 from redkiln.app.rates.caption import accuracy_text, device_title, engine_title
 from redkiln.app.rates.card import to_svg
 from redkiln.app.rates.markdown import to_markdown
-from redkiln.app.rates.record import Cell, Record
+from redkiln.app.rates.record import FORMAT_VERSION, Cell, Record
 from redkiln.engine.errors import RedkilnError
 from redkiln.engine.paths import rates_dir
-from redkiln.engine.storage import replacing
+from redkiln.engine.storage import require_not_newer
 
 SUFFIXES = {"markdown": ".md", "csv": ".csv", "json": ".json", "svg": ".svg"}
 
@@ -59,17 +61,31 @@ def _as_csv_text(value: object) -> object:
     return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(value)
 
 
-def save(text: str, path: Path) -> None:
-    with replacing(path) as aside:
-        aside.write_bytes(text.encode())
+def destination(path: Path | None, force: bool, *inputs: Path) -> Destination | None:
+    """Where `--out` leads. Asked before a long job, not after it."""
+    if path is None:
+        return None
+    require_not_newer(path, FORMAT_VERSION)
+    return Destination(path, force, inputs)
 
 
 def save_all(path: Path, record: Record) -> Path:
-    """Every format of the record at `path`. Return their name, less its suffix."""
-    stem = rates_dir() / "exports" / path.stem
-    for format_name, suffix in SUFFIXES.items():
-        save(exported([record], format_name), stem.with_name(stem.name + suffix))
-    return stem
+    """Every format of the record at `path`. Return their name, less its suffix.
+
+    A file that is there with other text may have been edited, so the new ones take another name.
+    """
+    folder, texts = rates_dir() / "exports", {suffix: exported([record], name) for name, suffix in SUFFIXES.items()}
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def is_free(stem: str) -> bool:
+        files = ((folder / (stem + suffix), text) for suffix, text in texts.items())
+        return all(not file.exists() or file.read_bytes() == text.encode() for file, text in files)
+
+    stem = next(filter(is_free, chain([path.stem], (f"{path.stem}-{number}" for number in count(2)))))
+    for suffix, text in texts.items():
+        if not (file := folder / (stem + suffix)).exists():
+            Destination(file).write(text)
+    return folder / stem
 
 
 def copy_to_clipboard(text: str) -> None:

@@ -1,4 +1,4 @@
-"""A model's hash, by which two records are known to be of the same file."""
+"""A model's hash, by which two records, or a profile and a load, are known to be of the same weights."""
 
 import hashlib
 import threading
@@ -8,23 +8,27 @@ from pathlib import Path
 from redkiln.engine.cache import CachedResult
 from redkiln.engine.errors import Stopped
 from redkiln.engine.events import Progress
+from redkiln.engine.files.header import part_paths
+from redkiln.engine.files.parts import file_stamps
 
-_HASH_STEP = 64 * 2**20
+_HASH_STEP = 16 * 2**20
+_found: dict[object, str] = {}
+"""For when the cache cannot be written."""
 
 
-def sha256_of(paths: list[Path], stop: threading.Event | None) -> Generator[Progress, None, str]:
+def sha256_of(path: Path, stop: threading.Event | None = None) -> Generator[Progress, None, str]:
     """Of a split model's parts, one after the other."""
-    files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    cache = CachedResult("hashes", str, files)
-    if known := cache.get():
+    cache = CachedResult("hashes", str, stamps := file_stamps(path))
+    if known := _found.get(stamps) or cache.get():
         return known
-    digest, done, total = hashlib.sha256(), 0, sum(size for _, size, _ in files)
-    for path in paths:
-        with path.open("rb") as file:
+    digest, done, total = hashlib.sha256(), 0, sum(part.stat().st_size for part in part_paths(path))
+    for part in part_paths(path):
+        with part.open("rb") as file:
             while data := file.read(_HASH_STEP):
                 if stop and stop.is_set():
                     raise Stopped
                 digest.update(data)
                 yield Progress("Hashing the model", done := done + len(data), total, "bytes")
-    cache.put(digest.hexdigest())
-    return digest.hexdigest()
+    _found[stamps] = digest.hexdigest()
+    cache.put(_found[stamps])
+    return _found[stamps]

@@ -14,19 +14,19 @@ from redkiln.app.monitor.disturbance import Vigil
 from redkiln.app.rates.compare import Difference, differences
 from redkiln.app.rates.describing import describe_model, describe_setup
 from redkiln.app.rates.forecast import Forecast
-from redkiln.app.rates.record import Cell, Record
+from redkiln.app.rates.keeping import RecordFile
+from redkiln.app.rates.record import Cell, Record, read_rates
 from redkiln.app.rates.tiers import CLEAN_CELLS, GENERATED_TOKENS, STANDARD_TIERS, tier_tokens
 from redkiln.app.tuner.arm import Arm
-from redkiln.engine.errors import EngineFailure, RedkilnError, Stopped
+from redkiln.engine.errors import RedkilnError, Stopped
 from redkiln.engine.events import Event, Finished, Loaded, Progress
 from redkiln.engine.files.header import read_header
+from redkiln.engine.memory.planner import DoesNotFit
 from redkiln.engine.memory.traffic import token_traffic
-from redkiln.engine.paths import rates_dir
 from redkiln.engine.placement import place
 from redkiln.engine.runtimes.race import WorkerStarter
 from redkiln.engine.runtimes.routes import start_worker
 from redkiln.engine.settings import Overrides, parse_settings
-from redkiln.engine.storage import write_record
 
 DEFAULT_BUDGET_S = 15 * 60.0
 _MOST_CELLS = 2 * CLEAN_CELLS
@@ -48,9 +48,10 @@ class Swept(Event, frozen=True):
 
     record: Record
     path: str | None
-    """None until there is a cell."""
+    """None until a cell has been saved."""
     news: str = ""
     is_failure: bool = False
+    unsaved_because: str = ""
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Sweep:
             )
         self._first_context = min(self._limit, max(_FIRST_CONTEXT, settings.prefill_chunk or 0))
         self._vigil = Vigil(self._header, place(settings).gpu)
-        self._path = request.extends[0] if request.extends else rates_dir() / time.strftime("%Y-%m-%d-%H%M%S.json")
+        self._file = RecordFile(request.extends[0] if request.extends else None)
         self._arm: Arm | None = None
 
     def run(self, stop: threading.Event | None = None) -> Iterator[Event]:
@@ -100,8 +101,10 @@ class Sweep:
         self._record = describe_setup(self._arm.runner, model)
         self._overrides = self._overrides | {"engine": loaded.engine, "runtime": loaded.settings.runtime}
         if request.extends:
-            _require_same_setup(request.extends[0], differences(request.extends[1], self._record))
-            self._record = request.extends[1]
+            # Read again now that we hold the GPU: another sweep may have added to it since.
+            latest = read_rates(request.extends[0])
+            _require_same_setup(request.extends[0], differences(latest, self._record))
+            self._record = latest
         cache_per_token = loaded.memory_plan.cache / loaded.settings.context
         on_gpu = bool(loaded.settings.gpu_layers)
         self._forecast = Forecast(token_traffic(self._header), cache_per_token, on_gpu, (yield from self._warm_up()))
@@ -137,9 +140,7 @@ class Sweep:
                 yield from self._run_tier(tier)
             except RedkilnError as failure:  # its text may name a path, so it stays out of the record
                 if not self._record.cells_of(tier):
-                    self._leave_out(
-                        [tier], "the engine failed" if isinstance(failure, EngineFailure) else "does not fit"
-                    )
+                    self._leave_out([tier], "does not fit" if isinstance(failure, DoesNotFit) else "the engine failed")
                 yield msgspec.structs.replace(self._saved(f"{tier}: {failure.cause}"), is_failure=True)
 
     def _run_tier(self, tier: str) -> Generator[Event, None, None]:
@@ -198,8 +199,9 @@ class Sweep:
 
     def _saved(self, news: str = "") -> Swept:
         if self._record.cells:
-            write_record(self._path, self._record)
-        return Swept(self._record, str(self._path) if self._record.cells else None, news)
+            self._file.save(self._record)
+        path = self._file.path
+        return Swept(self._record, str(path) if path else None, news, unsaved_because=self._file.problem)
 
     def _close(self) -> None:
         if self._arm:

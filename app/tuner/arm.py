@@ -87,10 +87,11 @@ class Arm:
         self._check_stop()
         job = Chat((Turn("user", case.question),), replace(_ANSWER_SAMPLING, seed=seed))
         answer, enough = "", threading.Event()
-        for event in self.runner.run(job, enough):
+        for event in self.runner.run(job, self._stop, enough):
             # Cut by length, not by when the stop arrives, so that a rerun reads the same text.
             if isinstance(event, Fragment) and len(answer := answer + event.answer) >= _ANSWER_CHARACTERS:
                 enough.set()
+        self._check_stop()
         return case.accepts(answer[:_ANSWER_CHARACTERS])
 
     def _follow(self, events: Iterable[Event], last: type[Last]) -> Generator[Progress, None, Last]:

@@ -28,6 +28,7 @@ from redkiln.engine.cache import CachedResult, kernels_fingerprint
 from redkiln.engine.errors import EngineFailure, RedkilnError
 from redkiln.engine.events import Event, Loaded, Progress
 from redkiln.engine.files.header import read_header
+from redkiln.engine.files.parts import file_stamps
 from redkiln.engine.passages import Passage, Probed
 from redkiln.engine.paths import data_dir
 from redkiln.engine.placement import place
@@ -196,9 +197,9 @@ class Grader:
         self, loaded: Loaded, passage: Passage, probed: Probed
     ) -> Generator[Progress, None, tuple[float | None, tuple[str, ...]]]:
         """Off and on can both be wrong, which only another engine can show."""
-        file, gpu = Path(self._model.path).stat(), place(loaded.settings).gpu
+        stamps, gpu = file_stamps(Path(self._model.path)), place(loaded.settings).gpu
         machine = gpu and gpu.driver, loaded.device, installed_runtimes(), kernels_fingerprint()
-        cache = CachedResult("references", float, self._model.path, file.st_mtime, machine, loaded.settings, passage)
+        cache = CachedResult("references", float, stamps, machine, loaded.settings, passage)
         if (divergence := cache.get()) is not None:
             return divergence, ()
         deadline = time.monotonic() + _REFERENCE_LIMIT_S

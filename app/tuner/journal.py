@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from redkiln.app.tuner.trial import UNDECIDED, Result, Trial
 from redkiln.engine.settings import Settings
-from redkiln.engine.storage import read_record, write_record
+from redkiln.engine.storage import locked, read_record, write_record
 
 _FORMAT_VERSION = 1
 _MOST_OTHERS = 4
@@ -36,7 +36,14 @@ class Journal(msgspec.Struct, kw_only=True):
 
     def save(self, path: Path | None) -> None:
         if path:
-            write_record(path, self)
+            with locked(path):
+                write_record(path, self)
+
+    def save_over(self, earlier: "Journal", path: Path) -> None:
+        """Once its tune has ended. Another may have run since, and then the file is that one's."""
+        with locked(path):
+            if _read(path) == msgspec.json.decode(msgspec.json.encode(earlier), type=Journal):
+                write_record(path, self)
 
 
 def open_journal(path: Path, software: str, question: str, start_over: bool) -> Journal:
@@ -57,8 +64,9 @@ def open_journal(path: Path, software: str, question: str, start_over: bool) -> 
 def forget_trials(path: Path) -> None:
     """All but the memory of those that ended a tune."""
     if path.exists():
-        latest = _read(path)
-        Journal(software=latest.software, running=latest.running, fatal=latest.fatal).save(path)
+        with locked(path):
+            latest = _read(path)
+            write_record(path, Journal(software=latest.software, running=latest.running, fatal=latest.fatal))
 
 
 def require_readable(path: Path) -> None:

@@ -54,6 +54,15 @@ class Effect(msgspec.Struct, frozen=True):
     gain: float
     low: float
     high: float
+    off_mean: float | None = None
+    """With `on_mean`, the geometric means, whose ratio is the gain. An earlier release's trials have none."""
+    on_mean: float | None = None
+
+    @property
+    def figures(self) -> tuple[float, float, float]:
+        """To show together: off, on, and the gain from one to the other."""
+        off, on = self.off_mean or self.off.median, self.on_mean or self.on.median
+        return off, on, on / off - 1
 
 
 @dataclass(frozen=True)
@@ -73,8 +82,9 @@ def other_rate(rate: Rate) -> Rate:
 def effect(pairs: Sequence[Pair], rate: Rate) -> Effect:
     mean, error = _log_gain(pairs, rate)
     margin = error * _STUDENT_99[max(count for count in _STUDENT_99 if count <= len(pairs))]
-    off, on = (spread([pair[arm][rate] for pair in pairs]) for arm in (0, 1))
-    return Effect(off, on, *map(math.expm1, (mean, mean - margin, mean + margin)))
+    off, on = ([pair[arm][rate] for pair in pairs] for arm in (0, 1))
+    gain, low, high = map(math.expm1, (mean, mean - margin, mean + margin))
+    return Effect(spread(off), spread(on), gain, low, high, *map(statistics.geometric_mean, (off, on)))
 
 
 def screen(pairs: Sequence[Pair], rule: Rule, rates: Sequence[Rate], guard_other: bool) -> Decision | None:

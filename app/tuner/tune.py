@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import date
+from pathlib import Path
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -58,8 +59,11 @@ class Tuning:
         self._settings = parse_settings(self._config, command_line)
         self._gpu = place(self._settings).gpu
         self.profiles = ProfileStore(model, self._gpu)
-        self._journal_path = self.profiles.path.with_suffix(".tune.json")
         self._latest: _Run | None = None
+
+    @property
+    def _journal_path(self) -> Path:
+        return self.profiles.path.with_suffix(".tune.json")
 
     def run(self, request: Request, stop: threading.Event | None = None, start_over: bool = False) -> Iterator[Event]:
         """Yield what `Search.run` does. Nothing is adopted yet."""
@@ -118,15 +122,16 @@ class Tuning:
         journal, labels = run.journal, run.outcome.result.winners if run.outcome.result else ()
         marked = {label: msgspec.structs.replace(journal.trials[label], verdict="adopted") for label in labels}
         self.profiles.adopt(self._profile_from(run, list(marked.values())))
-        journal.trials |= marked
-        journal.results, journal.combined, journal.others = journal.results[len(labels) :], None, []
-        journal.save(self._journal_path)
+        trials, results = journal.trials | marked, journal.results[len(labels) :]
+        after = msgspec.structs.replace(journal, trials=trials, results=results, combined=None, others=[])
+        after.save_over(journal, self._journal_path)
         self._latest = None
-        return tuple(journal.trials.values())
+        return tuple(trials.values())
 
     def undo(self) -> Profile:
-        require_readable(self._journal_path)  # or else only half would be undone
-        if (profile := self.profiles.undo()) is None:
+        if may_exist := self.profiles.may_exist:
+            require_readable(self._journal_path)  # or else only half would be undone
+        if not may_exist or (profile := self.profiles.undo()) is None:
             raise RedkilnError(f"{self.model.name} has no tuned profile here, so there is nothing to undo.")
         forget_trials(self._journal_path)  # they stood on that profile
         self._latest = None
@@ -184,6 +189,7 @@ class Tuning:
     ) -> Iterator[Event]:
         request, self._latest = self._with_own_keys(request), None
         with _only_tune(), WorkerLab(self.model, self._start, self._effort, stop) as lab:
+            yield from self.profiles.identify(stop)
             tuned = yield from lab.open(command_line)
             runtime = lab.situation().runtime
             software = _digest(self._gpu and self._gpu.driver, installed_runtimes(), kernels_fingerprint())

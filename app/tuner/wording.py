@@ -2,7 +2,7 @@
 
 from redkiln.app.display import duration, rate
 from redkiln.app.tuner.profiles import describe_change
-from redkiln.app.tuner.speed import RATES, Spread
+from redkiln.app.tuner.speed import RATES, Effect, Spread
 from redkiln.app.tuner.trial import VOID_ENDING, Outcome, Planned, Trial
 from redkiln.app.tuner.verdict import Grade
 from redkiln.presets.knob import Knob
@@ -16,16 +16,19 @@ _ACCURACY_WORDS = {
 }
 
 
-def with_spread(spread: Spread) -> str:
-    """The median, and half the range."""
-    return f"{rate(spread.median)} ±{(spread.highest - spread.lowest) / 2 / spread.median:.0%}"
+def with_spread(spread: Spread, middle: float | None = None) -> str:
+    """`middle` or the median, and half the range. Three digits at least, so that a gain beside it adds up."""
+    middle = middle or spread.median
+    return f"{rate(middle) if middle >= 10 else f'{middle:#.3g}'} ±{(spread.highest - spread.lowest) / 2 / middle:.0%}"
+
+
+def _effect_cells(effect: Effect) -> tuple[str, str, str]:
+    off, on, gain = effect.figures
+    return with_spread(effect.off, off), with_spread(effect.on, on), f"{gain:+.1%}"
 
 
 def trial_cells(trial: Trial) -> tuple[str, ...]:
-    figures = ("", "", "", "")
-    if trial.speeds:
-        effect = trial.speeds.of(trial.rate)
-        figures = (trial.rate, with_spread(effect.off), with_spread(effect.on), f"{effect.gain:+.1%}")
+    figures = (trial.rate, *_effect_cells(trial.speeds.of(trial.rate))) if trial.speeds else ("", "", "", "")
     return trial.label, *figures, trial.grade.verdict if trial.grade else "", trial.verdict
 
 
@@ -61,9 +64,8 @@ def describe_outcome(outcome: Outcome) -> str:
     if result := outcome.result:
         lines.append(f"Best: {describe_change(result.change)}")
         for name in RATES:
-            effect = result.speeds.of(name)
-            change = f"{with_spread(effect.off)} before, {with_spread(effect.on)} after"
-            lines.append(f"{name.title()}: {change} ({effect.gain:+.1%})")
+            before, after, gain = _effect_cells(result.speeds.of(name))
+            lines.append(f"{name.title()}: {before} before, {after} after ({gain})")
         lines.append(f"Accuracy: {describe_grade(result.grade)}")
     elif any(trial.verdict == "won" for trial in outcome.trials):
         lines.append("The winners have yet to be graded together with your adopted knobs.")

@@ -133,7 +133,7 @@ class RatesScreen(Screen[None]):
     def action_mark(self) -> None:
         self._marked = None if self._marked == self._selected else self._selected
         self._tell(with_keys(self, _MARKED) if self._marked else "")
-        self._list_records(self._selected and self._selected[0])
+        self._show_records(self._selected and self._selected[0])
 
     async def action_copy(self) -> None:
         assert self._selected
@@ -149,7 +149,7 @@ class RatesScreen(Screen[None]):
         assert self._selected
         try:
             self._tell(f"Saved {save_all(*self._selected)}.md, .csv, .json and .svg")
-        except OSError as error:
+        except (OSError, RedkilnError) as error:
             self._tell(str(error), is_bad=True)
 
     @work
@@ -187,12 +187,20 @@ class RatesScreen(Screen[None]):
                     self._list_records(Path(event.path) if event.path else None)
         assert isinstance(event, Swept)
         self._list_records(Path(event.path) if event.path else None)
+        if event.unsaved_because:  # the list reads the disk, so this row is shown from memory
+            self._records.insert(0, (Path(event.path or "unsaved"), event.record))
+            self._show_records(None)
+            failures.append(f"The row was not saved. {event.unsaved_because}")
+            ending = with_keys(self, "{rates_copy} copies it.")
         self._tell("\n".join([*failures, ending]), is_bad=bool(failures))
 
     def _list_records(self, chosen: Path | None = None) -> None:
         self._records, problems = saved_records()
         if problems:
             self._tell(str(problems[0]), is_bad=True)
+        self._show_records(chosen)
+
+    def _show_records(self, chosen: Path | None) -> None:
         marked = self._marked and self._marked[0]
         rows = [
             ("A" if path == marked else " ", one.created or "", model_title(one), engine_title(one), device_title(one))

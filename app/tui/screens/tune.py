@@ -245,7 +245,7 @@ class TuneScreen(Screen[None]):
     def _show_profile(self, news: str = "") -> None:
         try:
             self._profile = next(reversed(self._tuning.profiles.history()), None)
-        except RedkilnError as error:
+        except (OSError, RedkilnError) as error:
             self._write("summary", str(error), is_bad=True)
             return
         if profile := self._profile:
