@@ -76,7 +76,7 @@ def _ggml_bytes_per_s(gpu: int | None, threads: int, held: ExitStack) -> float:
     piece = np.random.default_rng(0).random((_ROWS // 16, _COLUMNS), np.float32)
     upload = ggml_function("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
     upload(vector, piece.ctypes.data, 0, piece[0].nbytes)
-    matrix_bytes = _ROWS * piece[0].nbytes
+    matrix_bytes = _ROWS * _COLUMNS * piece.itemsize
     for matrix in matrices:
         for offset in range(0, matrix_bytes, piece.nbytes):
             upload(matrix, piece.ctypes.data, offset, piece.nbytes)
