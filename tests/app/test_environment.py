@@ -69,13 +69,13 @@ def test_no_proxy_is_heeded_and_a_proxy_that_fails_is_named(proxy, monkeypatch):
         ("HF_TOKEN", f"hf_{SECRET}\vx"),
         ("HF_ENDPOINT", f"me:{SECRET}@127.0.0.1"),
         ("HF_ENDPOINT", f"http://me:{SECRET}#@127.0.0.1"),
-        ("HF_ENDPOINT", "http://127.0.0.1:99999"),
+        ("HF_ENDPOINT", "http://127.0.0.1:{wrapped}"),
         ("HF_HUB_DOWNLOAD_TIMEOUT", "-1"),
         ("SSL_CERT_FILE", __file__),
     ],
 )
 def test_a_variable_that_cannot_be_used_is_named(hub, monkeypatch, name, value):
-    monkeypatch.setenv(name, value)
+    monkeypatch.setenv(name, value.replace("{wrapped}", str(hub.server_port + 2**16)))
     assert_named_and_secret(redkiln("pull", "owner/m"), name)
     assert not hub.requests
 

@@ -28,7 +28,7 @@ from redkiln.app.tui.keys import key_for, with_keys
 from redkiln.app.tui.widgets.activity import Activity
 from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.app.tui.widgets.rate_chart import RateChart
-from redkiln.engine.errors import RedkilnError, Stopped
+from redkiln.engine.errors import RedkilnError, Stopped, from_os_error
 from redkiln.engine.events import Event, Progress
 
 _NO_ROW = "There is no rates row yet. Press {rates_bench} to measure one."
@@ -150,7 +150,7 @@ class RatesScreen(Screen[None]):
         try:
             self._tell(f"Saved {save_all(*self._selected)}.md, .csv, .json and .svg")
         except (OSError, RedkilnError) as error:
-            self._tell(str(error), is_bad=True)
+            self._tell(str(from_os_error(error) if isinstance(error, OSError) else error), is_bad=True)
 
     @work
     async def _sweep(self, request: SweepRequest) -> None:
@@ -191,7 +191,7 @@ class RatesScreen(Screen[None]):
             self._records.insert(0, (Path(event.path or "unsaved"), event.record))
             self._show_records(None)
             failures.append(f"The row was not saved. {event.unsaved_because}")
-            ending = with_keys(self, "{rates_copy} copies it.")
+            ending = with_keys(self, "Press {rates_copy} to copy it.")
         self._tell("\n".join([*failures, ending]), is_bad=bool(failures))
 
     def _list_records(self, chosen: Path | None = None) -> None:
