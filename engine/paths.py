@@ -5,10 +5,17 @@ from pathlib import Path
 
 import platformdirs
 
+from redkiln.engine.errors import RedkilnError
+
 
 def _moved_home() -> Path | None:
     moved = os.environ.get("REDKILN_HOME")
-    return Path(moved).expanduser().absolute() if moved else None
+    try:
+        return Path(moved).expanduser().absolute() if moved else None
+    except RuntimeError as error:
+        raise RedkilnError(
+            f"REDKILN_HOME is {moved}, but that user has no home folder.", "Give a full path."
+        ) from error
 
 
 def data_dir() -> Path:

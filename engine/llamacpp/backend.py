@@ -48,7 +48,8 @@ class LlamaCppBackend(Backend):
         device, notes = choose_device(placement.gpu, settings)
         # A card's defaults do not suit the CPU.
         self._preset = load_preset("cpu") if device is None and settings.preset is None else placement.preset
-        self._planner, self._on_gpu = Planner(header, "llamacpp", placement.gpu, device is not None), device is not None
+        gpu = placement.gpu.seen_by(device.api) if placement.gpu and device else placement.gpu
+        self._planner, self._on_gpu = Planner(header, "llamacpp", gpu, device is not None), device is not None
         settings, missing = without_missing_draft_layer(self._with_defaults(settings), header)
         notes += missing
         self._choice = self._planner.choose(settings, self._preset)
@@ -255,7 +256,7 @@ class LlamaCppBackend(Backend):
     def _logits_at(self, row: int) -> Logits:
         """llama.cpp's own memory, once the device has filled it."""
         address = ctypes.addressof(llama.llama_get_logits_ith(self._context, row).contents)
-        return np.frombuffer((ctypes.c_float * self.vocabulary_size).from_address(address), np.float32)
+        return np.asarray((ctypes.c_float * self.vocabulary_size).from_address(address))
 
     def _sampler(self, sampling: Sampling) -> closing[Sampler]:
         return closing(Sampler(sampling, self.vocabulary_size, self.tokens, self._banned))

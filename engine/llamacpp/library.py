@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import sys
 from collections import deque
 from importlib import import_module
@@ -79,4 +80,10 @@ def load_model(path: Path, parameters: Any) -> Any:
     log.clear()
     if model := llama.llama_model_load_from_file(os.fsencode(path), parameters):
         return model
+    if counts := re.search(r"wrong number of tensors; expected (\d+), got (\d+)", log.text()):
+        unused = int(counts[1]) - int(counts[2])
+        raise RedkilnError(
+            f"llama.cpp has no use for {unused} of the tensors in {path.name}, as happens with Ollama's own files.",
+            "Get the same model from the Hub, where its files are made for llama.cpp.",
+        )
     raise log.failure(f"load {path.name}")

@@ -63,7 +63,7 @@ PlanWith = Callable[[Offload], MemoryPlan]
 def tiers(experts: ExpertSizes, plan: PlanWith, room: Room, settings: Settings, is_apu: bool) -> Offload:
     """The Triton engine's: the largest cache that fits, or else the smallest that works."""
     layers = len(experts.layer_bytes)
-    budget = settings.expert_cache or _spare(plan(Offload(0, layers)), room)
+    budget = settings.expert_cache or room.spare(plan(Offload(0, layers)))
 
     def with_slots(slots: int) -> Offload:
         spare = min(budget // _STAGING_SHARE, budget - experts.each_step * experts.one_of_each_layer)
@@ -91,12 +91,7 @@ def llamacpp_offload(experts: ExpertSizes, plan: PlanWith, room: Room, settings:
         layers = most if has_cache else fits
     offload = Offload(min(layers, most), 0, cache)
     if has_cache and not cache:
-        spare = min(_spare(plan(offload), room), sum(experts.layer_bytes[:layers]))
+        spare = min(room.spare(plan(offload)), sum(experts.layer_bytes[:layers]))
         offload = replace(offload, cache_bytes=spare if spare >= experts.each_step * experts.one_of_each_layer else 0)
     is_mapped = settings.load_mode == "mmap" or (settings.load_mode is None and room.ram_shortfall(plan(offload)))
     return replace(offload, pinned_layers=0, mapped_layers=offload.layers) if is_mapped else offload
-
-
-def _spare(plan: MemoryPlan, room: Room) -> int:
-    limits = [] if room.gpu is None else [room.gpu - plan.total]
-    return max(min(limits + [room.ram - room.ram_needed(plan)] * room.gpu_is_ram, default=0), 0)

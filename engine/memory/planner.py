@@ -174,12 +174,13 @@ def _shortage(room: Room, plan: MemoryPlan) -> str:
     parts = {"weights": plan.weights, "cache": plan.cache, "state": plan.recurrent_state, "scratch": plan.scratch}
     parts["runtime"] = plan.runtime
     if room.gpu_shortfall(plan):
-        pool, needed, available = "GPU memory", plan.total, room.gpu
+        pool, needed, available = "GPU memory", plan.total, room.describe(room.gpu)
     else:
-        pool, needed, available = "RAM", room.ram_needed(plan), room.ram
+        reserved = min(plan.total, room.reserved)
+        pool, needed, available = "RAM", room.ram_needed(plan) + reserved, size(room.ram + reserved)
         parts = (parts if room.gpu_is_ram else {}) | {"the worker": plan.host}
     listed = ", ".join(f"{name} {size(amount)}" for name, amount in parts.items() if amount)
-    return f"The model needs {size(needed)} of {pool} ({listed}), and {size(available)} is available."
+    return f"The model needs {size(needed)} of {pool} ({listed}), and {available} is available."
 
 
 def _longest_fitting(footprint: Footprint, room: Room, at_most: int, choice: Choice) -> int:
@@ -200,6 +201,6 @@ def _gtt_advice(gpu: Gpu | None, room: Room, plan: MemoryPlan, settings: Setting
     """Empty unless the GTT limit is all that stands in the way."""
     if not (gpu and gpu.integrated and gpu.gtt_bytes and room.gpu_shortfall(plan)) or settings.vram_budget:
         return ""
-    if plan.host + plan.total > room.ram:
+    if plan.host + plan.total - room.reserved > room.ram:
         return ""
     return raise_gtt_advice(gpu, (gpu.memory_budget_bytes or 0) + room.gpu_shortfall(plan))

@@ -15,6 +15,7 @@ from redkiln.engine.errors import RedkilnError
 from redkiln.engine.events import Loaded, Progress, Report
 from redkiln.engine.files.header import Header
 from redkiln.engine.files.metadata import suppressed_tokens
+from redkiln.engine.files.parts import file_stamps
 from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.engine.memory.offload import Offload
 from redkiln.engine.memory.planner import Choice, Planner
@@ -77,8 +78,7 @@ class TritonBackend(Backend):
             self._build_paths(settings, preset, choice, graph_is_sound)
             weights.fill(report)
             if tiers := self._model.tiers:
-                file = header.path.stat()
-                self._heat = CachedResult("experts", list[list[int]], header.path.name, file.st_size, file.st_mtime)
+                self._heat = CachedResult("experts", list[list[int]], file_stamps(header.path))
                 tiers.fill(self._heat.get(), target.run, preset.expert_streaming, report)
             torch.cuda.empty_cache()
             self._warm_up(report)
