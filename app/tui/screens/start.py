@@ -57,6 +57,7 @@ class StartScreen(Screen[str | None]):
         self._recommendation: Recommendation | None = None
         self._download: Download | None = None
         self._stock = Stock([], [])
+        self._origins: dict[str, int] = {}
         self._lacks_runtime, self._is_advising, self._was_active = False, True, False
         self._card, self._advice, self._state = (
             Static(id=name, markup=False) for name in ("machine", "advice", "state")
@@ -107,6 +108,7 @@ class StartScreen(Screen[str | None]):
             machine = await on_thread(partial(Machine, self._overrides))
             self._card.update(f"{wording.describe_machine(machine)}\n{wording.runtime_warning(machine)}".strip())
             self._lacks_runtime, self._stock = machine.lacks_runtime, await on_thread(take_stock)
+            self._origins = await on_thread(self._stock.count_by_origin)  # it reads headers
             self._offer()
             async for batch in in_batches(recommend(machine)):
                 if isinstance(last := batch[-1], Progress):
@@ -128,8 +130,8 @@ class StartScreen(Screen[str | None]):
             offers["get"] = f"Download {name} ({size(listed.bytes)}) and chat"
             if (entry := self._stock.find(listed.spec)) and entry.is_available:
                 offers["get"] = f"Chat with {name}, which is on this PC already"
-        if found := self._stock.count_by_origin():
-            counts = ", ".join(f"{origin}: {count}" for origin, count in found.items())
+        if self._origins:
+            counts = ", ".join(f"{origin}: {count}" for origin, count in self._origins.items())
             offers["local"] = f"Use a model that is on this PC ({counts})"
         offers["catalogue"] = "Browse the catalogue and the Hub, or name a file"
         offers["setup"] = "Install a GPU runtime" if self._lacks_runtime else ""
