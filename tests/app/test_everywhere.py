@@ -37,7 +37,7 @@ def app(tiny_model, jobs):
     def start(*arguments):
         worker = start_scripted_worker(*arguments)
         run = worker.run
-        worker.run = lambda job, stop=None: jobs.append(job) or run(job, stop)
+        worker.run = lambda job, *stops: jobs.append(job) or run(job, *stops)
         return worker
 
     return lambda: RedkilnApp(str(tiny_model), start_worker=start)
