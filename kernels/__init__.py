@@ -1,1 +1,1 @@
-"""Triton kernels, each with its launcher and a plain torch twin."""
+"""Triton kernels, each with its launcher and a plain torch reference."""

@@ -6,7 +6,7 @@ The chat loop and the bare API (given tokens, no sampling) take turns on one loa
 import statistics
 import sys
 
-from redkiln.app.chat.runner import ModelRunner
+from redkiln.app.session.session import Session
 from redkiln.engine.settings import Sampling
 from redkiln.engine.worker.messages import Measure
 
@@ -15,7 +15,7 @@ PAIRS, PROMPT_TOKENS, STEPS = 9, 16, 128
 
 def main(model, *pairs):
     settings = {"engine": "llamacpp", "context": 1024, "profile": False} | dict(pair.split("=", 1) for pair in pairs)
-    with ModelRunner(model, settings) as runner:
+    with Session(model, settings) as runner:
         list(runner.load())
 
         def run(bare, variant):

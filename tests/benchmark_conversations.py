@@ -11,11 +11,11 @@ from pathlib import Path
 from benchmarks import MODEL, REPLY, seconds_until
 
 from redkiln.app.chat.store import ChatStore
-from redkiln.app.library.obtain import obtain
+from redkiln.app.library.hub.obtain import obtain
 from redkiln.app.tui.app import RedkilnApp
 from redkiln.app.tui.collector import collect_rarely
+from redkiln.engine.common.units import size
 from redkiln.engine.text.filler import endless_sentences
-from redkiln.engine.units import size
 from support.chats import chat_of
 from support.pilot import screen_text
 from support.scripted_worker import start_scripted_worker

@@ -22,14 +22,14 @@ from unittest.mock import patch
 
 import psutil
 
-from redkiln.app.library.obtain import STARTER, obtain
+from redkiln.app.library.hub.obtain import STARTER, obtain
+from redkiln.app.measure.arm import Arm
 from redkiln.app.rates.sweep import Sweep, SweepRequest
 from redkiln.app.rates.tiers import GENERATED_TOKENS, tier_tokens
-from redkiln.app.tuner.arm import Arm
-from redkiln.engine.events import Fragment, PromptRead
-from redkiln.engine.llamacpp.library import llama
-from redkiln.engine.text.tokenizer import Tokenizer
-from redkiln.engine.timing import Prose
+from redkiln.engine.api.events import Fragment, PromptRead
+from redkiln.engine.backends.llamacpp.library import llama
+from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
+from redkiln.engine.measure.timing import Prose
 
 TURN_S = 0.1
 TOLERANCE = 0.05

@@ -4,10 +4,10 @@ import statistics
 import sys
 import time
 
-from redkiln.app.config import parse_assignments
-from redkiln.app.library.obtain import obtain
+from redkiln.app.config.file import parse_assignments
+from redkiln.app.library.hub.obtain import obtain
 from redkiln.engine import open_backend
-from redkiln.engine.timing import random_tokens
+from redkiln.engine.measure.timing import random_tokens
 
 LENGTHS = (8, 16, 32, 64, 128)
 REPEATS = 3

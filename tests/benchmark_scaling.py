@@ -17,21 +17,22 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from redkiln.app.chat.attachments import read_attachment, with_attachments
-from redkiln.app.config import read_config
-from redkiln.app.config_edit import save_setting
+from redkiln.app.config.edit import save_setting
+from redkiln.app.config.file import read_config
+from redkiln.app.config.knobs import parse_knobs
 from redkiln.app.rates.compare import compare
 from redkiln.app.rates.export import exported
 from redkiln.app.rates.record import read_rates
-from redkiln.app.tuner.catalogue import parse_knobs
-from redkiln.engine.files.header import read_header
-from redkiln.engine.files.shards import read_shards
+from redkiln.engine.common.paths import config_file
+from redkiln.engine.common.user_files import read_stream
+from redkiln.engine.convert.shards import read_shards
+from redkiln.engine.gguf.header import read_header
+from redkiln.engine.gguf.metadata import CHATML
 from redkiln.engine.memory.needs import Footprint
-from redkiln.engine.paths import config_file
 from redkiln.engine.settings import Settings, parse_settings
 from redkiln.engine.text.scanner import Scanner
 from redkiln.engine.text.stream import ReplyStream
-from redkiln.engine.text.template import CHATML, ChatTemplate
-from redkiln.engine.user_files import read_stream
+from redkiln.engine.text.template import ChatTemplate
 from redkiln.presets.preset import load_preset
 from support.gguf_bytes import gguf_bytes
 from support.records import XTX_RECORD

@@ -16,8 +16,8 @@ from itertools import cycle, islice
 
 import psutil
 
-from redkiln.app.config import parse_assignments
-from redkiln.app.library.obtain import obtain
+from redkiln.app.config.file import parse_assignments
+from redkiln.app.library.hub.obtain import obtain
 from redkiln.engine.runtimes.routes import start_worker
 from redkiln.engine.text.filler import endless_sentences
 from support.flatness import Gauge, report
@@ -34,7 +34,7 @@ def parse_arguments():
     parser.add_argument("--model", action="append", help="may be repeated; three tiny ones by default")
     parser.add_argument("--turns", type=int, default=500)
     parser.add_argument("--switches", type=int, default=50)
-    parser.add_argument("--no-tui", action="store_true", help="through ModelRunner, without Textual")
+    parser.add_argument("--no-tui", action="store_true", help="through Session, without Textual")
     parser.add_argument("--leak", choices=["app", "worker"], help="plant leaks there, which must be found")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_intermixed_args()

@@ -6,14 +6,14 @@ import threading
 import time
 from pathlib import Path
 
-from redkiln.app.config import parse_assignments
-from redkiln.app.library.obtain import STARTER, obtain
+from redkiln.app.config.file import parse_assignments
+from redkiln.app.library.hub.obtain import STARTER, obtain
 from redkiln.engine import open_backend
-from redkiln.engine.reply import stream_reply
+from redkiln.engine.api.messages import Message
+from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
+from redkiln.engine.generation.reply import stream_reply
 from redkiln.engine.settings import Sampling
 from redkiln.engine.text.prompt import PromptBuilder
-from redkiln.engine.text.tokenizer import Tokenizer
-from redkiln.engine.text.turns import Turn
 
 TASK = """Rename the variable total to amount in this code:
 
@@ -36,7 +36,7 @@ ROUNDS, STEPS = 7, 32
 
 def measure(backend, tokenizer):
     def reply(text, sampling):
-        prompt = PromptBuilder(tokenizer).build([Turn("user", text)])
+        prompt = PromptBuilder(tokenizer).build([Message("user", text)])
         *_, finished = stream_reply(backend, tokenizer, prompt, sampling, threading.Event(), text != TASK)
         return finished
 

@@ -11,11 +11,11 @@ import time
 from pathlib import Path
 
 from redkiln.app.chat.conversation import Conversation
-from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.library.obtain import obtain
+from redkiln.app.library.hub.obtain import obtain
+from redkiln.app.session.session import Session
 from redkiln.app.tui.app import RedkilnApp
 from redkiln.app.tui.collector import collect_rarely
-from redkiln.engine.events import Fragment
+from redkiln.engine.api.events import Fragment
 from redkiln.engine.hardware.detection import detect_gpus, select_gpu
 from redkiln.engine.hardware.sensors import Sensors
 from support.commands import COMMAND
@@ -43,7 +43,7 @@ def seconds_until(text, *arguments):
 
 
 def bare_client_tokens():
-    with ModelRunner(MODEL, {}, start_scripted_worker) as runner:
+    with Session(MODEL, {}, start_scripted_worker) as runner:
         started = None
         for event in Conversation(runner).send(REPLY):
             if isinstance(event, Fragment):

@@ -14,14 +14,14 @@ ON_GPU = torch.cuda.is_available()
 if not ON_GPU:
     # Triton reads this as each kernel is defined, so all of them are imported here.
     os.environ["TRITON_INTERPRET"] = "1"
-    import redkiln.engine.native.backend  # noqa: F401
+    import redkiln.engine.backends.triton.model  # noqa: F401
     from support.interpreter import speed_up_interpreter
 
     speed_up_interpreter()
 
-from redkiln.app.library.obtain import STARTER, obtain  # noqa: E402
-from redkiln.engine.files.shapes import SHAPES  # noqa: E402
-from redkiln.engine.files.synthetic import write_synthetic  # noqa: E402
+from redkiln.app.library.hub.obtain import STARTER, obtain  # noqa: E402
+from redkiln.engine.convert.shapes import SHAPES  # noqa: E402
+from redkiln.engine.convert.synthetic import write_synthetic  # noqa: E402
 from support.sysfs import build_sysfs  # noqa: E402
 
 MODEL_CACHE = Path(__file__).parent.parent / "build" / "test-home"

@@ -9,8 +9,8 @@ import re
 import tempfile
 from pathlib import Path
 
-from redkiln.app.config_edit import save_setting
-from redkiln.app.library.obtain import STARTER, obtain
+from redkiln.app.config.edit import save_setting
+from redkiln.app.library.hub.obtain import STARTER, obtain
 from redkiln.app.tui.app import RedkilnApp
 from support.pilot import screen_text, send, until
 

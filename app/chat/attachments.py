@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from redkiln.engine.errors import RedkilnError, from_os_error
-from redkiln.engine.user_files import read_text
+from redkiln.engine.common.errors import RedkilnError, from_os_error
+from redkiln.engine.common.user_files import read_text
 
 _ONLY_TEXT = "Only text can be attached, in UTF-8 or UTF-16."
 

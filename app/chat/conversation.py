@@ -6,25 +6,24 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import asdict, replace
 
 from redkiln.app.chat.records import ChatOptions
-from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.chat.sampling import sampling_for
-from redkiln.engine.events import Event, Fragment, Loaded
-from redkiln.engine.text.turns import Turn
+from redkiln.app.session.sampling import sampling_for
+from redkiln.app.session.session import Session
+from redkiln.engine.api.events import Event, Fragment, Loaded
+from redkiln.engine.api.messages import Message, Request
 from redkiln.engine.text.window import Fitted
-from redkiln.engine.worker.messages import Chat
 
 
 class Conversation:
-    def __init__(self, runner: ModelRunner, system: str | None = None, reasoning: bool | None = None) -> None:
+    def __init__(self, runner: Session, system: str | None = None, reasoning: bool | None = None) -> None:
         self.runner = runner
-        self.turns: list[Turn] = [Turn("system", system)] if system else []
+        self.turns: list[Message] = [Message("system", system)] if system else []
         self.options = ChatOptions(system or "", {}, reasoning)
         self._dropped: tuple[Loaded | None, dict[int, int]] = None, {}
         """For one load, since another may have more room: by the length of a chat, how many turns it had lost."""
 
     def send(self, text: str, stop: threading.Event | None = None) -> Iterator[Event]:
         """Yield the reply's events. The exchange is kept once the reply has begun, however it then ends."""
-        asked = Turn("user", text)
+        asked = Message("user", text)
         answer: list[str] = []
         try:
             for event in self._reply_to([*self.turns, asked], stop):
@@ -33,9 +32,9 @@ class Conversation:
                 yield event
         finally:
             if answer:
-                self.turns += [asked, Turn("assistant", "".join(answer))]
+                self.turns += [asked, Message("assistant", "".join(answer))]
 
-    def _reply_to(self, turns: Sequence[Turn], stop: threading.Event | None) -> Iterator[Event]:
+    def _reply_to(self, turns: Sequence[Message], stop: threading.Event | None) -> Iterator[Event]:
         for event in self.runner.load(stop):
             if isinstance(event, Loaded):
                 in_force = asdict(sampling_for(self.runner, self.options.sampling))
@@ -47,7 +46,7 @@ class Conversation:
         # What was dropped for a later message, or for the one that this replaces, does not count.
         by_length = self._dropped[1]
         dropped = by_length.get(max((length for length in by_length if length < len(turns)), default=0), 0)
-        job = Chat(tuple(turns), sampling_for(self.runner, self.options.sampling), self.options.reasoning, dropped)
+        job = Request(tuple(turns), sampling_for(self.runner, self.options.sampling), self.options.reasoning, dropped)
         for event in self.runner.run(job, stop):
             if isinstance(event, Fitted):
                 dropped = event.dropped_turns

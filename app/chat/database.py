@@ -10,9 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from redkiln.engine.errors import RedkilnError, from_os_error
-from redkiln.engine.storage import check_version
-from redkiln.engine.units import MIB
+from redkiln.engine.common.errors import RedkilnError, from_os_error
+from redkiln.engine.common.storage import check_version
+from redkiln.engine.common.units import MIB
 
 SCHEMA_VERSION = 1
 _SCHEMA = (

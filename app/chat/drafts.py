@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from redkiln.app.chat.attachments import Attachment
-from redkiln.engine.errors import RedkilnError, from_os_error
-from redkiln.engine.paths import data_dir
-from redkiln.engine.storage import read_record, write_record
-from redkiln.engine.units import GIB
+from redkiln.engine.common.errors import RedkilnError, from_os_error
+from redkiln.engine.common.paths import data_dir
+from redkiln.engine.common.storage import read_record, write_record
+from redkiln.engine.common.units import GIB
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock

@@ -9,9 +9,9 @@ from redkiln.app.chat.attachments import fenced
 from redkiln.app.chat.markdown import reply_parser
 from redkiln.app.chat.records import ChatMessage, SavedChat, timestamp
 from redkiln.app.chat.store import ChatStore
-from redkiln.app.destination import Destination
-from redkiln.app.display import printable
-from redkiln.engine.errors import RedkilnError
+from redkiln.app.common.destination import Destination
+from redkiln.app.common.display import printable
+from redkiln.engine.common.errors import RedkilnError
 
 _FORMAT_VERSION = 1
 

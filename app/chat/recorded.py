@@ -10,11 +10,11 @@ from itertools import zip_longest
 from redkiln.app.chat.attachments import Attachment
 from redkiln.app.chat.conversation import Conversation
 from redkiln.app.chat.records import ChatMessage, ChatOptions, SavedChat
-from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.chat.store import ChatStore
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Event, Finished, Fragment
-from redkiln.engine.text.turns import Turn
+from redkiln.app.session.session import Session
+from redkiln.engine.api.events import Event, Finished, Fragment
+from redkiln.engine.api.messages import Message
+from redkiln.engine.common.errors import RedkilnError
 
 _SAVE_INTERVAL_S = 0.4
 
@@ -32,7 +32,7 @@ class Exchange:
 class RecordedConversation(Conversation):
     """A failure to save never ends a reply: it is kept in `save_failure`, and the next save tries all again."""
 
-    def __init__(self, runner: ModelRunner, store: ChatStore, chat: SavedChat) -> None:
+    def __init__(self, runner: Session, store: ChatStore, chat: SavedChat) -> None:
         super().__init__(runner)
         self.store, self.chat = store, chat
         self.save_failure: RedkilnError | None = None
@@ -43,7 +43,7 @@ class RecordedConversation(Conversation):
         self.set_options(chat.options)
 
     @classmethod
-    def new(cls, runner: ModelRunner, store: ChatStore, options: ChatOptions) -> "RecordedConversation":
+    def new(cls, runner: Session, store: ChatStore, options: ChatOptions) -> "RecordedConversation":
         return cls(runner, store, SavedChat(runner.spec, options=options))
 
     def set_options(self, options: ChatOptions) -> None:
@@ -157,8 +157,8 @@ class RecordedConversation(Conversation):
         self.chat.discarded += self._taken_back
         self._taken_back = []
 
-    def _as_turns(self, messages: Sequence[ChatMessage]) -> list[Turn]:
+    def _as_turns(self, messages: Sequence[ChatMessage]) -> list[Message]:
         """A message that a crash left unanswered is not part of what the model is told later."""
-        system = [Turn("system", self.options.system)] if self.options.system else []
+        system = [Message("system", self.options.system)] if self.options.system else []
         pairs = zip_longest(messages, messages[1:])
         return system + [one.turn for one, after in pairs if not (after and one.role == after.role == "user")]

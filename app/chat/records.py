@@ -8,8 +8,8 @@ from typing import Any, Literal
 import msgspec
 
 from redkiln.app.chat.attachments import Attachment, with_attachments
-from redkiln.engine.events import Finished
-from redkiln.engine.text.turns import Turn
+from redkiln.engine.api.events import Finished
+from redkiln.engine.api.messages import Message
 
 _TITLE_LENGTH = 60
 
@@ -35,8 +35,8 @@ class ChatMessage:
         return self.text, self.reasoning, self.finished
 
     @property
-    def turn(self) -> Turn:
-        return Turn(self.role, with_attachments(self.text, self.attachments))
+    def turn(self) -> Message:
+        return Message(self.role, with_attachments(self.text, self.attachments))
 
 
 class ChatOptions(msgspec.Struct, frozen=True):

@@ -12,9 +12,9 @@ from redkiln.app.chat.attachments import Attachment
 from redkiln.app.chat.database import Database
 from redkiln.app.chat.records import ChatMessage, ChatOptions, ChatSummary, SavedChat
 from redkiln.app.chat.search import matching, search_terms
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Finished
-from redkiln.engine.paths import data_dir
+from redkiln.engine.api.events import Finished
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.paths import data_dir
 
 _SUMMARIES = """SELECT id, title, model, updated, (SELECT count(*) FROM messages WHERE chat = chats.id)
     FROM chats ORDER BY updated DESC, id DESC"""

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from redkiln.app.cli.options import json_option, settings_option
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 _QUIET_INPUT_S = 2.0
 
@@ -27,8 +27,8 @@ def chat(
     continues: bool = False,
 ) -> None:
     """Chat in the terminal."""
-    from redkiln.app.config import layered_overrides, parse_assignments
-    from redkiln.app.library.obtain import find_local
+    from redkiln.app.config.file import layered_overrides, parse_assignments
+    from redkiln.app.library.hub.obtain import find_local
 
     # A mistake in the command or the config file is reported before the screen opens.
     overrides = parse_assignments(assignments)
@@ -74,9 +74,9 @@ def ask(
     """Print one reply. Piped input joins the prompt."""
     from redkiln.app.chat.attachments import read_attachment, with_attachments
     from redkiln.app.chat.conversation import Conversation
-    from redkiln.app.chat.runner import ModelRunner
     from redkiln.app.cli.reply_view import print_reply, print_reply_json
-    from redkiln.app.config import parse_assignments
+    from redkiln.app.config.file import parse_assignments
+    from redkiln.app.session.session import Session
 
     overrides = parse_assignments([*assignments, *(f"{key}={value}" for key, value in flags.items() if value)])
     files = [read_attachment(path) for path in attach]
@@ -84,7 +84,7 @@ def ask(
     text = with_attachments(text, files)
     if not text:
         raise RedkilnError("There is no prompt.", "Give it after the model, or pipe it in.")
-    with ModelRunner(model, overrides) as runner:
+    with Session(model, overrides) as runner:
         (print_reply_json if as_json else print_reply)(Conversation(runner, system, reasoning).send(text))
 
 
@@ -104,7 +104,7 @@ def _piped_input() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     from redkiln.app.cli.output import print_aside
-    from redkiln.engine.user_files import read_stream
+    from redkiln.engine.common.user_files import read_stream
 
     # A slow program in a pipe looks just like an input that nobody will write to, and must not be cut off.
     waiting = f"Waiting for the piped input to end. If there is none, add <{os.devnull} to the command."

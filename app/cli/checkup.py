@@ -26,14 +26,14 @@ def checkup(output: Path | None, force: bool, assignments: tuple[str, ...], as_j
     """Test and time every runtime, and write a report to share."""
     import msgspec
 
-    from redkiln.app.checkup.report import summary, timing_rows, to_markdown
-    from redkiln.app.checkup.results import Check
-    from redkiln.app.checkup.run import CheckupRun
     from redkiln.app.cli.output import print_aside, print_json, print_table, showing_progress
-    from redkiln.app.config import parse_assignments
-    from redkiln.app.destination import Destination
-    from redkiln.app.display import printable
-    from redkiln.engine.errors import RedkilnError
+    from redkiln.app.common.destination import Destination
+    from redkiln.app.common.display import printable
+    from redkiln.app.config.file import parse_assignments
+    from redkiln.app.setup.checkup.report import summary, timing_rows, to_markdown
+    from redkiln.app.setup.checkup.results import Check
+    from redkiln.app.setup.checkup.run import CheckupRun
+    from redkiln.engine.common.errors import RedkilnError
 
     run = CheckupRun(parse_assignments(assignments))
     report = Destination(output or Path(time.strftime("redkiln-checkup-%Y-%m-%d-%H%M%S.md")), force)

@@ -11,7 +11,7 @@ import click
 from click.shell_completion import CompletionItem, ShellComplete, split_arg_string
 
 from redkiln.app.cli.suggestions import SUGGESTIONS, Suggest
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 _CURSOR = "\0"
 

@@ -11,7 +11,7 @@ from redkiln.app.cli.options import json_option
 def desktop(remove: bool, as_json: bool) -> None:
     """Put redkiln in the application menu (Linux)."""
     from redkiln.app.cli.output import print_json
-    from redkiln.app.display import printable
+    from redkiln.app.common.display import printable
     from redkiln.app.setup.desktop import install_entry, remove_entry
 
     entry = remove_entry() if remove else install_entry()

@@ -3,7 +3,7 @@
 import click
 
 from redkiln.app.cli.options import json_option, settings_option
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 _model_argument = click.argument("model", default="synthetic:qwen3-8b")
 
@@ -20,9 +20,9 @@ def kernels() -> None:
 def check(model: str, assignments: tuple[str, ...], as_json: bool) -> None:
     """Compare each kernel with its reference, on this GPU, at MODEL's shapes."""
     from redkiln.app.cli.output import print_json, print_table, showing_progress
-    from redkiln.app.config import parse_assignments
+    from redkiln.app.config.file import parse_assignments
     from redkiln.app.setup.kernel_tasks import run_kernels
-    from redkiln.engine.kernel_reports import SelfCheck
+    from redkiln.engine.api.kernel_reports import SelfCheck
 
     *_, result = showing_progress(run_kernels("check", model, parse_assignments(assignments)))
     assert isinstance(result, SelfCheck)
@@ -51,9 +51,9 @@ def check(model: str, assignments: tuple[str, ...], as_json: bool) -> None:
 def bench(model: str, assignments: tuple[str, ...], as_json: bool) -> None:
     """Measure this GPU's read ceiling, and each decode kernel's share of it."""
     from redkiln.app.cli.output import print_json, print_table, showing_progress
-    from redkiln.app.config import parse_assignments
+    from redkiln.app.config.file import parse_assignments
     from redkiln.app.setup.kernel_tasks import run_kernels
-    from redkiln.engine.kernel_reports import KernelBench
+    from redkiln.engine.api.kernel_reports import KernelBench
 
     *_, result = showing_progress(run_kernels("bench", model, parse_assignments(assignments)))
     assert isinstance(result, KernelBench)
@@ -93,9 +93,9 @@ def compile_(
     import msgspec
 
     from redkiln.app.cli.output import print_json, print_table, showing_progress
-    from redkiln.app.config import parse_assignments
+    from redkiln.app.config.file import parse_assignments
     from redkiln.app.setup.kernel_compiles import compile_kernels, plan_compiles
-    from redkiln.engine.kernel_reports import CompiledKernel
+    from redkiln.engine.api.kernel_reports import CompiledKernel
 
     overrides = parse_assignments(assignments)
     events = showing_progress(compile_kernels(plan_compiles(targets, formats, quick, overrides, shapes), overrides))

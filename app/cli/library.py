@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import click
 
 from redkiln.app.cli.options import json_option, settings_option
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 if TYPE_CHECKING:
-    from redkiln.app.library.store import LocalModel
+    from redkiln.app.library.local.store import LocalModel
 
 _PULL_PATIENCE_S = 30
 
@@ -24,8 +24,8 @@ def pull(repo: str, as_json: bool) -> None:
     Run it again to go on with a download that was interrupted.
     """
     from redkiln.app.cli.output import showing_progress
-    from redkiln.app.library.obtain import obtain
-    from redkiln.app.library.store import LocalModel
+    from redkiln.app.library.hub.obtain import obtain
+    from redkiln.app.library.local.store import LocalModel
 
     *_, model = showing_progress(obtain(repo, patience_s=_PULL_PATIENCE_S))
     assert isinstance(model, LocalModel)
@@ -43,8 +43,8 @@ def import_(path: str, quant: str, name: str, as_json: bool) -> None:
     Converts Llama, Mistral, Qwen2 and Qwen3 safetensors, unquantised or 4-bit AWQ. PATH is left as it is.
     """
     from redkiln.app.cli.output import showing_progress
-    from redkiln.app.library.importing import import_model
-    from redkiln.app.library.store import LocalModel
+    from redkiln.app.library.local.importing import import_model
+    from redkiln.app.library.local.store import LocalModel
 
     *_, model = showing_progress(import_model(path, quant, name))
     assert isinstance(model, LocalModel)
@@ -56,8 +56,8 @@ def _print_model(model: "LocalModel", as_json: bool, given: str) -> None:
 
     from redkiln.app.cli.library_view import entry_json, problem_of
     from redkiln.app.cli.output import print_aside, print_json, print_table
-    from redkiln.app.library.inventory import take_stock
-    from redkiln.engine.units import size
+    from redkiln.app.library.local.inventory import take_stock
+    from redkiln.engine.common.units import size
 
     entry = take_stock().find(model.name, Path(model.path))
     if entry is None or entry.model.path != model.path or (not entry.is_ours and Path(given).is_file()):
@@ -95,9 +95,9 @@ def remove(model: str, yes: bool, as_json: bool) -> None:
     Only files that redkiln downloaded or made are deleted.
     """
     from redkiln.app.cli.output import print_aside, print_json
-    from redkiln.app.library.removing import plan_removal
-    from redkiln.engine.errors import Stopped
-    from redkiln.engine.units import size
+    from redkiln.app.library.local.removing import plan_removal
+    from redkiln.engine.common.errors import Stopped
+    from redkiln.engine.common.units import size
 
     removal = plan_removal(model)
     if not yes:
@@ -140,6 +140,6 @@ def fit(model: str, assignments: tuple[str, ...], as_json: bool) -> None:
     For a Hub repo, each quant: its size, its fit and context, the engine, and an estimate of its speed.
     """
     from redkiln.app.cli.library_view import print_fits
-    from redkiln.app.config import parse_assignments
+    from redkiln.app.config.file import parse_assignments
 
     print_fits(model, parse_assignments(assignments), as_json)

@@ -7,21 +7,21 @@ import click
 import msgspec
 
 from redkiln.app.cli.output import print_aside, print_json, print_table, showing_progress
-from redkiln.app.display import printable
-from redkiln.app.library import wording
-from redkiln.app.library.browsing import Quant, browse, fit_of_file
-from redkiln.app.library.catalogue import catalogue
-from redkiln.app.library.fit import Machine
-from redkiln.app.library.headers import local_header
-from redkiln.app.library.inventory import Entry, take_stock
-from redkiln.app.library.known import Unavailable
-from redkiln.app.library.naming import is_repo_id
-from redkiln.app.library.obtain import find_file
-from redkiln.app.library.partials import list_partials
-from redkiln.app.library.suitability import llamacpp_obstacle, other_kind
-from redkiln.engine.errors import RedkilnError, from_os_error
+from redkiln.app.common.display import printable
+from redkiln.app.library.fit import wording
+from redkiln.app.library.fit.assess import Machine
+from redkiln.app.library.fit.browsing import Quant, browse, fit_of_file
+from redkiln.app.library.fit.catalogue import catalogue
+from redkiln.app.library.hub.obtain import find_file
+from redkiln.app.library.local.headers import local_header
+from redkiln.app.library.local.inventory import Entry, take_stock
+from redkiln.app.library.local.known import Unavailable
+from redkiln.app.library.local.naming import is_repo_id
+from redkiln.app.library.local.partials import list_partials
+from redkiln.app.library.local.suitability import llamacpp_obstacle, other_kind
+from redkiln.engine.common.errors import RedkilnError, from_os_error
+from redkiln.engine.common.units import MISSING, size
 from redkiln.engine.settings import Overrides
-from redkiln.engine.units import MISSING, size
 
 
 def problem_of(entry: Entry) -> str | None:
@@ -80,7 +80,7 @@ def print_catalogue(as_json: bool) -> None:
 
 
 def print_search(query: str, limit: int, as_json: bool) -> None:
-    from redkiln.app.library import hub  # slow to import
+    from redkiln.app.library.hub import search as hub  # slow to import
 
     hits = hub.search(query, limit)
     if as_json:

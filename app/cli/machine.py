@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from redkiln.app.cli.options import json_option, settings_option
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 if TYPE_CHECKING:
     from redkiln.app.setup.install import Installer, RuntimeOutcome
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 def doctor(report: Path | None, assignments: tuple[str, ...], as_json: bool) -> None:
     """Show the GPUs and runtimes here, and what is wrong."""
     from redkiln.app.cli.output import print_aside, print_json
-    from redkiln.app.config import machine_settings, parse_assignments
-    from redkiln.app.display import printable
+    from redkiln.app.common.display import printable
+    from redkiln.app.config.file import machine_settings, parse_assignments
     from redkiln.app.setup.doctor import diagnose, write_report
 
     settings = machine_settings(parse_assignments(assignments))
@@ -77,10 +77,10 @@ def setup(
     import msgspec
 
     from redkiln.app.cli.output import print_json
-    from redkiln.app.config import layered_overrides, parse_assignments
+    from redkiln.app.config.file import layered_overrides, parse_assignments
     from redkiln.app.setup.install import Installer
     from redkiln.app.setup.plan import THIS_SYSTEM, card_named, plan_setup, without_unworkable
-    from redkiln.engine.placement import place
+    from redkiln.engine.hardware.placement import place
     from redkiln.engine.settings import parse_settings
 
     if (card or system) and not dry_run:
@@ -112,7 +112,7 @@ def setup(
 
 def _install(installer: "Installer", runtimes: list["PlannedRuntime"]) -> list["RuntimeOutcome"]:
     from redkiln.app.cli.output import showing_progress
-    from redkiln.app.display import printable
+    from redkiln.app.common.display import printable
     from redkiln.app.setup.install import RuntimeOutcome
 
     outcomes = []

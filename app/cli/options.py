@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from redkiln.engine.errors import RedkilnError, Stopped, from_os_error
+from redkiln.engine.common.errors import RedkilnError, Stopped, from_os_error
 
 settings_option = click.option(
     "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Override a setting. May be repeated."
@@ -50,7 +50,7 @@ class CommandGroup(click.Group):
             failure = RedkilnError("Stopped.")
         except RedkilnError as error:
             failure = error
-        from redkiln.app.display import printable
+        from redkiln.app.common.display import printable
 
         click.echo(printable(f"redkiln: {failure}"), err=True)
         raise click.exceptions.Exit(1)

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import click
 import msgspec
 
-from redkiln.app.display import aligned, describe_progress, printable
-from redkiln.app.library.obtain import obtain
-from redkiln.app.library.store import LocalModel
-from redkiln.engine.events import Event, Progress
+from redkiln.app.common.display import aligned, describe_progress, printable
+from redkiln.app.library.hub.obtain import obtain
+from redkiln.app.library.local.store import LocalModel
+from redkiln.engine.api.events import Event, Progress
 
 _BAR_WIDTH = 20
 

@@ -33,7 +33,7 @@ def bench(
     """Measure a rates row: prompt and output rates, by the prompt's length."""
     from redkiln.app.cli.output import obtained
     from redkiln.app.cli.sweep_view import follow_sweep, save_swept
-    from redkiln.app.config import parse_assignments
+    from redkiln.app.config.file import parse_assignments
     from redkiln.app.rates.borrowing import read_checked, same_setup
     from redkiln.app.rates.export import destination, exported
     from redkiln.app.rates.sweep import Sweep, SweepRequest
@@ -142,7 +142,7 @@ def reproduce(
 
     from redkiln.app.cli.output import obtained, print_aside, print_json
     from redkiln.app.cli.sweep_view import follow_sweep, save_swept
-    from redkiln.app.config import parse_assignments
+    from redkiln.app.config.file import parse_assignments
     from redkiln.app.rates.borrowing import read_checked
     from redkiln.app.rates.compare import compare, describe_comparison, describe_differences, differences
     from redkiln.app.rates.export import destination
@@ -181,11 +181,11 @@ def profile(model: str, depth: int, assignments: tuple[str, ...], as_json: bool)
     from msgspec.structs import asdict
 
     from redkiln.app.cli.output import print_aside, print_json, print_table, showing_progress
-    from redkiln.app.config import parse_assignments
-    from redkiln.app.display import describe_engine
+    from redkiln.app.common.display import describe_engine
+    from redkiln.app.config.file import parse_assignments
     from redkiln.app.rates.token_profile import conclusion, kernel_rows, run_profile, time_rows
-    from redkiln.engine.decode_profile import DecodeProfile
-    from redkiln.engine.events import Loaded
+    from redkiln.engine.api.decode_profile import DecodeProfile
+    from redkiln.engine.api.events import Loaded
 
     *_, loaded, result = showing_progress(run_profile(model, parse_assignments(assignments), depth))
     assert isinstance(loaded, Loaded) and isinstance(result, DecodeProfile)

@@ -8,10 +8,10 @@ import click
 import msgspec
 
 from redkiln.app.cli.output import print_aside, print_json, showing_progress
-from redkiln.app.display import describe_engine, describe_reply, printable
-from redkiln.app.library.store import LocalModel
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Event, Finished, Fragment, Loaded
+from redkiln.app.common.display import describe_engine, describe_reply, printable
+from redkiln.app.library.local.store import LocalModel
+from redkiln.engine.api.events import Event, Finished, Fragment, Loaded
+from redkiln.engine.common.errors import RedkilnError
 
 
 def print_reply(events: Iterable[Event]) -> None:

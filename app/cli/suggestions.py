@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Literal, get_args, get_origin
 
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 Suggestion = tuple[str | None, str]
 """A word and what it means. A word of None stands for the names of files."""
@@ -15,10 +15,10 @@ _FILES: Suggestion = (None, "")
 
 
 def _models(typed: str) -> Iterator[Suggestion]:
-    from redkiln.app.library.elsewhere import OLLAMA
-    from redkiln.app.library.known import known_models
-    from redkiln.app.library.store import model_folders, read_model_record
-    from redkiln.engine.files.shapes import SHAPES
+    from redkiln.app.library.local.elsewhere import OLLAMA
+    from redkiln.app.library.local.known import known_models
+    from redkiln.app.library.local.store import model_folders, read_model_record
+    from redkiln.engine.convert.shapes import SHAPES
 
     names = []
     for folder in model_folders():
@@ -40,7 +40,7 @@ def _models(typed: str) -> Iterator[Suggestion]:
 
 
 def _repos(_typed: str) -> Iterator[Suggestion]:
-    from redkiln.app.library.catalogue import catalogue
+    from redkiln.app.library.fit.catalogue import catalogue
 
     return ((listed.spec, f"for {listed.meant_for}") for listed in catalogue())
 
@@ -90,7 +90,7 @@ def _runtimes(_typed: str) -> Iterator[Suggestion]:
 
 
 def _knobs(_typed: str) -> Iterator[Suggestion]:
-    from redkiln.app.tuner.catalogue import load_catalogue
+    from redkiln.app.config.knobs import load_catalogue
 
     return ((knob.id, knob.description) for knob in load_catalogue())
 

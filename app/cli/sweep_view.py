@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from redkiln.app.cli.output import print_aside, showing_progress, stopping_on_interrupt
-from redkiln.app.destination import Destination
-from redkiln.app.display import describe_engine, duration
+from redkiln.app.common.destination import Destination
+from redkiln.app.common.display import describe_engine, duration
 from redkiln.app.rates.export import exported, format_of
 from redkiln.app.rates.sweep import Sweep, SweepPlan, Swept
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 
 def follow_sweep(sweep: Sweep, on_plan: Callable[[SweepPlan], None] = lambda _: None) -> Swept:

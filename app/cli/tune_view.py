@@ -9,16 +9,16 @@ import click
 from msgspec.structs import asdict
 
 from redkiln.app.cli.output import obtained, print_aside, print_json, showing_progress, stopping_on_interrupt
-from redkiln.app.display import printable
+from redkiln.app.common.display import printable
+from redkiln.app.config.knobs import load_catalogue, named_knobs
+from redkiln.app.profiles.store import describe_change
+from redkiln.app.profiles.trial import Goal, Outcome, Planned, Trial
 from redkiln.app.tuner import wording
-from redkiln.app.tuner.catalogue import load_catalogue, named_knobs
-from redkiln.app.tuner.profiles import describe_change
 from redkiln.app.tuner.schedule import Request
 from redkiln.app.tuner.server_command import server_command
-from redkiln.app.tuner.trial import Goal, Outcome, Planned, Trial
 from redkiln.app.tuner.tune import Tuning
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Event
+from redkiln.engine.api.events import Event
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import Overrides
 from redkiln.presets.knob import Knob
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from redkiln.app.cli.options import MINUTES, json_option, settings_option
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 if TYPE_CHECKING:
-    from redkiln.app.tuner.verdict import Grade
+    from redkiln.app.stats.verdict import Grade
 
 
 @click.command()
@@ -21,10 +21,10 @@ def grade(model: str, assignments: tuple[str, ...], as_json: bool) -> None:
     import msgspec
 
     from redkiln.app.cli.output import print_json, showing_progress
-    from redkiln.app.config import parse_assignments
-    from redkiln.app.display import printable
+    from redkiln.app.common.display import printable
+    from redkiln.app.config.file import parse_assignments
+    from redkiln.app.stats.verdict import Grade
     from redkiln.app.tuner.grade import grade_switch
-    from redkiln.app.tuner.verdict import Grade
 
     if not assignments:
         raise RedkilnError("There is nothing to grade.", "Name a switch, such as --set kv_type=q8_0.")
@@ -71,7 +71,7 @@ def grade(model: str, assignments: tuple[str, ...], as_json: bool) -> None:
 def tune(model: str, assignments: tuple[str, ...], **options: Any) -> None:
     """Try the knobs for this GPU, and keep those that are faster and as accurate."""
     from redkiln.app.cli.tune_view import TuneOptions, run_tune
-    from redkiln.app.config import parse_assignments
+    from redkiln.app.config.file import parse_assignments
 
     run_tune(model, parse_assignments(assignments), TuneOptions(**options))
 

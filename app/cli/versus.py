@@ -35,10 +35,10 @@ def versus(
 ) -> None:
     """Time the Triton engine beside llama.cpp, in tok/s."""
     from redkiln.app.cli.output import print_json, print_table, showing_progress
-    from redkiln.app.config import parse_assignments
-    from redkiln.app.display import rate
+    from redkiln.app.common.display import rate
+    from redkiln.app.config.file import parse_assignments
     from redkiln.app.rates.versus import ArmResult, Plan, run_versus, speedups
-    from redkiln.engine.units import size
+    from redkiln.engine.common.units import size
 
     events = run_versus(model, parse_assignments(assignments), Plan(prefills, depth, steps, runs, variants))
     results = [event for event in showing_progress(events) if isinstance(event, ArmResult)]

@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
+from redkiln.app.config.allow_list import check_shared
+from redkiln.app.config.knobs import knob_for
 from redkiln.app.rates.record import Record, read_rates
 from redkiln.app.rates.tiers import GENERATED_TOKENS, tier_tokens
-from redkiln.app.tuner.allow_list import check_shared
-from redkiln.app.tuner.catalogue import knob_for
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import Overrides
 from redkiln.presets.knob import Knob
 

@@ -3,16 +3,16 @@
 import shlex
 import statistics
 
-from redkiln.app.display import ENGINE_TITLES, NOT_RECORDED, printable
+from redkiln.app.common.display import ENGINE_TITLES, NOT_RECORDED, printable
+from redkiln.app.config.allow_list import check_shared
+from redkiln.app.profiles.store import describe_change
 from redkiln.app.rates.borrowing import chosen_settings, context_of, same_setup, source_of
 from redkiln.app.rates.record import AdoptedKnob, Record
 from redkiln.app.rates.tiers import CLEAN_CELLS, GENERATED_TOKENS, tier_tokens
-from redkiln.app.tuner.allow_list import check_shared
-from redkiln.app.tuner.profiles import describe_change
-from redkiln.app.tuner.speed import Rate
-from redkiln.engine.errors import RedkilnError
+from redkiln.app.stats.speed import Rate
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import size
 from redkiln.engine.settings import parse_settings, spelled, value_of
-from redkiln.engine.units import size
 
 _BUILD_TITLES = {"cpu": "CPU", "vulkan": "Vulkan", "hip": "HIP", "rocm": "ROCm", "cuda": "CUDA"}
 

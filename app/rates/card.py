@@ -16,7 +16,7 @@ from redkiln.app.rates.caption import (
 )
 from redkiln.app.rates.record import Record
 from redkiln.app.rates.tiers import CLEAN_CELLS
-from redkiln.app.tuner.speed import Rate
+from redkiln.app.stats.speed import Rate
 
 _WIDTH, _HEIGHT, _MARGIN = 960, 540, 40
 _CHART_WIDTH, _CHART_TOP, _CHART_BOTTOM = 424, 176, 396

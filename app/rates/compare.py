@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import msgspec
 
-from redkiln.app.display import NOT_RECORDED, aligned
+from redkiln.app.common.display import NOT_RECORDED, aligned
 from redkiln.app.rates.record import Record, columns_of
-from redkiln.app.tuner.speed import Rate, Spread
+from redkiln.app.stats.speed import Rate, Spread
 from redkiln.app.tuner.wording import with_spread
+from redkiln.engine.common.units import size
 from redkiln.engine.settings import spelled
-from redkiln.engine.units import size
 
 
 class Difference(msgspec.Struct, frozen=True):

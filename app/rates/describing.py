@@ -10,19 +10,19 @@ from pathlib import Path
 import psutil
 from msgspec.structs import asdict
 
-from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.library.naming import quant_inside, quant_of
-from redkiln.app.library.obtain import SYNTHETIC
-from redkiln.app.library.store import LocalModel, list_models
-from redkiln.app.rates.hashing import sha256_of
-from redkiln.app.rates.privacy import is_own_repo, without_private
+from redkiln.app.common.privacy import is_own_repo, without_private
+from redkiln.app.config.allow_list import is_shared
+from redkiln.app.library.hub.obtain import SYNTHETIC
+from redkiln.app.library.local.hashing import sha256_of
+from redkiln.app.library.local.naming import quant_inside, quant_of
+from redkiln.app.library.local.store import LocalModel, list_models
 from redkiln.app.rates.record import AdoptedKnob, Hardware, Model, Record, Software
-from redkiln.app.tuner.allow_list import is_shared
-from redkiln.app.tuner.verdict import Grade
-from redkiln.engine.events import Progress
-from redkiln.engine.files.header import read_header
+from redkiln.app.session.session import Session
+from redkiln.app.stats.verdict import Grade
+from redkiln.engine.api.events import Progress
+from redkiln.engine.gguf.header import read_header
 from redkiln.engine.hardware.cpu import cpu_name, usable_cores
-from redkiln.engine.placement import place
+from redkiln.engine.hardware.placement import place
 from redkiln.engine.settings import Overrides, flattened
 
 
@@ -50,7 +50,7 @@ def describe_model(model: LocalModel, stop: threading.Event | None = None) -> Ge
     )
 
 
-def describe_setup(runner: ModelRunner, model: Model) -> Record:
+def describe_setup(runner: Session, model: Model) -> Record:
     """A record with no cells yet."""
     loaded, runtime = runner.loaded, runner.runtime
     assert loaded and runtime

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import msgspec
 
-from redkiln.app.destination import Destination
-from redkiln.app.display import NOT_RECORDED, printable
+from redkiln.app.common.destination import Destination
+from redkiln.app.common.display import NOT_RECORDED, printable
 from redkiln.app.rates.caption import accuracy_text, device_title, engine_title
 from redkiln.app.rates.card import to_svg
 from redkiln.app.rates.markdown import to_markdown
 from redkiln.app.rates.record import FORMAT_VERSION, Cell, Record
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.paths import rates_dir
-from redkiln.engine.storage import require_not_newer
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.paths import rates_dir
+from redkiln.engine.common.storage import require_not_newer
 
 SUFFIXES = {"markdown": ".md", "csv": ".csv", "json": ".json", "svg": ".svg"}
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from redkiln.app.rates.tiers import CLEAN_CELLS, GENERATED_TOKENS
-from redkiln.engine.events import Finished
+from redkiln.engine.api.events import Finished
 from redkiln.engine.memory.traffic import Traffic
 
 # Attention reaches less of a machine's peak than the matrix products do.

@@ -4,11 +4,11 @@ import time
 from itertools import count
 from pathlib import Path
 
-from redkiln.app.destination import AlreadyThere, Destination
+from redkiln.app.common.destination import AlreadyThere, Destination
 from redkiln.app.rates.export import exported
 from redkiln.app.rates.record import Record
-from redkiln.engine.errors import RedkilnError, from_os_error
-from redkiln.engine.paths import rates_dir
+from redkiln.engine.common.errors import RedkilnError, from_os_error
+from redkiln.engine.common.paths import rates_dir
 
 
 class RecordFile:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from redkiln.app.display import NOT_RECORDED
+from redkiln.app.common.display import NOT_RECORDED
 from redkiln.app.rates.caption import (
     caption,
     device_title,
@@ -14,7 +14,7 @@ from redkiln.app.rates.caption import (
     reproduce_command,
 )
 from redkiln.app.rates.record import Record, columns_of
-from redkiln.app.tuner.speed import Rate
+from redkiln.app.stats.speed import Rate
 
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 # An underscore inside a word, as in Q4_K_M, is plain text already.

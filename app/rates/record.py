@@ -8,15 +8,15 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from redkiln.app.monitor.disturbance import STALL_SHARE
+from redkiln.app.measure.disturbance import STALL_SHARE
 from redkiln.app.rates.tiers import STANDARD_TIERS, TIER_PATTERN, tier_tokens
-from redkiln.app.tuner.speed import Rate, Spread, spread
-from redkiln.engine.errors import RedkilnError, from_os_error
-from redkiln.engine.paths import rates_dir
+from redkiln.app.stats.speed import Rate, Spread, spread
+from redkiln.engine.common.errors import RedkilnError, from_os_error
+from redkiln.engine.common.paths import rates_dir
+from redkiln.engine.common.storage import read_record
+from redkiln.engine.common.units import MIB
+from redkiln.engine.common.user_files import files_ending
 from redkiln.engine.settings import Share
-from redkiln.engine.storage import read_record
-from redkiln.engine.units import MIB
-from redkiln.engine.user_files import files_ending
 from redkiln.presets.knob import Value
 
 FORMAT_VERSION = 1

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from redkiln.app.config import layered_overrides
-from redkiln.app.library.store import LocalModel, find_model, spellings
+from redkiln.app.config.allow_list import is_shared
+from redkiln.app.config.file import layered_overrides
+from redkiln.app.library.local.store import LocalModel, find_model, spellings
 from redkiln.app.rates.borrowing import chosen_settings, context_of, source_of
 from redkiln.app.rates.record import Record
 from redkiln.app.rates.sweep import SweepRequest
-from redkiln.app.tuner.allow_list import is_shared
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.placement import place
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.hardware.placement import place
 from redkiln.engine.runtimes.installed import installed_runtimes
 from redkiln.engine.runtimes.routes import drives
 from redkiln.engine.settings import Overrides, parse_settings

@@ -8,22 +8,21 @@ from pathlib import Path
 
 import msgspec
 
-from redkiln.app.config import layered_overrides
-from redkiln.app.library.store import LocalModel, spellings
-from redkiln.app.monitor.disturbance import Vigil
+from redkiln.app.config.file import layered_overrides
+from redkiln.app.library.local.store import LocalModel, spellings
+from redkiln.app.measure.arm import Arm
+from redkiln.app.measure.disturbance import Vigil
 from redkiln.app.rates.compare import Difference, differences
 from redkiln.app.rates.describing import describe_model, describe_setup
 from redkiln.app.rates.forecast import Forecast
 from redkiln.app.rates.keeping import RecordFile
 from redkiln.app.rates.record import Cell, Record, read_rates
 from redkiln.app.rates.tiers import CLEAN_CELLS, GENERATED_TOKENS, STANDARD_TIERS, tier_tokens
-from redkiln.app.tuner.arm import Arm
-from redkiln.engine.errors import RedkilnError, Stopped
-from redkiln.engine.events import Event, Finished, Loaded, Progress
-from redkiln.engine.files.header import read_header
-from redkiln.engine.memory.planner import DoesNotFit
+from redkiln.engine.api.events import Event, Finished, Loaded, Progress
+from redkiln.engine.common.errors import DoesNotFit, RedkilnError, Stopped
+from redkiln.engine.gguf.header import read_header
+from redkiln.engine.hardware.placement import place
 from redkiln.engine.memory.traffic import token_traffic
-from redkiln.engine.placement import place
 from redkiln.engine.runtimes.race import WorkerStarter
 from redkiln.engine.runtimes.routes import start_worker
 from redkiln.engine.settings import Overrides, parse_settings

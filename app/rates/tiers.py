@@ -2,7 +2,7 @@
 
 import re
 
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 STANDARD_TIERS = ("1K", "4K", "32K", "64K", "128K", "262K")
 TIER_PATTERN = r"^[1-9]\d{0,6}K?\Z"

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.display import NOT_RECORDED
-from redkiln.engine.decode_profile import DecodeProfile
-from redkiln.engine.events import Event
+from redkiln.app.common.display import NOT_RECORDED
+from redkiln.app.session.session import Session
+from redkiln.engine.api.decode_profile import DecodeProfile
+from redkiln.engine.api.events import Event
 from redkiln.engine.settings import Overrides
 from redkiln.engine.worker.messages import ProfileDecode
 
 
 def run_profile(spec: str, overrides: Overrides, depth: int) -> Iterator[Event]:
     """Yield progress, `Loaded`, and at last the `DecodeProfile`."""
-    with ModelRunner(spec, overrides) as runner:
+    with Session(spec, overrides) as runner:
         yield from runner.load()
         yield from runner.run(ProfileDecode(depth))
 

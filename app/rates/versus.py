@@ -8,11 +8,11 @@ from pathlib import Path
 
 import msgspec
 
-from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.library.obtain import obtain
-from redkiln.engine.errors import EngineFailure, RedkilnError
-from redkiln.engine.events import Event, Finished, Loaded, Progress
-from redkiln.engine.files.header import read_header
+from redkiln.app.library.hub.obtain import obtain
+from redkiln.app.session.session import Session
+from redkiln.engine.api.events import Event, Finished, Loaded, Progress
+from redkiln.engine.common.errors import EngineFailure, RedkilnError
+from redkiln.engine.gguf.header import read_header
 from redkiln.engine.hardware.detection import detect_gpus, select_gpu
 from redkiln.engine.hardware.sensors import Sensors
 from redkiln.engine.settings import Overrides
@@ -92,15 +92,15 @@ def run_versus(spec: str, overrides: Overrides, plan: Plan) -> Iterator[Event]:
     context = max(prompt + reply for prompt, reply in plan.columns().values())
     for engine, arms in ARMS.items():
         settings = {"context": context, "profile": False} | _AS_ALONE.get(engine, {}) | overrides | {"engine": engine}
-        with ModelRunner(spec, settings) as runner:
+        with Session(spec, settings) as runner:
             yield from _run_engine(runner, [arm for arm in arms if plan.variants or not arm.variant], plan)
             ran = runner.loaded and runner.loaded.settings
         if ran and ran.gpu_layers and ran.expert_offload == "layers":  # its other way wins at decode
-            with ModelRunner(spec, settings | {"expert_offload": "cache"}) as runner:
+            with Session(spec, settings | {"expert_offload": "cache"}) as runner:
                 yield from _run_engine(runner, [Arm(f"{arm.title}, expert cache", arm.bare) for arm in arms], plan)
 
 
-def _run_engine(runner: ModelRunner, arms: list[Arm], plan: Plan) -> Iterator[Event]:
+def _run_engine(runner: Session, arms: list[Arm], plan: Plan) -> Iterator[Event]:
     sensors = Sensors(select_gpu(detect_gpus(), runner.settings().gpu))
     idle = sensors.read().gpu_memory_used
     started = time.perf_counter()
@@ -129,7 +129,7 @@ def _run_engine(runner: ModelRunner, arms: list[Arm], plan: Plan) -> Iterator[Ev
 
 
 def _measure(
-    runner: ModelRunner, arm: Arm, column: str, prompt: int, reply: int, runs: int
+    runner: Session, arm: Arm, column: str, prompt: int, reply: int, runs: int
 ) -> Generator[Event, None, tuple[Rate, Finished]]:
     assert runner.loaded
     sampling = msgspec.structs.replace(runner.loaded.settings.sampling(), max_tokens=reply, stop=(), seed=0)
@@ -145,7 +145,7 @@ def _measure(
     return Rate(statistics.median(timed), min(timed), max(timed)), finished
 
 
-def _expert_use(runner: ModelRunner, finished: Finished) -> ExpertUse | None:
+def _expert_use(runner: Session, finished: Finished) -> ExpertUse | None:
     if finished.distinct_experts is None or runner.model is None:
         return None
     header = read_header(Path(runner.model.path))

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import platformdirs
 
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.paths import data_dir
-from redkiln.engine.storage import replacing
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.paths import data_dir
+from redkiln.engine.common.storage import replacing
 
 _ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import msgspec
 
-from redkiln.app.destination import Destination
+from redkiln.app.common.destination import Destination
 from redkiln.app.setup.plan import plan_setup
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import MISSING, size
 from redkiln.engine.hardware.capture import captured_files
 from redkiln.engine.hardware.detection import detect_gpus, select_gpu
 from redkiln.engine.hardware.facts import FACTS_FILE, Facts, gather_facts
@@ -18,7 +19,6 @@ from redkiln.engine.hardware.sensors import Sensors
 from redkiln.engine.runtimes.installed import damaged_runtime_records, installed_runtimes
 from redkiln.engine.runtimes.routes import drives
 from redkiln.engine.settings import Settings
-from redkiln.engine.units import MISSING, size
 from redkiln.presets.preset import match_preset
 
 

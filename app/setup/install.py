@@ -13,11 +13,12 @@ from filelock import FileLock, Timeout
 from redkiln.app.setup.environments import contents, has_python_headers, remove_unused
 from redkiln.app.setup.plan import PlannedRuntime, build_advice
 from redkiln.app.setup.uv import NotPublished, Uv
-from redkiln.engine.errors import RedkilnError, from_os_error
-from redkiln.engine.events import Event, Loaded, Progress
+from redkiln.engine.api.events import Event, Loaded, Progress
+from redkiln.engine.common.errors import RedkilnError, from_os_error
+from redkiln.engine.common.paths import runtimes_dir, worker_log
+from redkiln.engine.common.units import size
 from redkiln.engine.hardware.detection import NO_GPU
 from redkiln.engine.hardware.gpu import Gpu
-from redkiln.engine.paths import runtimes_dir, worker_log
 from redkiln.engine.runtimes.installed import (
     Runtime,
     RuntimeRecord,
@@ -29,7 +30,6 @@ from redkiln.engine.runtimes.installed import (
 )
 from redkiln.engine.runtimes.routes import start_worker
 from redkiln.engine.settings import Overrides, parse_settings
-from redkiln.engine.units import size
 from redkiln.engine.worker.messages import Verify
 from redkiln.presets.runtimes import Step, recipes
 

@@ -6,12 +6,12 @@ from queue import SimpleQueue
 
 from msgspec.structs import replace
 
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Event, Progress
-from redkiln.engine.files.shapes import parse_shape
+from redkiln.engine.api.events import Event, Progress
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.convert.shapes import parse_shape
 from redkiln.engine.hardware.cpu import usable_cores
-from redkiln.engine.native.support import FORMATS
-from redkiln.engine.placement import place
+from redkiln.engine.hardware.placement import place
+from redkiln.engine.models.reading import FORMATS
 from redkiln.engine.runtimes.routes import start_worker, triton_runtime
 from redkiln.engine.settings import Overrides, parse_settings
 from redkiln.engine.worker.messages import CompileKernels

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from redkiln.app.config import layered_overrides
-from redkiln.app.library.obtain import SYNTHETIC, obtain
-from redkiln.app.library.store import LocalModel, spellings
+from redkiln.app.config.file import layered_overrides
+from redkiln.app.library.hub.obtain import SYNTHETIC, obtain
+from redkiln.app.library.local.store import LocalModel, spellings
 from redkiln.app.setup.kernel_compiles import compile_kernels as compile_kernels
 from redkiln.app.setup.kernel_compiles import plan_compiles as plan_compiles
-from redkiln.engine.events import Event, Progress
-from redkiln.engine.files.shapes import parse_shape
-from redkiln.engine.placement import place
+from redkiln.engine.api.events import Event, Progress
+from redkiln.engine.convert.shapes import parse_shape
+from redkiln.engine.hardware.placement import place
 from redkiln.engine.runtimes.routes import start_worker, triton_runtime
 from redkiln.engine.settings import Overrides, parse_settings
 from redkiln.engine.worker.messages import RunKernels

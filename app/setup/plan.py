@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable
 import msgspec
 from msgspec.structs import replace
 
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import MIB, size
 from redkiln.engine.hardware.facts import gather_facts, is_wsl
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.runtimes.installed import has_runtime_record, read_runtime_record
 from redkiln.engine.settings import EngineName, nearest
-from redkiln.engine.units import MIB, size
 from redkiln.presets.devices import known_devices
 from redkiln.presets.preset import load_preset, match_preset
 from redkiln.presets.runtimes import Recipe, Step, System, recipes

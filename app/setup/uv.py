@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 from uv import find_uv_bin
 
-from redkiln.app.rates.privacy import without_secrets
-from redkiln.engine.errors import RedkilnError, Stopped
+from redkiln.app.common.privacy import without_secrets
+from redkiln.engine.common.errors import RedkilnError, Stopped
 
 # The first three would outrank a recipe's index, and could bring another torch. The others clash with its flags.
 _DROPPED_VARIABLES = (

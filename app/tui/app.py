@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.chat.store import ChatStore
-from redkiln.app.config import machine_settings
-from redkiln.app.library.store import list_models
-from redkiln.app.library.suitability import kind_of_file
+from redkiln.app.config.file import machine_settings
+from redkiln.app.library.local.store import list_models
+from redkiln.app.library.local.suitability import kind_of_file
+from redkiln.app.session.session import Session
 from redkiln.app.tui.downloading import downloads_of, watch_downloads
 from redkiln.app.tui.first_run import first_screen
 from redkiln.app.tui.screens.chat import ChatScreen
 from redkiln.app.tui.shell import Shell
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.placement import place
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.hardware.placement import place
 from redkiln.engine.runtimes import routes
 from redkiln.engine.runtimes.race import WorkerStarter
 from redkiln.engine.settings import Overrides
@@ -93,13 +93,13 @@ class RedkilnApp(Shell):
 
     def _saved_chat_screen(self, chat_id: int) -> ChatScreen:
         chat = ChatStore().load(chat_id)
-        runner = ModelRunner(chat.model, self._overrides, self._start_worker)
+        runner = Session(chat.model, self._overrides, self._start_worker)
         self.runner = runner.for_model(chat.model, chat.model_path)
         return ChatScreen(self.runner, self._system, chat_id)
 
     def _open_chat(self, model: str | None) -> None:
         assert model
-        self.runner = ModelRunner(model, self._overrides, self._start_worker)
+        self.runner = Session(model, self._overrides, self._start_worker)
         self.push_screen(ChatScreen(self.runner, self._system), lambda _: self._offer_models())
 
     def on_unmount(self) -> None:

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from queue import SimpleQueue
 from typing import TypeVar
 
-from redkiln.engine.errors import from_os_error
-from redkiln.engine.events import Event
+from redkiln.engine.api.events import Event
+from redkiln.engine.common.errors import from_os_error
 
 _FRAME_S = 0.04
 Result = TypeVar("Result")

@@ -11,11 +11,11 @@ from textual.app import ComposeResult
 from redkiln.app.chat.drafts import Draft
 from redkiln.app.chat.recorded import Exchange, RecordedConversation
 from redkiln.app.chat.records import ChatMessage, ChatOptions
-from redkiln.app.chat.remembered import ModelGone
-from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.chat.store import ChatStore
-from redkiln.app.display import describe_engine, describe_reply, describe_spill
-from redkiln.app.monitor.telemetry import READING_INTERVAL_S, Telemetry
+from redkiln.app.common.display import describe_engine, describe_reply, describe_spill
+from redkiln.app.measure.telemetry import READING_INTERVAL_S, Telemetry
+from redkiln.app.session.remembered import ModelGone
+from redkiln.app.session.session import Session
 from redkiln.app.tui.background import in_batches
 from redkiln.app.tui.collector import collect_if_due
 from redkiln.app.tui.draft_view import DraftView
@@ -29,8 +29,8 @@ from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.app.tui.widgets.reply import Reply
 from redkiln.app.tui.widgets.status import StatusBar
 from redkiln.app.tui.widgets.transcript import INTERRUPTED, Transcript, entry_for
-from redkiln.engine.errors import RedkilnError, Stopped
-from redkiln.engine.events import Event, Finished, Fragment, Loaded, Progress
+from redkiln.engine.api.events import Event, Finished, Fragment, Loaded, Progress
+from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.engine.text.window import Fitted
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ _NO_SWITCH = "This model reasoned all the same: its chat template cannot turn th
 
 
 class ChatView(DraftView):
-    def __init__(self, runner: ModelRunner, system: str | None) -> None:
+    def __init__(self, runner: Session, system: str | None) -> None:
         super().__init__()
         self.store = ChatStore()
         self._first_options = ChatOptions(system or "")
@@ -64,7 +64,7 @@ class ChatView(DraftView):
         self._told_of_saving: str | None = None
 
     @property
-    def runner(self) -> ModelRunner:
+    def runner(self) -> Session:
         """The one that may hold the GPU. A chat that is only being read may name another model."""
         return self.telemetry.runner
 
@@ -239,7 +239,7 @@ class ChatView(DraftView):
         return stop
 
     async def _follow(
-        self, runner: ModelRunner, job: Callable[[threading.Event], Iterable[Event]], stop: threading.Event
+        self, runner: Session, job: Callable[[threading.Event], Iterable[Event]], stop: threading.Event
     ) -> Exception | None:
         """Show a job's events. Return what ended it early."""
         async with self._engine:

@@ -5,9 +5,9 @@ from weakref import WeakKeyDictionary
 
 from textual.app import App
 
-from redkiln.app.display import printable
-from redkiln.app.library.downloads import Download, Downloads
-from redkiln.engine.errors import RedkilnError
+from redkiln.app.common.display import printable
+from redkiln.app.library.hub.downloads import Download, Downloads
+from redkiln.engine.common.errors import RedkilnError
 
 REFRESH_S = 0.25
 _by_app: WeakKeyDictionary[App[Any], Downloads] = WeakKeyDictionary()

@@ -9,9 +9,9 @@ from textual.screen import Screen
 from redkiln.app.chat.attachments import Attachment
 from redkiln.app.chat.drafts import Draft, DraftFile
 from redkiln.app.chat.records import ChatMessage
-from redkiln.app.display import printable
+from redkiln.app.common.display import printable
 from redkiln.app.tui.widgets.prompt import Prompt
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 _SAVE_INTERVAL_S = 0.5
 

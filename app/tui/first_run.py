@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from textual.screen import Screen
 
-from redkiln.app.library.store import list_models
-from redkiln.engine.cache import CachedResult
+from redkiln.app.library.local.store import list_models
+from redkiln.engine.common.cached_results import CachedResult
 from redkiln.engine.settings import Overrides
 
 TUNE_OFFER = "{tune} tunes this model for your PC, and keeps what is faster and as accurate."

@@ -16,7 +16,7 @@ from textual.widgets import Input, TextArea
 
 from redkiln.app.tui import screens
 from redkiln.app.tui.keys import declared, spelled_key
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import nearest
 
 _MODIFIERS = ("alt", "ctrl", "shift", "super")

@@ -1,15 +1,15 @@
 """Models, quants and downloads, as rows of a listing."""
 
-from redkiln.app.library import wording
-from redkiln.app.library.browsing import Quant
-from redkiln.app.library.catalogue import Listed
-from redkiln.app.library.downloads import Download, describe_download
-from redkiln.app.library.elsewhere import OLLAMA
-from redkiln.app.library.fit import Fit
-from redkiln.app.library.inventory import Entry
-from redkiln.app.library.suitability import HUB_COPY_FIX
+from redkiln.app.library.fit import wording
+from redkiln.app.library.fit.assess import Fit
+from redkiln.app.library.fit.browsing import Quant
+from redkiln.app.library.fit.catalogue import Listed
+from redkiln.app.library.hub.downloads import Download, describe_download
+from redkiln.app.library.local.elsewhere import OLLAMA
+from redkiln.app.library.local.inventory import Entry
+from redkiln.app.library.local.suitability import HUB_COPY_FIX
 from redkiln.app.tui.widgets.listing import Column, Row, Tone
-from redkiln.engine.units import size
+from redkiln.engine.common.units import size
 
 _FIT, _ENGINE, _ESTIMATE = wording.FIT_HEADINGS
 _SIZE = Column("Size", is_number=True)

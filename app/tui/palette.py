@@ -11,11 +11,11 @@ from textual.content import Content
 from textual.worker import WorkerError
 
 from redkiln.app.chat.store import ChatStore
-from redkiln.app.display import printable
-from redkiln.app.library.inventory import Entry, take_stock
+from redkiln.app.common.display import printable
+from redkiln.app.library.local.inventory import Entry, take_stock
 from redkiln.app.tui.keys import commands_now, keys_of
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.units import size
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import size
 
 if TYPE_CHECKING:
     from redkiln.app.tui.shell import Shell

@@ -15,18 +15,18 @@ from textual.driver import Driver
 from textual.notifications import Notify
 from textual.screen import Screen, SystemModalScreen
 
-from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.config import preferences
-from redkiln.app.display import duration, printable
-from redkiln.app.preferences import Preferences
+from redkiln.app.common.display import duration, printable
+from redkiln.app.config.file import preferences
+from redkiln.app.config.preferences import Preferences
+from redkiln.app.session.session import Session
 from redkiln.app.tui.keys import commands_on, key_for, keys_of, spelled_key, with_keys
 from redkiln.app.tui.screens.chat import ChatScreen
 from redkiln.app.tui.terminal.parser import InputParser
 from redkiln.app.tui.terminal.reports import on_latin_layout
 from redkiln.app.tui.themes import REDKILN, REDKILN_LIGHT, WITHOUT_COLOUR
 from redkiln.app.tui.widgets.prompt import PlainTextArea
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.paths import config_file
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.paths import config_file
 from redkiln.engine.settings import Overrides, nearest
 
 _IDLE_CHECK_S = 1.0
@@ -57,7 +57,7 @@ class Shell(App[None]):
     def __init__(self, overrides: Overrides) -> None:
         super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
         self._overrides = overrides
-        self.runner: ModelRunner | None = None
+        self.runner: Session | None = None
         self.keymap: dict[str, str] = {}
         self.notices: list[str] = []
         """Every toast so far, for the log view."""

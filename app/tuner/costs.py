@@ -3,12 +3,12 @@
 from collections.abc import Generator
 from dataclasses import dataclass, replace
 
+from redkiln.app.profiles.trial import Goal
+from redkiln.app.stats.speed import LIVE, START_UP, Rule
 from redkiln.app.tuner.duel import Bout
 from redkiln.app.tuner.lab import Lab, Workload, needs_reload
-from redkiln.app.tuner.speed import LIVE, START_UP, Rule
-from redkiln.app.tuner.trial import Goal
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Loaded, Progress
+from redkiln.engine.api.events import Loaded, Progress
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import Overrides
 
 _PHASE_S = 0.25

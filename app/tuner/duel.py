@@ -4,11 +4,11 @@ import statistics
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 
-from redkiln.app.monitor.disturbance import STALL_SHARE
+from redkiln.app.measure.disturbance import STALL_SHARE
+from redkiln.app.profiles.trial import Speeds
+from redkiln.app.stats.speed import RATES, Decision, Pair, effect
 from redkiln.app.tuner.lab import Cell, Lab, Workload
-from redkiln.app.tuner.speed import RATES, Decision, Pair, effect
-from redkiln.app.tuner.trial import Speeds
-from redkiln.engine.events import Loaded, Progress
+from redkiln.engine.api.events import Loaded, Progress
 from redkiln.engine.settings import Overrides, is_triton_only, spelled, value_of
 
 _MOST_VOID_IN_A_ROW = 3

@@ -4,17 +4,17 @@ from collections.abc import Callable, Generator, Sequence
 
 from msgspec.structs import replace
 
-from redkiln.app.tuner import speed
+from redkiln.app.profiles.trial import VOID_ENDING, Goal, Speeds, Trial, TrialVerdict
+from redkiln.app.stats import speed
+from redkiln.app.stats.speed import LIVE, RATES, Decision, Pair, Rate
 from redkiln.app.tuner.costs import Costs, rule_for
 from redkiln.app.tuner.duel import Duel, NoOp, Void
 from redkiln.app.tuner.lab import Lab
 from redkiln.app.tuner.reasons import speed_reason
 from redkiln.app.tuner.relay import relayed
 from redkiln.app.tuner.schedule import Request
-from redkiln.app.tuner.speed import LIVE, RATES, Decision, Pair, Rate
-from redkiln.app.tuner.trial import VOID_ENDING, Goal, Speeds, Trial, TrialVerdict
-from redkiln.engine.errors import EngineFailure, RedkilnError
-from redkiln.engine.events import Event, Progress
+from redkiln.engine.api.events import Event, Progress
+from redkiln.engine.common.errors import EngineFailure, RedkilnError
 from redkiln.engine.settings import Overrides, Settings
 from redkiln.presets.knob import Knob
 

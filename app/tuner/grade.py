@@ -15,23 +15,23 @@ from typing import Self
 import psutil
 from msgspec.structs import replace
 
-from redkiln.app.chat.tuned import TunedSettings
-from redkiln.app.library.obtain import obtain
-from redkiln.app.library.store import LocalModel
-from redkiln.app.tuner.arm import Arm
-from redkiln.app.tuner.battery import battery
-from redkiln.app.tuner.distribution import Distance, distance
+from redkiln.app.library.hub.obtain import obtain
+from redkiln.app.library.local.store import LocalModel
+from redkiln.app.measure.arm import Arm
+from redkiln.app.measure.battery import battery
+from redkiln.app.session.tuned import TunedSettings
+from redkiln.app.stats.distribution import Distance, distance
+from redkiln.app.stats.verdict import Grade, Passes, compare_answers, floor_is_high, judge
 from redkiln.app.tuner.passages import graded_passages, padding_sentences
 from redkiln.app.tuner.relay import relayed
-from redkiln.app.tuner.verdict import Grade, Passes, compare_answers, floor_is_high, judge
-from redkiln.engine.cache import CachedResult, kernels_fingerprint
-from redkiln.engine.errors import EngineFailure, RedkilnError
-from redkiln.engine.events import Event, Loaded, Progress
-from redkiln.engine.files.header import read_header
-from redkiln.engine.files.parts import file_stamps
-from redkiln.engine.passages import Passage, Probed
-from redkiln.engine.paths import data_dir
-from redkiln.engine.placement import place
+from redkiln.engine.api.events import Event, Loaded, Progress
+from redkiln.engine.api.probes import Passage, Probed
+from redkiln.engine.common.cached_results import CachedResult, kernels_fingerprint
+from redkiln.engine.common.errors import EngineFailure, RedkilnError
+from redkiln.engine.common.paths import data_dir
+from redkiln.engine.gguf.header import read_header
+from redkiln.engine.gguf.parts import file_stamps
+from redkiln.engine.hardware.placement import place
 from redkiln.engine.runtimes.installed import installed_runtimes
 from redkiln.engine.runtimes.race import WorkerStarter
 from redkiln.engine.runtimes.routes import start_worker

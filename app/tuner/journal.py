@@ -5,9 +5,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from redkiln.app.tuner.trial import UNDECIDED, Result, Trial
+from redkiln.app.profiles.trial import UNDECIDED, Result, Trial
+from redkiln.engine.common.storage import locked, read_record, write_record
 from redkiln.engine.settings import Settings
-from redkiln.engine.storage import locked, read_record, write_record
 
 _FORMAT_VERSION = 1
 _MOST_OTHERS = 4

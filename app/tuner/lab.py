@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, Self
 
-from redkiln.app.library.store import LocalModel
-from redkiln.app.monitor.disturbance import Vigil
-from redkiln.app.tuner.arm import Arm
+from redkiln.app.library.local.store import LocalModel
+from redkiln.app.measure.arm import Arm
+from redkiln.app.measure.disturbance import Vigil
+from redkiln.app.profiles.store import Layered
+from redkiln.app.profiles.trial import Trial
+from redkiln.app.stats.speed import Sample
+from redkiln.app.stats.verdict import Grade
 from redkiln.app.tuner.grade import Effort, Grader
 from redkiln.app.tuner.offers import ENGINE_KEYS, Situation
-from redkiln.app.tuner.profiles import Layered
-from redkiln.app.tuner.speed import Sample
-from redkiln.app.tuner.trial import Trial
-from redkiln.app.tuner.verdict import Grade
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Loaded, Progress
-from redkiln.engine.files.header import read_header
-from redkiln.engine.placement import place
+from redkiln.engine.api.events import Loaded, Progress
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.gguf.header import read_header
+from redkiln.engine.hardware.placement import place
 from redkiln.engine.runtimes.installed import installed_runtimes
 from redkiln.engine.runtimes.race import WorkerStarter
 from redkiln.engine.settings import LIVE_KEYS, Overrides

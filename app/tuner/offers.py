@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import psutil
 
-from redkiln.app.tuner.catalogue import changes_of
-from redkiln.engine.events import Loaded
-from redkiln.engine.files.header import Header
+from redkiln.app.config.knobs import changes_of
+from redkiln.engine.api.events import Loaded
+from redkiln.engine.gguf.header import Header
 from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.runtimes.installed import Runtime

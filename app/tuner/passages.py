@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 
-from redkiln.engine.passages import Passage
+from redkiln.engine.api.probes import Passage
 from redkiln.engine.text.filler import filler_sentences
 
 

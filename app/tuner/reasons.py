@@ -1,7 +1,7 @@
 """A decision about speed, in a sentence."""
 
-from redkiln.app.tuner.speed import MOST_COST, Decision, Rule, other_rate
-from redkiln.app.tuner.trial import Speeds
+from redkiln.app.profiles.trial import Speeds
+from redkiln.app.stats.speed import MOST_COST, Decision, Rule, other_rate
 
 
 def speed_reason(decision: Decision, speeds: Speeds, rule: Rule) -> str:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
-from redkiln.app.tuner.catalogue import changes_of
+from redkiln.app.config.knobs import changes_of
+from redkiln.app.profiles.trial import Goal, Trial
 from redkiln.app.tuner.costs import Costs
 from redkiln.app.tuner.offers import ENGINE_KEYS, Situation, offered_changes, out_of_scope
-from redkiln.app.tuner.trial import Goal, Trial
 from redkiln.engine.settings import Overrides, spelled
 from redkiln.presets.knob import Knob
 

@@ -10,6 +10,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from redkiln.app.profiles.trial import UNDECIDED, Outcome, Planned, Result, Trial, TrialVerdict
+from redkiln.app.stats.verdict import REFERENCE_LIMIT
 from redkiln.app.tuner.costs import calibrate
 from redkiln.app.tuner.examiner import Examiner, Step, screens_at_depth
 from redkiln.app.tuner.journal import Journal, as_fatal
@@ -17,10 +19,8 @@ from redkiln.app.tuner.lab import Lab
 from redkiln.app.tuner.offers import ENGINE_KEYS
 from redkiln.app.tuner.relay import relayed
 from redkiln.app.tuner.schedule import Request, estimate, plan_trials, reserve_s
-from redkiln.app.tuner.trial import UNDECIDED, Outcome, Planned, Result, Trial, TrialVerdict
-from redkiln.app.tuner.verdict import REFERENCE_LIMIT
-from redkiln.engine.errors import RedkilnError, Stopped
-from redkiln.engine.events import Event, Progress
+from redkiln.engine.api.events import Event, Progress
+from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.engine.settings import Overrides
 
 Answer = TypeVar("Answer")

@@ -4,10 +4,10 @@ import shlex
 import subprocess
 import sys
 
-from redkiln.app.tuner.profiles import Profile
-from redkiln.engine.errors import RedkilnError
+from redkiln.app.profiles.store import Profile
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import MIB
 from redkiln.engine.settings import parse_settings, spelled
-from redkiln.engine.units import MIB
 from redkiln.presets.variables import UNSET
 
 

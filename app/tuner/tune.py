@@ -11,22 +11,22 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock, Timeout
 
-from redkiln.app.config import layered_overrides
-from redkiln.app.library.store import LocalModel, spellings
-from redkiln.app.tuner.catalogue import knob_for
+from redkiln.app.config.file import layered_overrides
+from redkiln.app.config.knobs import knob_for
+from redkiln.app.library.local.store import LocalModel, spellings
+from redkiln.app.profiles.store import Profile, ProfileStore, software_of
+from redkiln.app.profiles.trial import UNDECIDED, Outcome, Trial
 from redkiln.app.tuner.grade import Effort
 from redkiln.app.tuner.journal import Journal, forget_trials, open_journal, require_readable
 from redkiln.app.tuner.lab import WorkerLab
 from redkiln.app.tuner.offers import ENGINE_KEYS, acts_on
-from redkiln.app.tuner.profiles import Profile, ProfileStore, software_of
 from redkiln.app.tuner.schedule import Request, plan_trials
 from redkiln.app.tuner.search import Search
-from redkiln.app.tuner.trial import UNDECIDED, Outcome, Trial
-from redkiln.engine.cache import kernels_fingerprint
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Event
-from redkiln.engine.paths import data_dir
-from redkiln.engine.placement import place
+from redkiln.engine.api.events import Event
+from redkiln.engine.common.cached_results import kernels_fingerprint
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.paths import data_dir
+from redkiln.engine.hardware.placement import place
 from redkiln.engine.runtimes.installed import Runtime, installed_runtimes
 from redkiln.engine.runtimes.race import WorkerStarter
 from redkiln.engine.runtimes.routes import start_worker

@@ -1,10 +1,10 @@
 """A tune's events as text, for both views."""
 
-from redkiln.app.display import duration, rate
-from redkiln.app.tuner.profiles import describe_change
-from redkiln.app.tuner.speed import RATES, Effect, Spread
-from redkiln.app.tuner.trial import VOID_ENDING, Outcome, Planned, Trial
-from redkiln.app.tuner.verdict import Grade
+from redkiln.app.common.display import duration, rate
+from redkiln.app.profiles.store import describe_change
+from redkiln.app.profiles.trial import VOID_ENDING, Outcome, Planned, Trial
+from redkiln.app.stats.speed import RATES, Effect, Spread
+from redkiln.app.stats.verdict import Grade
 from redkiln.presets.knob import Knob
 
 COLUMNS = ("Knob", "Rate", "Off", "On", "Gain", "Accuracy", "Verdict")

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.hardware import amdgpu, dxgi, nvidia
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.hardware.masks import vulkan_index

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from ctypes import c_int32, c_size_t, c_uint16, c_uint32, c_void_p
 from typing import Any
 
+from redkiln.engine.common.units import GIB
 from redkiln.engine.hardware.gpu import AMD_VENDOR, Gpu, name_radeon
-from redkiln.engine.units import GIB
 
 _FACTORY_1 = uuid.UUID("770aae78-f26f-4dba-a829-253c83d1b387")
 _DXGI_DEVICE = uuid.UUID("54ec77fa-1377-44e6-8c32-88fd5f44c84c")

@@ -8,12 +8,12 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from redkiln.engine.common.storage import read_record
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.hardware.masks import OVERRIDE
 from redkiln.engine.hardware.prerequisites import missing_prerequisites
 from redkiln.engine.hardware.sensors import Sensors
 from redkiln.engine.hardware.sysfs import is_replay, sysfs_root
-from redkiln.engine.storage import read_record
 
 FACTS_FILE = "facts.json"
 _FORMAT_VERSION = 1

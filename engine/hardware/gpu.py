@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from redkiln.engine.units import GIB
+from redkiln.engine.common.units import GIB
 from redkiln.presets.devices import known_devices
 
 AMD_VENDOR = 0x1002

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import msgspec
 
+from redkiln.engine.common.units import GIB, size
 from redkiln.engine.hardware.facts import Facts
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.hardware.masks import OVERRIDE, override_is_stale
 from redkiln.engine.hardware.sysfs import read_number
-from redkiln.engine.units import GIB, size
 from redkiln.presets.preset import load_preset, match_preset
 from redkiln.presets.runtimes import recipes
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from redkiln.engine.files.header import Header
+from redkiln.engine.gguf.header import Header
 
 _PADDING = 256
 

@@ -1,18 +1,16 @@
 """What a model takes, worked out from its header."""
 
-import math
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from redkiln.engine.events import MemoryPlan
-from redkiln.engine.files.header import Header
+from redkiln.engine.api.events import MemoryPlan
+from redkiln.engine.common.units import MIB
+from redkiln.engine.gguf.header import Header
 from redkiln.engine.memory.kv_layout import LayerCache, layer_cache, whole_number
 from redkiln.engine.memory.offload import LOADING_PIECE, ExpertSizes, Offload
-from redkiln.engine.native.spec import Attention, DeltaNet, FeedForward, ModelSpec, Part
-from redkiln.engine.native.support import is_drafting_tensor, read_spec
+from redkiln.engine.models.reading import is_drafting_tensor, read_spec
 from redkiln.engine.settings import EngineName, Settings
-from redkiln.engine.units import MIB
 from redkiln.presets.formats import WEIGHT_FORMATS
 from redkiln.presets.preset import Preset
 
@@ -70,40 +68,39 @@ class Footprint:
         """`gpu_layers` is None where no GPU is used."""
         first = 0 if gpu_layers is None else max(self.all_layers - gpu_layers, 0)
         here, elsewhere = self._layers[first:], self._layers[:first]
-        padded = math.ceil(context / 256) * 256
         per_value, chunk = _BYTES_PER_VALUE[self._settings.kv_type], self._llamacpp_chunk(context)
 
         def cached(layers: list[_Layer]) -> int:
             return int(per_value * sum(one.cache.values * one.cache.tokens(context, chunk) for one in layers))
 
-        all_weights = sum(self._sizes.values())
-        weights, host = all_weights, _PROCESS_BYTES[self._engine]
-        if self._engine == "llamacpp" and gpu_layers is not None:
+        weights, host = sum(self._sizes.values()), _PROCESS_BYTES[self._engine]
+        if spec := self._spec:
+            cache, state = int(per_value * spec.cached_values(context)), 4 * sum(spec.state_sizes())
+            checkpoint, chunk = state, min(self._preset.prefill_chunk, context)
+            scratch = spec.scratch_bytes(chunk, self._preset.prefill_gemm == "vendor") + spec.rotation_bytes(context)
+        else:
+            cache, state = cached(here), sum(layer.state for layer in here)
+            windows = (
+                one.cache.values * one.cache.window for one in self._layers if one.cache.window < context - chunk
+            )
+            checkpoint = sum(layer.state for layer in self._layers) + int(per_value * sum(windows))
+            scratch = self._llamacpp_scratch(context) * (1 + self._drafts)
+        if not spec and gpu_layers is not None:
             # The embedding stays in RAM; a tied one is copied to the GPU as the output.
             embedding = self._sizes.get("token_embd.weight", 0)
-            output = self._sizes.get("output.weight", embedding) if gpu_layers else 0
-            weights = sum(layer.weights for layer in here) + output
-            host += max(all_weights - weights, embedding)
-            host += cached(elsewhere) + sum(layer.state for layer in elsewhere)
-        cache = cached(here)
-        if self._spec:
-            values = (2 * one.kv_heads * one.head_size * (one.ring(context) or padded) for one in self._spec.attentions)
-            cache = int(sum(values) * per_value)
-        windows = () if self._spec else (one.cache for one in self._layers if one.cache.window < context - chunk)
-        state = sum(layer.state for layer in self._layers) + int(
-            per_value * sum(one.values * one.window for one in windows)
-        )
-        if state:
-            host += min(self._settings.checkpoint_budget, _USUAL_CHECKPOINTS * state)
-        scratch = _triton_scratch(self._spec, self._preset, context) if self._spec else self._llamacpp_scratch(context)
+            on_gpu = sum(layer.weights for layer in here) + bool(gpu_layers) * self._sizes.get(
+                "output.weight", embedding
+            )
+            host += max(weights - on_gpu, embedding) + cached(elsewhere) + sum(layer.state for layer in elsewhere)
+            weights = on_gpu
         plan = MemoryPlan(
             weights=weights,
             cache=cache,
             # A draft keeps the state after each of its tokens, to go back to.
-            recurrent_state=sum(layer.state for layer in here) * self._settings.step_tokens,
-            scratch=scratch * (1 + self._drafts),
-            runtime=0 if gpu_layers is None else self._preset.runtime_mib * MIB + _TORCH_OVERHEAD * bool(self._spec),
-            host=host,
+            recurrent_state=state * self._settings.step_tokens,
+            scratch=scratch,
+            runtime=0 if gpu_layers is None else self._preset.runtime_mib * MIB + _TORCH_OVERHEAD * bool(spec),
+            host=host + min(self._settings.checkpoint_budget, _USUAL_CHECKPOINTS * checkpoint),
         )
         return self._offloaded(plan, offload, first) if offload and offload.layers else plan
 
@@ -155,23 +152,6 @@ def table_on_disk(header: Header) -> bool:
     if header.architecture not in _READ_BY_THE_ROW:
         return False
     return _tensor_sizes(header, repacked=False, drafts=False).get(_TABLE, 0) > _LARGEST_TABLE_IN_RAM
-
-
-def _triton_scratch(spec: ModelSpec, preset: Preset, context: int) -> int:
-    def bytes_a_token(part: Part) -> int:
-        if isinstance(part, Attention):
-            return (8 + 2 * part.gated) * part.heads * part.head_size + 4 * part.kv_heads * part.head_size
-        if isinstance(part, DeltaNet):
-            return 4 * part.channels + part.value_heads * (10 * part.size + 260)
-        if isinstance(part, FeedForward):
-            return 6 * part.width
-        return (part.used + part.shared) * (6 * part.width + 2 * spec.hidden)
-
-    parts, chunk = set(spec.parts), min(preset.prefill_chunk, context)
-    matrices = (math.prod(shape) for part in parts for shape in part.tensors(spec.hidden).values() if len(shape) == 2)
-    dequantised = 2 * max(matrices) if preset.prefill_gemm == "vendor" else 0
-    rotations = 4 * context * sum(rotary for _, rotary in {(one.rope, one.rotary) for one in spec.attentions})
-    return chunk * (6 * spec.hidden + max(map(bytes_a_token, parts))) + dequantised + rotations
 
 
 def _by_layer(sizes: dict[str, int]) -> dict[str, dict[str, int]]:

@@ -5,10 +5,10 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from redkiln.engine.events import MemoryPlan
+from redkiln.engine.api.events import MemoryPlan
+from redkiln.engine.common.units import MIB, size_rounded_up
 from redkiln.engine.memory.room import Room
 from redkiln.engine.settings import Settings
-from redkiln.engine.units import MIB, size_rounded_up
 
 LOADING_PIECE = 32 * MIB
 """How much of a file is repacked at once."""
@@ -60,7 +60,7 @@ class Offload:
 PlanWith = Callable[[Offload], MemoryPlan]
 
 
-def tiers(experts: ExpertSizes, plan: PlanWith, room: Room, settings: Settings, is_apu: bool) -> Offload:
+def triton_offload(experts: ExpertSizes, plan: PlanWith, room: Room, settings: Settings, is_apu: bool) -> Offload:
     """The Triton engine's: the largest cache that fits, or else the smallest that works."""
     layers = len(experts.layer_bytes)
     budget = settings.expert_cache or room.spare(plan(Offload(0, layers)))

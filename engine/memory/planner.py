@@ -10,18 +10,18 @@ from functools import partial
 
 from msgspec import structs
 
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import MemoryPlan
-from redkiln.engine.files.header import Header
+from redkiln.engine.api.events import MemoryPlan
+from redkiln.engine.common.errors import DoesNotFit
+from redkiln.engine.common.units import MIB, size
+from redkiln.engine.gguf.header import Header
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.hardware.health import raise_gtt_advice
+from redkiln.engine.hardware.placement import adjust_preset
 from redkiln.engine.hardware.sensors import Reading, Sensors
 from redkiln.engine.memory.needs import Footprint
-from redkiln.engine.memory.offload import Offload, llamacpp_offload, tiers
+from redkiln.engine.memory.offload import Offload, llamacpp_offload, triton_offload
 from redkiln.engine.memory.room import Room, measure_room
-from redkiln.engine.placement import adjust_preset
 from redkiln.engine.settings import EngineName, Settings
-from redkiln.engine.units import MIB, size
 from redkiln.presets.preset import Preset
 
 # Past these, few chats would use the memory. A CPU would take minutes to fill even the smaller one.
@@ -30,10 +30,6 @@ _SMALL_CONTEXT = 4096
 _CONTEXT_STEP = 256
 _CONTEXT_SHARE, _CHUNK_SHARE = 8, 16
 _OFFLOAD_CHUNKS = {"triton": 4096, "llamacpp": 2048}
-
-
-class DoesNotFit(RedkilnError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -151,7 +147,7 @@ class _Options:
         experts, plan = self.footprint.experts, partial(self.footprint.plan, context, layers)
         assert experts
         if self.engine == "triton":
-            offload = tiers(experts, plan, self.room, self.settings, self.is_apu)
+            offload = triton_offload(experts, plan, self.room, self.settings, self.is_apu)
             if (asked := self.settings.expert_cache) and offload.cache_bytes > asked:
                 cause = f"An expert_cache of {asked / MIB:g} MiB cannot hold one step's experts."
                 raise DoesNotFit(cause, f"It needs {math.ceil(offload.cache_bytes / MIB)}MiB at least.")

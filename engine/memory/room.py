@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from redkiln.engine.events import MemoryPlan
+from redkiln.engine.api.events import MemoryPlan
+from redkiln.engine.common.units import GIB, MIB, size
 from redkiln.engine.hardware.sensors import Reading
 from redkiln.engine.settings import Settings
-from redkiln.engine.units import GIB, MIB, size
 
 DESKTOP_RESERVE = 512 * MIB
 """Left free on the card, beyond what the desktop holds already."""

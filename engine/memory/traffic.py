@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from redkiln.engine.files.header import Header
+from redkiln.engine.gguf.header import Header
 
 
 @dataclass(frozen=True)

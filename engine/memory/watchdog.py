@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import psutil
 
-from redkiln.engine.units import MIB, size
+from redkiln.engine.common.units import MIB, size
 
 _FLOOR = 300 * MIB
 _INTERVAL_S = 0.2

@@ -5,8 +5,8 @@ Choosing a card is not enough there: beside a Ryzen's iGPU, for which a runtime 
 
 from collections.abc import Callable
 
-from redkiln.engine.cache import CachedResult
-from redkiln.engine.errors import EngineFailure
+from redkiln.engine.common.cached_results import CachedResult
+from redkiln.engine.common.errors import EngineFailure
 from redkiln.engine.hardware import dxgi
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.runtimes.installed import Runtime

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.paths import runtimes_dir
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.paths import runtimes_dir
+from redkiln.engine.common.storage import read_record, read_text, require_not_newer, write_record
 from redkiln.engine.settings import EngineName
-from redkiln.engine.storage import read_record, read_text, require_not_newer, write_record
 from redkiln.presets.runtimes import recipes
 
 APP = "app"

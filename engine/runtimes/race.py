@@ -7,12 +7,13 @@ from pathlib import Path
 
 import msgspec
 
-from redkiln.engine.cache import CachedResult, kernels_fingerprint
-from redkiln.engine.errors import RedkilnError, Stopped
-from redkiln.engine.events import Event, Finished, Loaded, Progress
-from redkiln.engine.files.header import read_header
+from redkiln.engine.api.events import Event, Finished, Loaded, Progress
+from redkiln.engine.common.cached_results import CachedResult, kernels_fingerprint
+from redkiln.engine.common.errors import RedkilnError, Stopped
+from redkiln.engine.gguf.header import read_header
+from redkiln.engine.gguf.parts import file_stamps
 from redkiln.engine.hardware.gpu import Gpu
-from redkiln.engine.placement import place
+from redkiln.engine.hardware.placement import place
 from redkiln.engine.runtimes.installed import Runtime, installed_runtimes
 from redkiln.engine.runtimes.routes import find_routes, start_worker
 from redkiln.engine.settings import Overrides, Sampling, parse_settings, without_sampling
@@ -108,15 +109,13 @@ class Launch:
         return self._running[1] if self._running else None
 
     def _laps(self, stop: threading.Event | None) -> Generator[Event, None, dict[str, Lap]]:
-        contenders, file = self._routes.contenders, Path(self._path).stat()
+        contenders = self._routes.contenders
         if len(contenders) < 2:
             return {}
         gpu = self._placement.gpu
         setup = without_sampling(self._overrides)
         machine = gpu and (gpu.name, gpu.pci, gpu.driver), contenders, kernels_fingerprint()
-        cache = CachedResult(
-            "races", dict[str, Lap], machine, self._path, file.st_size, file.st_mtime, setup, self._tuned
-        )
+        cache = CachedResult("races", dict[str, Lap], machine, file_stamps(Path(self._path)), setup, self._tuned)
         # Only times are kept. A contender that failed or was left out gets another try at the next load.
         laps, started = cache.get() or {}, time.monotonic()
         for runtime in [contender for contender in contenders if contender.title not in laps]:

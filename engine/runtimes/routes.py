@@ -7,19 +7,18 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.files.header import Header
-from redkiln.engine.hardware.facts import is_wsl
+from redkiln.engine.backends.choice import choose_engines, without_triton
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.gguf.header import Header
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.hardware.masks import vulkan_index, worker_environment
+from redkiln.engine.hardware.placement import Placement
 from redkiln.engine.hardware.prerequisites import rocm_folder
-from redkiln.engine.native.refusals import Unsupported
-from redkiln.engine.native.support import check_supported
-from redkiln.engine.placement import Placement
+from redkiln.engine.hardware.variables import with_variables
+from redkiln.engine.models.refusals import Unsupported
 from redkiln.engine.runtimes.hip_order import with_hip_mask
 from redkiln.engine.runtimes.installed import APP, Runtime, installed_runtimes
 from redkiln.engine.settings import Settings
-from redkiln.engine.variables import with_variables
 from redkiln.engine.worker.client import Worker, worker_command
 
 _APP_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "LLAMA_CPP_LIB_PATH")
@@ -84,29 +83,21 @@ def triton_runtime(settings: Settings, gpu: Gpu | None) -> Runtime:
 def find_routes(header: Header, settings: Settings, placement: Placement) -> Routes:
     gpu, runtimes = placement.gpu, allowed_runtimes(settings)
     llamacpp = [runtime for runtime in runtimes if runtime.engine == "llamacpp"]
-    chosen_by = ", ".join(f"{key}={value}" for key in ("engine", "runtime") if (value := getattr(settings, key)))
-    if settings.engine == "triton" or not (llamacpp or settings.engine):
-        check_supported(header, settings, placement.preset)
-        return Routes([triton_runtime(settings, gpu)], None, f"set by {chosen_by}")
+    choice = choose_engines(header, settings, placement, {runtime.engine for runtime in runtimes})
+    if choice.engines == ("triton",):
+        return Routes([triton_runtime(settings, gpu)], None, choice.reason)
     if not llamacpp:
         raise RedkilnError(f"The runtime {settings.runtime!r} does not run llama.cpp.", "Leave out engine or runtime.")
     if vulkan_index(settings.gpu) is not None:
         on_vulkan = [runtime for runtime in llamacpp if runtime.build == "vulkan"]
-        return Routes(on_vulkan[:1] or llamacpp[-1:], None, f"set by gpu={settings.gpu}")
+        return Routes(on_vulkan[:1] or llamacpp[-1:], None, choice.reason)
     contenders = [runtime for runtime in llamacpp if drives(runtime, gpu)]
-    if settings.engine or (len(llamacpp) == len(runtimes) and settings.runtime):
-        reason = f"set by {chosen_by}"
-    elif gpu is None:
-        unseen = "WSL hides a Radeon from redkiln" if is_wsl() else "no GPU was found for the Triton engine"
-        reason = f"set by gpu={settings.gpu}" if settings.gpu else unseen
-    else:
+    if "triton" in choice.engines:
         try:
-            check_supported(header, settings, placement.preset)
             contenders.insert(0, triton_runtime(settings, gpu))
-            reason = ""
         except Unsupported as refusal:
-            reason = f"the Triton engine {refusal.lack}"
-    return Routes(contenders, None if llamacpp[-1] in contenders else llamacpp[-1], reason)
+            choice = without_triton(refusal)
+    return Routes(contenders, None if llamacpp[-1] in contenders else llamacpp[-1], choice.reason)
 
 
 def lacks_gpu_runtime(gpu: Gpu | None) -> bool:

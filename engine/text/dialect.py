@@ -6,10 +6,10 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.api.messages import Message
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.text.stream import opened_reasoning
 from redkiln.engine.text.template import ChatTemplate, TemplateOverrun
-from redkiln.engine.text.turns import Turn
 
 _QUESTION = {"role": "user", "content": "Which kiln?"}
 _ANSWER = {"role": "assistant", "content": "That kiln."}
@@ -31,20 +31,20 @@ class Dialect:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
 
-    def render(self, turns: Sequence[Turn], reasoning: bool | None = None, opens_reply: bool = True) -> str:
+    def render(self, turns: Sequence[Message], reasoning: bool | None = None, opens_reply: bool = True) -> str:
         variables = {} if reasoning is None else self._reasoning_variables[reasoning]
         rendered = self._template.render(self._messages(turns), opens_reply, variables)
         # A template that always opens the reasoning has no switch, but the reasoning can be closed at once.
         closing = opened_reasoning(rendered) if reasoning is False and opens_reply else None
         return rendered + (closing or "")
 
-    def _messages(self, turns: Sequence[Turn]) -> list[dict[str, str]]:
+    def _messages(self, turns: Sequence[Message]) -> list[dict[str, str]]:
         """Roles alternate, even after a reply that was stopped before its first word or never began."""
-        spoken = [turn for turn in turns if turn.role != "assistant" or turn.content.strip()]
+        spoken = [turn for turn in turns if turn.role != "assistant" or turn.text.strip()]
         if any(turn.role == "system" for turn in spoken) and not self._takes_system:
-            spoken = [Turn("user", turn.content) if turn.role == "system" else turn for turn in spoken]
+            spoken = [Message("user", turn.text) if turn.role == "system" else turn for turn in spoken]
         return [
-            {"role": role, "content": "\n\n".join(turn.content for turn in run)}
+            {"role": role, "content": "\n\n".join(turn.text for turn in run)}
             | (self._reply_fields if role == "assistant" else {})
             for role, run in groupby(spoken, key=lambda turn: turn.role)
         ]

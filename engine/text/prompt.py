@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 from os.path import commonprefix
 
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.api.messages import Message
+from redkiln.engine.api.tokenizer import Vocabulary
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.gguf.metadata import CHATML
 from redkiln.engine.text.dialect import Dialect
 from redkiln.engine.text.stream import opened_reasoning
-from redkiln.engine.text.template import CHATML, ChatTemplate
-from redkiln.engine.text.tokenizer import Tokenizer
-from redkiln.engine.text.turns import Turn
+from redkiln.engine.text.template import ChatTemplate
 
 _COUNTED_AT_ONCE = 1 << 16
 """Characters. So many that the token which a cut may add does not matter."""
@@ -33,7 +34,7 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 class PromptBuilder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Vocabulary) -> None:
         self._tokenizer = tokenizer
         bos, eos = tokenizer.spelling(tokenizer.bos), tokenizer.spelling(tokenizer.eos)
         self._dialect = Dialect(ChatTemplate(tokenizer.chat_template or CHATML, bos, eos))
@@ -42,7 +43,7 @@ class PromptBuilder:
         # Put after a special token's first character, this hides the token from the template and from the split.
         self._shield = f"\ue000{secrets.randbits(64)}\ue001"
 
-    def build(self, turns: Sequence[Turn], reasoning: bool | None = None) -> Prompt:
+    def build(self, turns: Sequence[Message], reasoning: bool | None = None) -> Prompt:
         """With `reasoning` None, the template decides."""
         hidden = self._hidden(turns)
         rendered = self._dialect.render(hidden, reasoning)
@@ -54,7 +55,7 @@ class PromptBuilder:
         opening = self._encode(rendered[len(conversation) :], is_start=False)
         return Prompt(token_ids, opened_reasoning(rendered), max(len(token_ids) - max(len(opening), 1), 0))
 
-    def far_exceeds(self, turns: Sequence[Turn], reasoning: bool | None, tokens: int) -> bool:
+    def far_exceeds(self, turns: Sequence[Message], reasoning: bool | None, tokens: int) -> bool:
         """Whether the prompt has over twice `tokens`. It tokenises only as much as it takes to tell."""
         rendered = self._dialect.render(self._hidden(turns), reasoning)
         pieces = (rendered[at : at + _COUNTED_AT_ONCE] for at in range(0, len(rendered), _COUNTED_AT_ONCE))
@@ -73,8 +74,8 @@ class PromptBuilder:
             token_ids.insert(0, self._tokenizer.bos)
         return token_ids
 
-    def _hidden(self, turns: Sequence[Turn]) -> list[Turn]:
-        return [Turn(turn.role, self._shield.join(_cut_inside(self._special, turn.content))) for turn in turns]
+    def _hidden(self, turns: Sequence[Message]) -> list[Message]:
+        return [Message(turn.role, self._shield.join(_cut_inside(self._special, turn.text))) for turn in turns]
 
     def _encode_as_text(self, text: str) -> list[int]:
         first, *rest = _cut_inside(self._always_parsed, text)

@@ -10,15 +10,11 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import MIB
 from redkiln.engine.text.assignment import ASSIGN, FieldAssignment, assign
 from redkiln.engine.text.sandbox import BoundedSandbox, Overrun
-from redkiln.engine.units import MIB
 
-CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 _LONGEST_SOURCE = MIB // 2
 # Each limit on a rendering has a fixed part, and one that grows with the conversation.
 _SECONDS, _MESSAGES_IN_A_SECOND = 2, 200

@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
-from redkiln.engine.events import Event
-from redkiln.engine.text.turns import Turn
+from redkiln.engine.api.events import Event
+from redkiln.engine.api.messages import Message
 
 _LONGEST_RESERVE = 8192
 
@@ -18,18 +18,22 @@ class Fitted(Event, frozen=True):
     """The oldest ones after the system prompt."""
 
 
-def without_oldest(turns: Sequence[Turn], dropped: int) -> list[Turn]:
+def without_oldest(turns: Sequence[Message], dropped: int) -> list[Message]:
     start = _system_turns(turns)
     return [*turns[:start], *turns[start + dropped :]]
 
 
-def never_dropped(turns: Sequence[Turn]) -> list[Turn]:
+def never_dropped(turns: Sequence[Message]) -> list[Message]:
     """The system prompt, and all from the latest question on."""
     return without_oldest(turns, max(_questions(turns), default=0))
 
 
 def turns_to_drop(
-    turns: Sequence[Turn], dropped: int, count_tokens: Callable[[list[Turn]], int], context: int, max_tokens: int | None
+    turns: Sequence[Message],
+    dropped: int,
+    count_tokens: Callable[[list[Message]], int],
+    context: int,
+    max_tokens: int | None,
 ) -> int:
     """`dropped` is what this returned last time. It stands while the prompt leaves room for a reply."""
 
@@ -50,10 +54,10 @@ def turns_to_drop(
     return max([must_go, *(cut for cut in may_go if cut <= middle or must_go > middle)])
 
 
-def _questions(turns: Sequence[Turn]) -> list[int]:
+def _questions(turns: Sequence[Message]) -> list[int]:
     """Their places, counted from after the system prompt."""
     return [at for at, turn in enumerate(turns[_system_turns(turns) :]) if turn.role == "user"]
 
 
-def _system_turns(turns: Sequence[Turn]) -> int:
+def _system_turns(turns: Sequence[Message]) -> int:
     return next((at for at, turn in enumerate(turns) if turn.role != "system"), len(turns))

@@ -1,25 +1,28 @@
 """The app's side of the pipe: starts a worker, and turns its messages into an iterator of events."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO, Self
 
 import psutil
 
-from redkiln.engine.errors import EngineFailure, RedkilnError, Stopped
-from redkiln.engine.events import Event
+from redkiln.engine.api.events import Event
+from redkiln.engine.api.messages import Request
+from redkiln.engine.common.errors import DoesNotFit, EngineFailure, RedkilnError, Stopped
+from redkiln.engine.common.paths import worker_log
 from redkiln.engine.hardware.cpu import openmp_defaults
 from redkiln.engine.memory.watchdog import watch_ram
-from redkiln.engine.paths import worker_log
 from redkiln.engine.worker import messages
-from redkiln.engine.worker.messages import Cancel, Chat, Done, Failed, Job, Measure, Request, Response, Started
+from redkiln.engine.worker.messages import Cancel, Done, Failed, Job, Measure, ModelJob, Response, Started
 from redkiln.engine.worker.serving import APP_VARIABLE, LIFELINE_VARIABLE
 
 _STOP_POLL_S = 0.05
@@ -35,7 +38,7 @@ def worker_command(python: str = sys.executable) -> list[str]:
 
 
 class Worker:
-    """One child process. Use it from one thread at a time; `close` may come from any."""
+    """One child process. Any thread may use it."""
 
     def __init__(self, command: Sequence[str] = (), environment: Mapping[str, str] | None = None) -> None:
         variables = dict(os.environ if environment is None else environment)
@@ -62,7 +65,8 @@ class Worker:
         self._launched: psutil.Process | None = None
         self.patience_s: float | None = None
         """A job that is silent for this long has hung, and the worker is ended."""
-        self._inbox: SimpleQueue[Response | None] = SimpleQueue()
+        self._ids, self._silent_polls = count(1), 0
+        self._inboxes: dict[int, SimpleQueue[Response | None]] = {}
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._is_closed = False
         self._ended = threading.Event()
@@ -83,49 +87,72 @@ class Worker:
     def run(
         self, job: Job, stop: threading.Event | None = None, enough: threading.Event | None = None
     ) -> Generator[Event, None, None]:
-        """Yield the job's events.
+        """Yield the job's events. Jobs from several threads take turns.
 
-        The user's `stop` ends a reply early. Any other job ends with the worker, and so does a reply that has hung.
-        `enough` only asks a reply to end, however long that takes.
+        The user's `stop` ends a reply early, and any other job with `Stopped`. `enough` only asks a reply to end,
+        however long that takes. Neither, nor leaving the iterator, costs the worker its model or its cache, unless it
+        goes on ignoring them. A job that needs no loaded model has no cache to lose, and ends with its worker at once.
         """
-        self._send(job)
-        worker_is_idle = is_cancelled = False
-        silent_polls = stopping_polls = 0  # counted, not clocked, so that a PC which slept has not hung
+        job_id = next(self._ids)
+        line = messages.encode(job_id, job)
+        inbox = self._inboxes[job_id] = SimpleQueue()
+        if self._ended.is_set():
+            inbox.put(None)
+        self._outbox.put(line)
+        has_ended = is_cancelled = False
+        stopping_polls = 0  # counted, not clocked, so that a PC which slept has not hung
+        self._silent_polls = 0
         try:
             while True:
                 is_stopped = bool(stop and stop.is_set())
-                if is_stopped and not isinstance(job, Chat | Measure):
+                if is_stopped and not isinstance(job, Request | Measure):
                     raise Stopped
                 if not is_cancelled and (is_cancelled := is_stopped or bool(enough and enough.is_set())):
-                    self._send(Cancel())
+                    self._cancel(job_id)
                 try:
-                    message = self._inbox.get(timeout=_STOP_POLL_S)
+                    message = inbox.get(timeout=_STOP_POLL_S)
                 except Empty:
-                    silent_polls, stopping_polls = silent_polls + 1, stopping_polls + is_stopped
-                    if stopping_polls * _STOP_POLL_S > _STOP_PATIENCE_S:
-                        raise Stopped(f"The engine did not stop in {_STOP_PATIENCE_S} s, so it was ended.") from None
-                    if self.patience_s and silent_polls * _STOP_POLL_S > self.patience_s:
-                        raise EngineFailure(f"The engine hung for {self.patience_s:.0f} s.") from None
+                    stopping_polls += is_stopped
+                    self._check_for_a_hang(job_id, stopping_polls)
                     continue
-                silent_polls = 0
+                has_ended = message is None or isinstance(message, Done | Failed)
                 if message is None:
-                    self._inbox.put(None)  # for any later job
                     raise self._died()
                 if isinstance(message, Failed):
-                    worker_is_idle = not message.fatal
+                    if message.fatal:
+                        self.close()
                     raise _error_for(message)
                 if isinstance(message, Done):
-                    worker_is_idle = True
+                    if message.was_waiting:
+                        raise Stopped
                     return
-                if isinstance(message, Started):
-                    self.pid = message.pid
-                    with suppress(psutil.Error):
-                        self._launched = psutil.Process(self.pid) if sys.platform == "win32" else None
-                else:
-                    yield message
+                yield message
         finally:
-            if not worker_is_idle:  # what it still sends would be taken for the next job's events
+            if has_ended or not self.alive:
+                del self._inboxes[job_id]
+            elif isinstance(job, ModelJob):
+                self._cancel(job_id)
+                threading.Thread(target=self._await_end, args=(job_id,), daemon=True).start()
+            else:
                 self.close()
+
+    def _check_for_a_hang(self, job_id: int, stopping_polls: int) -> None:
+        self._silent_polls += job_id == min(self._inboxes.copy())  # the others wait their turn
+        if stopping_polls * _STOP_POLL_S > _STOP_PATIENCE_S:
+            self.close()
+            raise Stopped(f"The engine did not stop in {_STOP_PATIENCE_S} s, so it was ended.") from None
+        if self.patience_s and self._silent_polls * _STOP_POLL_S > self.patience_s:
+            self.close()
+            raise EngineFailure(f"The engine hung for {self.patience_s:.0f} s.") from None
+
+    def _await_end(self, job_id: int) -> None:
+        """Of a job that nobody reads any more."""
+        try:
+            while not isinstance(self._inboxes[job_id].get(timeout=_STOP_PATIENCE_S), Done | Failed | None):
+                pass
+        except Empty:
+            self.close()
+        del self._inboxes[job_id]
 
     def close(self) -> None:
         # A worker holds nothing that needs saving, and a hung GPU call would ignore anything gentler.
@@ -141,8 +168,8 @@ class Worker:
         self._lifeline.close()
         self._outbox.put(None)
 
-    def _send(self, request: Request) -> None:
-        self._outbox.put(messages.encode(request))
+    def _cancel(self, job_id: int) -> None:
+        self._outbox.put(messages.encode(job_id, Cancel()))
 
     def _write(self) -> None:
         """On a thread, since a long prompt fills the pipe of a worker that has hung."""
@@ -157,13 +184,26 @@ class Worker:
         with self._process.stdout as responses:
             for line in responses:
                 try:
-                    self._inbox.put(messages.response_decoder.decode(line))
+                    self._deliver(*messages.response_decoder.decode(line))
                 except ValueError as error:
                     # Any other is a line cut by a kill, or a greeting from Python's start-up files.
-                    if line.startswith(b'{"type":') and line.endswith(b"\n"):
-                        self._inbox.put(Failed(f"The engine's message cannot be read: {error}.", "", fatal=True))
+                    if re.match(rb'\[\d+,{"type":.*\n', line):
+                        self._tell_all(Failed(f"The engine's message cannot be read: {error}.", "", fatal=True))
         self._ended.set()
-        self._inbox.put(None)
+        self._tell_all(None)
+
+    def _deliver(self, job_id: int, message: Response) -> None:
+        self._silent_polls = 0
+        if isinstance(message, Started):
+            self.pid = message.pid
+            with suppress(psutil.Error):
+                self._launched = psutil.Process(self.pid) if sys.platform == "win32" else None
+        elif inbox := self._inboxes.get(job_id):
+            inbox.put(message)
+
+    def _tell_all(self, message: Failed | None) -> None:
+        for inbox in self._inboxes.copy().values():
+            inbox.put(message)
 
     def _watch_ram(self) -> None:
         if shortage := watch_ram(self._ended.wait):
@@ -186,8 +226,6 @@ class Worker:
 
 
 def _error_for(failed: Failed) -> RedkilnError:
-    from redkiln.engine.memory.planner import DoesNotFit  # kept out of the first paint's imports
-
     kind = (
         EngineFailure if failed.fatal or failed.engine_failed else DoesNotFit if failed.does_not_fit else RedkilnError
     )

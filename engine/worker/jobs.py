@@ -7,36 +7,37 @@ from pathlib import Path
 
 import msgspec
 
-from redkiln.engine.backend import Backend, no_room_for, too_long
-from redkiln.engine.events import Progress
-from redkiln.engine.files.checkpoint import convert_checkpoint
-from redkiln.engine.files.header import Header, read_header
-from redkiln.engine.files.shapes import SHAPES
-from redkiln.engine.files.synthetic import write_synthetic
-from redkiln.engine.llamacpp.devices import gpu_devices
-from redkiln.engine.llamacpp.library import log
-from redkiln.engine.llamacpp.quantise import quantise_file
+from redkiln.engine.api.events import Event, Progress
+from redkiln.engine.api.messages import Message, Request
+from redkiln.engine.backends.llamacpp.devices import gpu_devices
+from redkiln.engine.backends.llamacpp.library import log
+from redkiln.engine.backends.llamacpp.quantise import quantise_file
+from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
+from redkiln.engine.backends.opening import open_model
+from redkiln.engine.common.errors import Stopped, no_room_for, too_long
+from redkiln.engine.convert.checkpoint import convert_checkpoint
+from redkiln.engine.convert.shapes import SHAPES
+from redkiln.engine.convert.synthetic import write_synthetic
+from redkiln.engine.generation.reply import stream_reply
+from redkiln.engine.generation.scheduler import Scheduler
+from redkiln.engine.generation.sequence import shared_prefix
+from redkiln.engine.gguf.header import Header, read_header
+from redkiln.engine.gguf.recommended import recommended_sampling
+from redkiln.engine.hardware.placement import place
+from redkiln.engine.measure.bandwidth import measure_bandwidth
+from redkiln.engine.measure.probe import run_probe
+from redkiln.engine.measure.profiling import LONG_RUN, profile_decode
+from redkiln.engine.measure.timing import Prose, random_tokens, time_bare_steps
+from redkiln.engine.measure.verify import verify_runtime
 from redkiln.engine.memory.traffic import token_traffic
-from redkiln.engine.opening import open_backend
-from redkiln.engine.placement import place
-from redkiln.engine.probe import run_probe
-from redkiln.engine.profiling import LONG_RUN, profile_decode
-from redkiln.engine.reply import shared_prefix, stream_reply
-from redkiln.engine.runtimes.bandwidth import measure_bandwidth
-from redkiln.engine.runtimes.verify import verify_runtime
 from redkiln.engine.settings import parse_settings
 from redkiln.engine.text.prompt import Prompt, PromptBuilder
-from redkiln.engine.text.recommended import recommended_sampling
-from redkiln.engine.text.tokenizer import Tokenizer
-from redkiln.engine.text.turns import Turn
 from redkiln.engine.text.window import Fitted, never_dropped, turns_to_drop, without_oldest
-from redkiln.engine.timing import Prose, random_tokens, time_bare_steps
 from redkiln.engine.worker.lock import GpuLock
 from redkiln.engine.worker.messages import (
     Adjust,
     Bandwidth,
     Cards,
-    Chat,
     CompileKernels,
     Convert,
     Job,
@@ -58,7 +59,7 @@ _QUICKLY_TOKENISED = 1_000_000
 
 @dataclass(frozen=True)
 class _Model:
-    backend: Backend
+    scheduler: Scheduler
     tokenizer: Tokenizer
     prompts: PromptBuilder
     prose: Prose
@@ -78,16 +79,17 @@ class Jobs:
             case Load():
                 self._load(job, send)
             case Adjust():
-                self._held.backend.adjust(parse_settings(job.settings), send)
-                send(self._held.backend.loaded)
-            case Chat():
+                (sequence := self._held.scheduler.scratch()).adjust(parse_settings(job.settings), send)
+                send(sequence.loaded)
+            case Request():
                 _chat(self._held, job, send, cancel)
             case Measure():
                 _measure(self._held, job, send, cancel)
             case Probe():
-                send(run_probe(self._held.backend, self._held.tokenizer, job.passages, Path(job.target), send))
+                sequence, report = self._held.scheduler.scratch(), _until_cancelled(send, cancel)
+                send(run_probe(sequence, self._held.tokenizer, job.passages, Path(job.target), report))
             case ProfileDecode():
-                _profile(self._held, job, send)
+                _profile(self._held, job, _until_cancelled(send, cancel))
             case Convert():
                 _convert(job, send)
             case Synthesise():
@@ -98,13 +100,13 @@ class Jobs:
                 self._lock.take("a measurement of its bandwidth")
                 send(Bandwidth(measure_bandwidth(parse_settings(job.settings))))
             case ListCards(engine="triton"):
-                from redkiln.engine.native.device import card_addresses
+                from redkiln.engine.backends.triton.device import card_addresses
 
                 send(Cards(card_addresses()))
             case ListCards():
                 send(Cards(tuple(device.pci or "" for device in gpu_devices())))
             case RunKernels() | CompileKernels():
-                from redkiln.engine.native import kernel_jobs  # imports torch, which llama.cpp's runtimes lack
+                from redkiln.engine.worker import kernel_jobs  # imports torch, which llama.cpp's runtimes lack
 
                 if isinstance(job, CompileKernels):
                     kernel_jobs.compile_kernels(job, send)
@@ -124,65 +126,78 @@ class Jobs:
         send(Progress("Loading the tokenizer"))
         tokenizer = Tokenizer(header.path, header.metadata.get("tokenizer.ggml.eos_token_ids", ()))  # Ollama's key
         prompts = PromptBuilder(tokenizer)
-        backend = open_backend(job.path, job.settings, send)
-        self._model = _Model(backend, tokenizer, prompts, Prose(tokenizer), header)
-        notes = list(backend.loaded.notes)
+        model = open_model(job.path, job.settings, send)
+        self._model = _Model(Scheduler(model), tokenizer, prompts, Prose(tokenizer), header)
+        notes = list(model.loaded.notes)
         if tokenizer.chat_template is None:
             notes.append("This model has no chat template, so ChatML is used; replies may be poor.")
-        if backend.context > (trained := header.hyperparameter("context_length", backend.context)):
+        if model.context > (trained := header.hyperparameter("context_length", model.context)):
             notes.append(f"The model was trained on {trained:,} tokens of context; past that, replies degrade.")
         recommended = recommended_sampling(header.metadata)
-        send(msgspec.structs.replace(backend.loaded, notes=tuple(notes), recommended_sampling=recommended))
+        send(msgspec.structs.replace(model.loaded, notes=tuple(notes), recommended_sampling=recommended))
 
 
-def _chat(model: _Model, job: Chat, send: Send, cancel: threading.Event) -> None:
+def _until_cancelled(send: Send, cancel: threading.Event) -> Send:
+    """For a job with no partial result: it ends at its next report."""
+
+    def report(event: Event) -> None:
+        if cancel.is_set():
+            raise Stopped
+        send(event)
+
+    return report
+
+
+def _chat(model: _Model, job: Request, send: Send, cancel: threading.Event) -> None:
     @cache
-    def built(*turns: Turn) -> Prompt:
+    def built(*turns: Message) -> Prompt:
         return model.prompts.build(turns, job.reasoning)
 
-    context, dropped = model.backend.context, job.dropped_turns
-    least = job.turns if dropped is None else never_dropped(job.turns)
-    characters = sum(len(turn.content) for turn in least)
+    context, dropped = model.scheduler.model.context, job.dropped_turns
+    least = job.messages if dropped is None else never_dropped(job.messages)
+    characters = sum(len(turn.text) for turn in least)
     if characters > _QUICKLY_TOKENISED and model.prompts.far_exceeds(least, job.reasoning, context):
         raise no_room_for(f"{characters:,} characters", context)
     if dropped is not None:
         dropped = turns_to_drop(
-            job.turns, dropped, lambda turns: len(built(*turns).token_ids), context, job.sampling.max_tokens
+            job.messages, dropped, lambda turns: len(built(*turns).token_ids), context, job.sampling.max_tokens
         )
-    prompt = built(*without_oldest(job.turns, dropped or 0))
-    if dropped is not None and len(prompt.token_ids) < context:  # otherwise the reply refuses it
+    prompt = built(*without_oldest(job.messages, dropped or 0))
+    if len(prompt.token_ids) >= context:
+        raise too_long(len(prompt.token_ids), context)
+    if dropped is not None:
         send(Fitted(len(prompt.token_ids), context, dropped))
-    for event in stream_reply(model.backend, model.tokenizer, prompt, job.sampling, cancel):
+    for event in stream_reply(model.scheduler.sequence_for(prompt), model.tokenizer, prompt, job.sampling, cancel):
         send(event)
 
 
 def _measure(model: _Model, job: Measure, send: Send, cancel: threading.Event) -> None:
-    backend, length = model.backend, job.depth + job.prompt_tokens
+    sequence, length = model.scheduler.scratch(), job.depth + job.prompt_tokens
     if job.bare:
-        backend.reset()
-        send(time_bare_steps(backend, job.prompt_tokens, job.sampling.max_tokens or 1, job.variant))
+        sequence.reset()
+        send(time_bare_steps(sequence, job.prompt_tokens, job.sampling.max_tokens or 1, job.variant))
         return
     if job.prose:
         tokens = model.prose.variant(length, job.depth, job.variant)
     else:
-        tokens = random_tokens(backend, length, job.variant)
-    if unread := tokens[backend.rewind(shared_prefix(backend.tokens, tokens[: job.depth])) : job.depth]:
-        for done in backend.read(unread):
+        tokens = random_tokens(sequence, length, job.variant)
+    if unread := tokens[sequence.rewind(shared_prefix(sequence.tokens, tokens[: job.depth])) : job.depth]:
+        for done in sequence.read(unread):
             send(Progress("Filling the context", done, len(unread), "tokens"))
             if cancel.is_set():
                 break
-        backend.checkpoint()
-    for event in stream_reply(backend, model.tokenizer, Prompt(tokens), job.sampling, cancel, ignore_end_of_turn=True):
+        sequence.checkpoint()
+    for event in stream_reply(sequence, model.tokenizer, Prompt(tokens), job.sampling, cancel, ignore_end_of_turn=True):
         send(event)
 
 
 def _profile(model: _Model, job: ProfileDecode, send: Send) -> None:
-    backend = model.backend
-    if job.depth + LONG_RUN >= backend.context:
-        raise too_long(job.depth + LONG_RUN, backend.context)
-    gpu = place(backend.settings).gpu if backend.settings.gpu_layers else None
+    sequence = model.scheduler.scratch()
+    if job.depth + LONG_RUN >= sequence.context:
+        raise too_long(job.depth + LONG_RUN, sequence.context)
+    gpu = place(sequence.settings).gpu if sequence.settings.gpu_layers else None
     weight_bytes = token_traffic(model.header).weight_bytes
-    send(profile_decode(backend, model.prose.tokens(job.depth), weight_bytes, gpu.gb_per_s if gpu else None, send))
+    send(profile_decode(sequence, model.prose.tokens(job.depth), weight_bytes, gpu.gb_per_s if gpu else None, send))
 
 
 def _convert(job: Convert, send: Send) -> None:

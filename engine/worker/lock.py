@@ -8,9 +8,9 @@ import msgspec
 import psutil
 from filelock import FileLock, Timeout
 
-from redkiln.engine import paths
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.storage import read_record, write_record
+from redkiln.engine.common import paths
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.storage import read_record, write_record
 from redkiln.engine.worker.serving import APP_VARIABLE
 
 _PATIENCE_S = 2.0  # a worker that was just killed needs a moment to let go

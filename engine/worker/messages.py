@@ -1,44 +1,35 @@
-"""What client and worker say to each other: one JSON object a line."""
+"""What client and worker say to each other. Each line is a JSON pair: a job's id, and a job or an event."""
 
 from typing import Literal
 
 import msgspec
 
-from redkiln.engine.decode_profile import DecodeProfile
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Event, Finished, Fragment, Loaded, Progress, PromptRead
-from redkiln.engine.kernel_reports import CompiledKernel, KernelBench, SelfCheck
-from redkiln.engine.passages import Passage, Probed
+from redkiln.engine.api.decode_profile import DecodeProfile
+from redkiln.engine.api.events import Event, Finished, Fragment, Loaded, Progress, PromptRead
+from redkiln.engine.api.kernel_reports import CompiledKernel, KernelBench, SelfCheck
+from redkiln.engine.api.messages import Request
+from redkiln.engine.api.probes import Passage, Probed
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import Overrides, Sampling
-from redkiln.engine.text.turns import Turn
 from redkiln.engine.text.window import Fitted
 
 
-class _Request(msgspec.Struct, frozen=True, tag=True):
+class _Job(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Load(_Request, frozen=True):
+class Load(_Job, frozen=True):
     path: str
     settings: Overrides
 
 
-class Adjust(_Request, frozen=True):
+class Adjust(_Job, frozen=True):
     """Change those settings that need no reload. Answered with `Loaded`."""
 
     settings: Overrides
 
 
-class Chat(_Request, frozen=True):
-    turns: tuple[Turn, ...]
-    sampling: Sampling
-    reasoning: bool | None = None
-    """None leaves it to the model's template."""
-    dropped_turns: int | None = None
-    """As in the last `Fitted`, or 0. With None, no turn is dropped and no `Fitted` is sent."""
-
-
-class Measure(_Request, frozen=True):
+class Measure(_Job, frozen=True):
     """A reply to `prompt_tokens` seeded tokens, none of them cached, that no end-of-turn token cuts short."""
 
     prompt_tokens: int
@@ -53,16 +44,16 @@ class Measure(_Request, frozen=True):
     """Each gives another prompt. An expert cache learns a reply that comes again, and then flatters it."""
 
 
-class Probe(_Request, frozen=True):
+class Probe(_Job, frozen=True):
     passages: tuple[Passage, ...]
     target: str
 
 
-class ProfileDecode(_Request, frozen=True):
+class ProfileDecode(_Job, frozen=True):
     depth: int
 
 
-class Convert(_Request, frozen=True):
+class Convert(_Job, frozen=True):
     checkpoint: str
     target: str
     name: str
@@ -70,25 +61,25 @@ class Convert(_Request, frozen=True):
     """None keeps the checkpoint's own formats, and llama.cpp's quantiser does not run."""
 
 
-class Synthesise(_Request, frozen=True):
+class Synthesise(_Job, frozen=True):
     shape: str
     format: str
     target: str
 
 
-class Verify(_Request, frozen=True):
+class Verify(_Job, frozen=True):
     """Answered with `Loaded` if this worker's runtime computes rightly on the GPU."""
 
     settings: Overrides
 
 
-class MeasureBandwidth(_Request, frozen=True):
+class MeasureBandwidth(_Job, frozen=True):
     """Answered with `Bandwidth`. It needs no model."""
 
     settings: Overrides
 
 
-class RunKernels(_Request, frozen=True):
+class RunKernels(_Job, frozen=True):
     """On the model at `path`, or else on a synthetic `shape`, which needs no file."""
 
     task: Literal["check", "bench"]
@@ -97,7 +88,7 @@ class RunKernels(_Request, frozen=True):
     shape: str
 
 
-class CompileKernels(_Request, frozen=True):
+class CompileKernels(_Job, frozen=True):
     preset: str
     target: str
     shape: str
@@ -105,14 +96,14 @@ class CompileKernels(_Request, frozen=True):
     settings: Overrides
 
 
-class ListCards(_Request, frozen=True):
+class ListCards(_Job, frozen=True):
     """Answered with `Cards`."""
 
     engine: str
 
 
-class Cancel(_Request, frozen=True):
-    """Ends the reply that is being written. It has no answer of its own."""
+class Cancel(_Job, frozen=True):
+    """Ends the job with its id, whether that is running or waiting. It has no answer of its own."""
 
 
 class Started(Event, frozen=True):
@@ -136,6 +127,9 @@ class Bandwidth(Event, frozen=True):
 class Done(Event, frozen=True):
     """The last message for a request that ended well."""
 
+    was_waiting: bool = False
+    """It was cancelled before it began."""
+
 
 class Failed(Event, frozen=True):
     """The last message for a request that did not. After a fatal one the worker exits."""
@@ -147,9 +141,8 @@ class Failed(Event, frozen=True):
     does_not_fit: bool = False
 
 
-ModelJob = Adjust | Chat | Measure | Probe | ProfileDecode
+ModelJob = Adjust | Request | Measure | Probe | ProfileDecode
 Job = Load | ModelJob | Convert | Synthesise | Verify | MeasureBandwidth | RunKernels | CompileKernels | ListCards
-Request = Job | Cancel
 Response = (
     Started
     | Progress
@@ -169,13 +162,13 @@ Response = (
     | Failed
 )
 
-request_decoder: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request)
-response_decoder: msgspec.json.Decoder[Response] = msgspec.json.Decoder(Response)
+job_decoder = msgspec.json.Decoder(tuple[int, Job | Cancel])
+response_decoder = msgspec.json.Decoder(tuple[int, Response])
 
 
-def encode(message: Request | Event) -> bytes:
+def encode(job_id: int, message: Job | Cancel | Event) -> bytes:
     try:
-        return msgspec.json.encode(message) + b"\n"
+        return msgspec.json.encode((job_id, message)) + b"\n"
     except UnicodeEncodeError as error:
         cause = f"{error.object[:80]!a} holds bytes that are not text in this system's encoding."
         raise RedkilnError(cause, "Rename the file, or type the text again.") from error

@@ -6,13 +6,13 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from queue import SimpleQueue
+from functools import partial
 from typing import BinaryIO, NoReturn
 
-from redkiln.engine.errors import EngineFailure, RedkilnError, from_os_error
-from redkiln.engine.events import Event
-from redkiln.engine.paths import worker_log
-from redkiln.engine.worker.messages import Cancel, Done, Failed, Job, Started, encode, request_decoder
+from redkiln.engine.api.events import Event
+from redkiln.engine.common.errors import DoesNotFit, EngineFailure, RedkilnError, Stopped, from_os_error
+from redkiln.engine.common.paths import worker_log
+from redkiln.engine.worker.messages import Cancel, Done, Failed, Job, Started, encode, job_decoder
 
 Send = Callable[[Event], None]
 Handler = Callable[[Job, Send, threading.Event], None]
@@ -22,26 +22,50 @@ APP_VARIABLE = "REDKILN_APP_PID"
 """On Windows a worker's parent is a virtual environment's launcher, so the app names itself."""
 
 
+class _Queue:
+    """Jobs in the order of their coming. One that is cancelled while it waits is answered at once."""
+
+    def __init__(self, responses: BinaryIO) -> None:
+        self._responses, self._changed = responses, threading.Condition()
+        self._waiting: dict[int, Job] = {}
+        self._running = 0, threading.Event()
+
+    def send(self, job_id: int, event: Event) -> None:
+        self._responses.write(encode(job_id, event))  # one write, which a buffered file keeps whole
+        self._responses.flush()
+
+    def put(self, job_id: int, job: Job | Cancel) -> None:
+        with self._changed:
+            if not isinstance(job, Cancel):
+                self._waiting[job_id] = job
+                self._changed.notify()
+            elif self._waiting.pop(job_id, None):
+                self.send(job_id, Done(was_waiting=True))
+            elif job_id == self._running[0]:
+                self._running[1].set()
+
+    def take(self) -> tuple[int, Job, threading.Event]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting)
+            self._running = job_id, cancel = next(iter(self._waiting)), threading.Event()
+            return job_id, self._waiting.pop(job_id), cancel
+
+
 def serve(handle: Handler) -> NoReturn:
     """Run jobs one at a time, until the parent goes away."""
     _die_with_parent()
     requests, responses = _take_standard_streams()
-    jobs: SimpleQueue[tuple[Job, threading.Event]] = SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, jobs), daemon=True).start()
-
-    def send(event: Event) -> None:
-        responses.write(encode(event))
-        responses.flush()
-
-    send(Started(os.getpid()))
+    queue = _Queue(responses)
+    queue.send(0, Started(os.getpid()))
+    threading.Thread(target=_listen, args=(requests, queue), daemon=True).start()
     while True:
-        job, cancel = jobs.get()
+        job_id, job, cancel = queue.take()
         try:
-            handle(job, send, cancel)
-            send(Done())
+            with suppress(Stopped):
+                handle(job, partial(queue.send, job_id), cancel)
+            queue.send(job_id, Done())
         except Exception as error:
-            failure = _explain(error)
-            send(failure)
+            queue.send(job_id, failure := _explain(error))
             if failure.fatal:
                 os._exit(1)
 
@@ -50,8 +74,6 @@ def _explain(error: Exception) -> Failed:
     if isinstance(error, OSError) and error.errno:
         error = from_os_error(error)
     if isinstance(error, RedkilnError):
-        from redkiln.engine.memory.planner import DoesNotFit  # the app imports this module for its first paint
-
         kinds = {"engine_failed": isinstance(error, EngineFailure), "does_not_fit": isinstance(error, DoesNotFit)}
         return Failed(error.cause, error.fix, **kinds)
     traceback.print_exception(error)
@@ -68,16 +90,10 @@ def _take_standard_streams() -> tuple[BinaryIO, BinaryIO]:
     return requests, responses
 
 
-def _listen(requests: BinaryIO, jobs: SimpleQueue[tuple[Job, threading.Event]]) -> None:
-    cancel = threading.Event()
+def _listen(requests: BinaryIO, queue: _Queue) -> None:
     try:
         for line in requests:
-            request = request_decoder.decode(line)
-            if isinstance(request, Cancel):
-                cancel.set()
-            else:
-                cancel = threading.Event()
-                jobs.put((request, cancel))
+            queue.put(*job_decoder.decode(line))
     except Exception:
         traceback.print_exc()
     # The pipe closes when the parent ends, however it ends.

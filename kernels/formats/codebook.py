@@ -17,6 +17,7 @@ import torch
 import triton.language as tl
 from gguf import quants
 
+from redkiln.kernels.core.launch import Block, Pointer, Record, compile_time, jit
 from redkiln.kernels.formats.planes import (
     Decoded,
     Layout,
@@ -27,7 +28,6 @@ from redkiln.kernels.formats.planes import (
     group_bytes,
     packed_fields,
 )
-from redkiln.kernels.launch import Block, Pointer, Record, compile_time, jit
 
 _UNITS = {"IQ2_XXS": 1 / 8, "IQ2_XS": 1 / 8, "IQ2_S": 1 / 8, "IQ3_XXS": 1 / 4, "IQ3_S": 1.0}
 """A scale field f stands for (2 f + 1) of these."""
@@ -68,7 +68,7 @@ def _unpack(format_name: str, blocks: torch.Tensor) -> Planes:
     )
 
 
-def _decode_twin(format_name: str, planes: Planes) -> Decoded:
+def _decode_reference(format_name: str, planes: Planes) -> Decoded:
     codes, extra, scales, blocks = planes
     indices = group_bytes(codes, codes.element_size()).int()
     signs = bit_fields(group_bytes(extra, 4), 1).view(-1, 2, 4, 4).transpose(1, 2).reshape(-1, 4, 8).int()
@@ -156,7 +156,7 @@ LAYOUTS = {
         scales,
         torch.float16,
         _unpack,
-        _decode_twin,
+        _decode_reference,
         _codebook,
         scales_halves_apart=name in ("IQ2_XS", "IQ2_S"),
     )

@@ -13,6 +13,7 @@ each: the minimum's top four lie in the block's second word, so that they take n
 import torch
 import triton.language as tl
 
+from redkiln.kernels.core.launch import GROUP, Block, Record, compile_time, jit
 from redkiln.kernels.formats.planes import (
     FOUR_WORDS,
     Decoded,
@@ -24,7 +25,6 @@ from redkiln.kernels.formats.planes import (
     half_of,
     packed_fields,
 )
-from redkiln.kernels.launch import GROUP, Block, Record, compile_time, jit
 
 WITH_OFFSET = ("Q4_1", "Q5_1", "Q4_K", "Q5_K")
 
@@ -67,7 +67,7 @@ def _pack_codes(unsigned: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.
     return nibbles, packed_fields(low_bits, bits - 4)
 
 
-def _decode_twin(format_name: str, planes: Planes) -> Decoded:
+def _decode_reference(format_name: str, planes: Planes) -> Decoded:
     codes, extra, scales, blocks = planes
     bits, packed = int(format_name[1]), group_bytes(codes, 16)
     halves = torch.stack([packed, group_bytes(extra, 16)] if bits == 8 else [packed << 4, packed & 0xF0], dim=1)
@@ -141,7 +141,7 @@ LAYOUTS = {
         scales,
         blocks,
         _unpack,
-        _decode_twin,
+        _decode_reference,
         has_offset=name in WITH_OFFSET,
         scales_halves_apart=name == "Q6_K",
     )

@@ -4,9 +4,9 @@ import torch
 import triton.language as tl
 from gguf import quants
 
+from redkiln.kernels.core.launch import Block, Record, compile_time, jit
+from redkiln.kernels.core.primitives import choose_bytes
 from redkiln.kernels.formats.planes import FOUR_WORDS, Decoded, Layout, Planes, bit_fields, block_scales, group_bytes
-from redkiln.kernels.launch import Block, Record, compile_time, jit
-from redkiln.kernels.primitives import choose_bytes
 
 _LEVELS = {"IQ4_NL": quants.IQ4_NL.kvalues, "IQ4_XS": quants.IQ4_NL.kvalues, "MXFP4": quants.MXFP4.kvalues}
 
@@ -21,7 +21,7 @@ def _unpack(format_name: str, blocks: torch.Tensor) -> Planes:
     return blocks[:, 8:], None, (low | high << 4) - 32, blocks[:, :2]
 
 
-def _decode_twin(format_name: str, planes: Planes) -> Decoded:
+def _decode_reference(format_name: str, planes: Planes) -> Decoded:
     codes, _, scales, blocks = planes
     assert scales is not None
     levels = torch.tensor(_LEVELS[format_name], dtype=torch.int8, device=codes.device)
@@ -68,7 +68,7 @@ def decode_scales(fetched: Record, FORMAT: tl.constexpr) -> Record:
 
 
 LAYOUTS = {
-    "IQ4_NL": Layout(FOUR_WORDS, None, torch.float16, None, _unpack, _decode_twin),
-    "IQ4_XS": Layout(FOUR_WORDS, None, torch.int8, torch.float16, _unpack, _decode_twin),
-    "MXFP4": Layout(FOUR_WORDS, None, torch.uint8, None, _unpack, _decode_twin),
+    "IQ4_NL": Layout(FOUR_WORDS, None, torch.float16, None, _unpack, _decode_reference),
+    "IQ4_XS": Layout(FOUR_WORDS, None, torch.int8, torch.float16, _unpack, _decode_reference),
+    "MXFP4": Layout(FOUR_WORDS, None, torch.uint8, None, _unpack, _decode_reference),
 }

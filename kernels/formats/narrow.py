@@ -6,6 +6,7 @@ Q3_K's `extra` holds its sign bits in the same way. `scales` has a byte for each
 import torch
 import triton.language as tl
 
+from redkiln.kernels.core.launch import Block, Record, jit
 from redkiln.kernels.formats.planes import (
     Decoded,
     Layout,
@@ -17,7 +18,6 @@ from redkiln.kernels.formats.planes import (
     half_of,
     packed_fields,
 )
-from redkiln.kernels.launch import Block, Record, jit
 
 
 def _unpack(format_name: str, blocks: torch.Tensor) -> Planes:
@@ -30,7 +30,7 @@ def _unpack(format_name: str, blocks: torch.Tensor) -> Planes:
     return codes, signs, scales - 32, blocks[:, 108:]
 
 
-def _decode_twin(format_name: str, planes: Planes) -> Decoded:
+def _decode_reference(format_name: str, planes: Planes) -> Decoded:
     codes = bit_fields(group_bytes(planes[0], 4), 2).view(-1, 2, 16).to(torch.int8)
     fields, shared = group_bytes(planes[2], 2)[..., None], block_scales(planes[3])
     if format_name == "Q2_K":
@@ -71,9 +71,16 @@ def decode_scales(fetched: Record, FORMAT: tl.constexpr) -> Record:
 
 LAYOUTS = {
     "Q2_K": Layout(
-        torch.int64, None, torch.int16, torch.int32, _unpack, _decode_twin, has_offset=True, scales_halves_apart=True
+        torch.int64,
+        None,
+        torch.int16,
+        torch.int32,
+        _unpack,
+        _decode_reference,
+        has_offset=True,
+        scales_halves_apart=True,
     ),
     "Q3_K": Layout(
-        torch.int64, torch.int32, torch.int16, torch.float16, _unpack, _decode_twin, scales_halves_apart=True
+        torch.int64, torch.int32, torch.int16, torch.float16, _unpack, _decode_reference, scales_halves_apart=True
     ),
 }

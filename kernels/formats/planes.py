@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 import triton.language as tl
 
-from redkiln.kernels.launch import GROUP, Block, jit
+from redkiln.kernels.core.launch import GROUP, Block, jit
 
 Planes = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 """`codes`, `extra` and `scales` hold a group's own fields; `blocks` the scales that 256 weights share."""

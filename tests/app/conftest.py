@@ -3,8 +3,8 @@ import socket
 
 import pytest
 
-from redkiln.app.library.store import LocalModel
-from redkiln.app.monitor.disturbance import Vigil
+from redkiln.app.library.local.store import LocalModel
+from redkiln.app.measure.disturbance import Vigil
 from support.hub import Hub
 from support.models import write_tiny
 

@@ -7,11 +7,11 @@ import threading
 import pytest
 
 from redkiln.app.chat.conversation import Conversation
-from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.cli.reply_view import print_reply, print_reply_json
-from redkiln.app.display import describe_reply
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Finished, Fragment, PromptRead
+from redkiln.app.common.display import describe_reply
+from redkiln.app.session.session import Session
+from redkiln.engine.api.events import Finished, Fragment, PromptRead
+from redkiln.engine.common.errors import RedkilnError
 from support.commands import COMMAND
 from support.in_process import redkiln
 
@@ -47,7 +47,7 @@ def test_it_says_that_it_waits_for_a_slow_pipe_and_takes_what_comes(tiny_model):
 
 
 def test_a_cached_prompt_is_named_and_a_few_tokens_give_no_rate(tiny_model):
-    with ModelRunner(str(tiny_model), {"max_tokens": 1}) as runner:
+    with Session(str(tiny_model), {"max_tokens": 1}) as runner:
         first, again, longer = (list(Conversation(runner).send("word " * count)) for count in (20, 20, 40))
     assert "prefill" in describe_reply(first[-1]) and "cached" not in describe_reply(first[-1])
     length = again[-1].prompt_tokens

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from redkiln.app.chat.attachments import Attachment
 from redkiln.app.chat.recorded import RecordedConversation
 from redkiln.app.chat.records import ChatMessage, ChatOptions
-from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.chat.store import ChatStore
+from redkiln.app.session.session import Session
 from redkiln.app.tui.app import RedkilnApp
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.text.window import Fitted
 from support.chats import chat_of, saved_chat
 from support.in_process import redkiln
@@ -26,7 +26,7 @@ from support.scripted_worker import script, start_scripted_worker
 
 @pytest.fixture(scope="module")
 def runner(tiny_model):
-    with ModelRunner(str(tiny_model), {}, start_scripted_worker) as shared:
+    with Session(str(tiny_model), {}, start_scripted_worker) as shared:
         yield shared
 
 

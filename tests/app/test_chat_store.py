@@ -15,19 +15,19 @@ from redkiln.app.chat.attachments import Attachment, read_attachment, typed_path
 from redkiln.app.chat.markdown import code_blocks
 from redkiln.app.chat.recorded import RecordedConversation
 from redkiln.app.chat.records import ChatMessage, ChatOptions
-from redkiln.app.chat.runner import ModelRunner
 from redkiln.app.chat.store import ChatStore
 from redkiln.app.cli import main
 from redkiln.app.cli.reply_view import print_reply
-from redkiln.engine.errors import RedkilnError
+from redkiln.app.session.session import Session
+from redkiln.engine.common.errors import RedkilnError
 from support.chats import limit_growth, saved_chat
 from support.scripted_worker import script, start_scripted_worker
 
 WRITER = """
 import sys, time
-from redkiln.app.chat.recorded import ChatOptions, ChatStore, Fragment, ModelRunner, RecordedConversation
+from redkiln.app.chat.recorded import ChatOptions, ChatStore, Fragment, Session, RecordedConversation
 from support.scripted_worker import start_scripted_worker
-runner = ModelRunner(sys.argv[1], {}, start_scripted_worker)
+runner = Session(sys.argv[1], {}, start_scripted_worker)
 for event in RecordedConversation.new(runner, ChatStore(), ChatOptions()).send(sys.argv[2]):
     if isinstance(event, Fragment):
         print(time.monotonic(), flush=True)
@@ -42,7 +42,7 @@ def store(home):
 
 @pytest.fixture
 def conversation(store, tiny_model):
-    with ModelRunner(str(tiny_model), {}, start_scripted_worker) as runner:
+    with Session(str(tiny_model), {}, start_scripted_worker) as runner:
         yield RecordedConversation.new(runner, store, ChatOptions())
 
 

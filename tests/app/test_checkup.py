@@ -6,18 +6,18 @@ from pathlib import Path
 
 import pytest
 
-from redkiln.app.checkup import checks, run
-from redkiln.app.checkup.models import ON_CPU, largest_within
-from redkiln.app.checkup.report import to_markdown
-from redkiln.app.checkup.results import shareable
-from redkiln.engine.errors import EngineFailure, RedkilnError
-from redkiln.engine.events import Finished, Loaded
-from redkiln.engine.files.header import read_header
-from redkiln.engine.files.shapes import MIX, SHAPES
-from redkiln.engine.files.synthetic import synthetic_header
-from redkiln.engine.kernel_reports import KernelCheck, SelfCheck
+from redkiln.app.setup.checkup import checks, run
+from redkiln.app.setup.checkup.models import ON_CPU, largest_within
+from redkiln.app.setup.checkup.report import to_markdown
+from redkiln.app.setup.checkup.results import shareable
+from redkiln.engine.api.events import Finished, Loaded
+from redkiln.engine.api.kernel_reports import KernelCheck, SelfCheck
+from redkiln.engine.common.errors import EngineFailure, RedkilnError
+from redkiln.engine.common.paths import worker_log
+from redkiln.engine.convert.shapes import MIX, SHAPES
+from redkiln.engine.convert.synthetic import synthetic_header
+from redkiln.engine.gguf.header import read_header
 from redkiln.engine.memory.traffic import token_traffic
-from redkiln.engine.paths import worker_log
 from redkiln.engine.runtimes.installed import Runtime
 from redkiln.engine.settings import Settings
 from redkiln.engine.worker.messages import Bandwidth, Load, Measure, MeasureBandwidth, RunKernels

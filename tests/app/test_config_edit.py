@@ -6,14 +6,14 @@ import tomllib
 
 import pytest
 
-from redkiln.app.config import layered_overrides, machine_settings, parse_assignments, preferences
-from redkiln.app.config_edit import save_setting
-from redkiln.app.explanations import SECTIONS
-from redkiln.app.library.store import spellings
-from redkiln.app.log_tail import LogTail
-from redkiln.app.preferences import Preferences
-from redkiln.app.setting_rows import as_text, from_text, setting_rows
-from redkiln.engine.errors import RedkilnError
+from redkiln.app.common.log_tail import LogTail
+from redkiln.app.config.edit import save_setting
+from redkiln.app.config.explanations import SECTIONS
+from redkiln.app.config.file import layered_overrides, machine_settings, parse_assignments, preferences
+from redkiln.app.config.preferences import Preferences
+from redkiln.app.config.setting_rows import as_text, from_text, setting_rows
+from redkiln.app.library.local.store import spellings
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import Settings
 
 HAND_WRITTEN = """\

@@ -5,14 +5,14 @@ import time
 
 import pytest
 
-from redkiln.app.monitor.disturbance import Moment, Vigil
-from redkiln.engine.events import Loaded, MemoryPlan
-from redkiln.engine.files.shapes import MIX, SHAPES
-from redkiln.engine.files.synthetic import synthetic_header
+from redkiln.app.measure.disturbance import Moment, Vigil
+from redkiln.engine.api.events import Loaded, MemoryPlan
+from redkiln.engine.common.units import GIB
+from redkiln.engine.convert.shapes import MIX, SHAPES
+from redkiln.engine.convert.synthetic import synthetic_header
 from redkiln.engine.hardware.gpu import Gpu, GpuReading
 from redkiln.engine.hardware.sensors import Reading, Sensors
 from redkiln.engine.settings import Settings
-from redkiln.engine.units import GIB
 
 HEADER = synthetic_header(SHAPES["qwen3-8b"], MIX)
 XTX = Gpu(name="XTX", source="sysfs", handle="none", vram_bytes=24 * GIB, gb_per_s=960)
@@ -44,7 +44,7 @@ def test_a_run_is_void_for_each_cause(end, reading, decode_tps, words):
 def test_a_card_that_stays_busy_while_we_rest_is_somebody_elses(monkeypatch):
     loads = iter([100, 60, 3])
     monkeypatch.setattr(Sensors, "read", lambda *_: card(load_percent=next(loads, 80)))
-    monkeypatch.setattr("redkiln.app.monitor.disturbance._SETTLING_S", 0.5)
+    monkeypatch.setattr("redkiln.app.measure.disturbance._SETTLING_S", 0.5)
     assert Vigil(HEADER, XTX).card_in_use(LOADED) is None
     assert "80% busy" in Vigil(HEADER, XTX).card_in_use(LOADED)
 

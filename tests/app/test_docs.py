@@ -8,10 +8,10 @@ import click
 import pytest
 
 from redkiln.app.cli import main
-from redkiln.app.config import parse_assignments, parse_config
-from redkiln.app.preferences import Preferences
-from redkiln.app.tuner.allow_list import SHARED_KEYS
-from redkiln.app.tuner.catalogue import parse_knobs
+from redkiln.app.config.allow_list import SHARED_KEYS
+from redkiln.app.config.file import parse_assignments, parse_config
+from redkiln.app.config.knobs import parse_knobs
+from redkiln.app.config.preferences import Preferences
 from redkiln.engine.settings import LIVE_KEYS, Settings
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from redkiln.app.display import describe_progress
-from redkiln.app.library import hub as hub_client
-from redkiln.app.library import transfer
-from redkiln.app.library.downloads import Downloads
-from redkiln.app.library.obtain import obtain
-from redkiln.app.library.partials import list_partials
-from redkiln.app.library.removing import plan_removal
-from redkiln.app.library.store import list_models
-from redkiln.engine.errors import RedkilnError, Stopped
-from redkiln.engine.events import Progress
+from redkiln.app.common.display import describe_progress
+from redkiln.app.library.hub import search as hub_client
+from redkiln.app.library.hub import transfer
+from redkiln.app.library.hub.downloads import Downloads
+from redkiln.app.library.hub.obtain import obtain
+from redkiln.app.library.local.partials import list_partials
+from redkiln.app.library.local.removing import plan_removal
+from redkiln.app.library.local.store import list_models
+from redkiln.engine.api.events import Progress
+from redkiln.engine.common.errors import RedkilnError, Stopped
 from support.commands import COMMAND, wait_until
 from support.hub import TOKEN, Sparse
 

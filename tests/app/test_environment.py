@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import close_session, constants
 from huggingface_hub.utils import _auth, _headers
 
-from redkiln.app.library.downloads import Downloads
+from redkiln.app.library.hub.downloads import Downloads
 from support.commands import COMMAND, assert_clear_error, wait_until
 from support.commands import redkiln as new_process
 from support.in_process import redkiln

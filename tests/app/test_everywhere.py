@@ -7,12 +7,12 @@ import psutil
 import pytest
 
 import redkiln.app.tui
-from redkiln.app.config import preferences
+from redkiln.app.config.file import preferences
 from redkiln.app.tui import shell
 from redkiln.app.tui.app import RedkilnApp
 from redkiln.app.tui.keymap import checked_keymap, places
 from redkiln.app.tui.keys import declared
-from redkiln.engine.paths import worker_log
+from redkiln.engine.common.paths import worker_log
 from support.pilot import command, screen_text, send, until
 from support.scripted_worker import script, start_scripted_worker
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from redkiln.app.library.browsing import Quant, browse
-from redkiln.app.library.fit import Machine
-from redkiln.app.library.inventory import take_stock
-from redkiln.app.library.obtain import obtain
-from redkiln.app.library.store import list_models
-from redkiln.engine.files.header import read_header
+from redkiln.app.library.fit.assess import Machine
+from redkiln.app.library.fit.browsing import Quant, browse
+from redkiln.app.library.hub.obtain import obtain
+from redkiln.app.library.local.inventory import take_stock
+from redkiln.app.library.local.store import list_models
+from redkiln.engine.gguf.header import read_header
 from support.commands import assert_clear_error
 from support.gguf_bytes import gguf_bytes
 from support.in_process import redkiln

@@ -8,20 +8,20 @@ from pathlib import Path
 import psutil
 import pytest
 
-from redkiln.app.library import recommending
-from redkiln.app.library.browsing import Quant, browse
-from redkiln.app.library.catalogue import catalogue, starter
-from redkiln.app.library.fit import Machine
-from redkiln.app.library.hub import list_repo
-from redkiln.app.library.naming import is_repo_id
-from redkiln.app.library.obtain import STARTER
-from redkiln.app.library.recommending import recommend
-from redkiln.app.library.remote_header import remote_header
-from redkiln.app.library.suitability import llamacpp_facts
-from redkiln.app.library.variants import list_variants
-from redkiln.engine.files.header import read_header
+from redkiln.app.library.fit import recommending
+from redkiln.app.library.fit.assess import Machine
+from redkiln.app.library.fit.browsing import Quant, browse
+from redkiln.app.library.fit.catalogue import catalogue, starter
+from redkiln.app.library.fit.recommending import recommend
+from redkiln.app.library.hub.obtain import STARTER
+from redkiln.app.library.hub.remote_header import remote_header
+from redkiln.app.library.hub.search import list_repo
+from redkiln.app.library.hub.variants import list_variants
+from redkiln.app.library.local.naming import is_repo_id
+from redkiln.app.library.local.suitability import llamacpp_facts
+from redkiln.engine.gguf.header import read_header
+from redkiln.engine.hardware.placement import place
 from redkiln.engine.memory.planner import Planner
-from redkiln.engine.placement import place
 from redkiln.engine.runtimes import routes
 from redkiln.engine.runtimes.installed import Runtime
 from redkiln.engine.settings import Settings

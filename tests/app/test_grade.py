@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from redkiln.app.library.store import LocalModel
-from redkiln.app.tuner.battery import battery
-from redkiln.app.tuner.distribution import Distance
+from redkiln.app.library.local.store import LocalModel
+from redkiln.app.measure.battery import battery
+from redkiln.app.stats.distribution import Distance
+from redkiln.app.stats.verdict import compare_answers, judge
 from redkiln.app.tuner.grade import Effort, Grader
-from redkiln.app.tuner.verdict import compare_answers, judge
 from redkiln.engine.text.filler import filler_sentences
 from support.commands import assert_clear_error, redkiln, returned
 from support.faulty_worker import SWITCH, faulty_starter

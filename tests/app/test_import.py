@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from redkiln.app.library.importing import import_model
-from redkiln.app.library.obtain import find_local, obtain
-from redkiln.app.library.store import list_models
+from redkiln.app.library.hub.obtain import find_local, obtain
+from redkiln.app.library.local.importing import import_model
+from redkiln.app.library.local.store import list_models
 from redkiln.engine import open_backend
-from redkiln.engine.errors import RedkilnError, Stopped
-from redkiln.engine.files.header import read_header
+from redkiln.engine.common.errors import RedkilnError, Stopped
+from redkiln.engine.gguf.header import read_header
 from support.checkpoints import awq, reference_logits, write_checkpoint
 from support.commands import assert_clear_error, redkiln, redkiln_json
 
@@ -152,7 +152,7 @@ def test_a_failed_or_stopped_import_leaves_nothing(tiny_model, tmp_path, home):
 
 
 def test_a_killed_import_is_no_model_and_the_next_one_clears_it_away(tiny_model, home):
-    script = "import sys; from redkiln.app.library.importing import import_model as run; job = run(sys.argv[1])"
+    script = "import sys; from redkiln.app.library.local.importing import import_model as run; job = run(sys.argv[1])"
     script += "; next(job); print('copying', flush=True); input()"
     command = [sys.executable, "-P", "-c", script, tiny_model]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as halfway:

@@ -10,16 +10,16 @@ import tomlkit
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from redkiln.app.config import parse_assignments, parse_config
-from redkiln.app.preferences import PREFERENCE_FIELDS
+from redkiln.app.config.allow_list import is_shared
+from redkiln.app.config.file import parse_assignments, parse_config
+from redkiln.app.config.knobs import changes_of, parse_knobs
+from redkiln.app.config.preferences import PREFERENCE_FIELDS
 from redkiln.app.rates.borrowing import knobs_of_record
 from redkiln.app.rates.compare import compare, describe_comparison
 from redkiln.app.rates.export import SUFFIXES, exported
 from redkiln.app.rates.record import read_rates
-from redkiln.app.tuner.allow_list import is_shared
-from redkiln.app.tuner.catalogue import changes_of, parse_knobs
 from redkiln.app.tuner.schedule import Request, plan_trials
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import Settings, parse_settings, spelled, value_of
 from redkiln.presets.knob import Knob
 from support.properties import examples, scalars, spoiled, texts, values

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from redkiln.app.library.inventory import take_stock
-from redkiln.app.library.obtain import find_local, obtain, require_local
-from redkiln.app.library.removing import plan_removal
-from redkiln.app.library.store import list_models
-from redkiln.engine.errors import RedkilnError
+from redkiln.app.library.hub.obtain import find_local, obtain, require_local
+from redkiln.app.library.local.inventory import take_stock
+from redkiln.app.library.local.removing import plan_removal
+from redkiln.app.library.local.store import list_models
+from redkiln.engine.common.errors import RedkilnError
 from support.commands import assert_clear_error, redkiln, redkiln_json
 from support.hub_models import hollow, write_sparse
 

@@ -4,15 +4,15 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from redkiln.app.tuner.allow_list import check_shared
-from redkiln.app.tuner.catalogue import load_catalogue, parse_knobs
+from redkiln.app.config.allow_list import check_shared
+from redkiln.app.config.knobs import load_catalogue, parse_knobs
 from redkiln.app.tuner.offers import out_of_scope
 from redkiln.app.tuner.schedule import Request, plan_trials
 from redkiln.app.tuner.wording import describe_knob
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.hardware.variables import variables_in, variables_in_effect, with_variables
 from redkiln.engine.runtimes.installed import Runtime
 from redkiln.engine.settings import flattened, parse_settings
-from redkiln.engine.variables import variables_in, variables_in_effect, with_variables
 from redkiln.presets.preset import load_preset, preset_files
 from redkiln.presets.tiles import tile_texts
 from support.commands import assert_clear_error, redkiln

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from redkiln.app.library.obtain import find_local, obtain
-from redkiln.app.library.store import list_models
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Progress
+from redkiln.app.library.hub.obtain import find_local, obtain
+from redkiln.app.library.local.store import list_models
+from redkiln.engine.api.events import Progress
+from redkiln.engine.common.errors import RedkilnError
 
 BIG = b"GGUF" + bytes(range(256)) * 12_000
 

@@ -5,7 +5,7 @@ from textual.app import App
 from textual.widgets import Markdown, Static
 
 from redkiln.app.tui.widgets.reply import Reply, ReplyText
-from redkiln.engine.events import Fragment
+from redkiln.engine.api.events import Fragment
 
 LINES = [f"step {number} " + "and so on " * 6 for number in range(200)]
 

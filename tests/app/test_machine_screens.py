@@ -1,9 +1,9 @@
 import pytest
 
-from redkiln.app.monitor.telemetry import spilled_bytes
+from redkiln.app.measure.telemetry import spilled_bytes
 from redkiln.app.setup.install import Installer, RuntimeOutcome
 from redkiln.app.tui.app import RedkilnApp
-from redkiln.engine.events import MemoryPlan
+from redkiln.engine.api.events import MemoryPlan
 from redkiln.engine.hardware.detection import detect_gpus
 from redkiln.engine.hardware.gpu import GpuReading
 from redkiln.engine.hardware.sensors import Reading

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from redkiln.app.library.obtain import obtain
-from redkiln.app.library.partials import list_partials
+from redkiln.app.library.hub.obtain import obtain
+from redkiln.app.library.local.partials import list_partials
 from redkiln.app.tui.app import RedkilnApp
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 from support import sysfs
 from support.hub_models import hollow
 from support.pilot import screen_text, send, until

@@ -12,7 +12,8 @@ import pytest
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
-from redkiln.app.library.obtain import find_local
+from redkiln.app.config.knobs import load_catalogue
+from redkiln.app.library.hub.obtain import find_local
 from redkiln.app.rates.borrowing import knobs_of_record
 from redkiln.app.rates.compare import compare
 from redkiln.app.rates.export import SUFFIXES, exported
@@ -20,10 +21,9 @@ from redkiln.app.rates.markdown import rate_table
 from redkiln.app.rates.record import read_rates
 from redkiln.app.rates.sweep import Sweep, SweepPlan, SweepRequest, Swept
 from redkiln.app.rates.tiers import parse_tiers
-from redkiln.app.tuner.catalogue import load_catalogue
-from redkiln.app.tuner.speed import RATES
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.profiling import bound_by
+from redkiln.app.stats.speed import RATES
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.measure.profiling import bound_by
 from support.commands import assert_clear_error, redkiln, redkiln_json
 from support.faulty_worker import faulty_starter
 from support.records import XTX_RECORD, saved

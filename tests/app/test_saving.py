@@ -15,12 +15,12 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from redkiln.app.library import downloads
+from redkiln.app.library.hub import downloads
+from redkiln.app.profiles.store import Profile, ProfileStore
 from redkiln.app.rates import sweep
 from redkiln.app.rates.export import exported, save_all
 from redkiln.app.rates.record import read_rates, saved_records
-from redkiln.app.tuner.profiles import Profile, ProfileStore
-from redkiln.engine.storage import replacing
+from redkiln.engine.common.storage import replacing
 from support.commands import COMMAND, assert_clear_error
 from support.faulty_worker import faulty_starter
 from support.in_process import redkiln
@@ -151,7 +151,7 @@ def test_the_apps_export_leaves_an_edited_one(record):
 
 _SAVER = """
 import sys
-from redkiln.app.config_edit import save_setting
+from redkiln.app.config.edit import save_setting
 print(flush=True), sys.stdin.read()
 for number in range(20):
     save_setting("top_k", number + 1, [f"{sys.argv[1]}{number}"])
@@ -181,7 +181,7 @@ def test_profiles_and_the_download_queue_lose_nothing_to_another_writer(tiny, mo
 
 def test_two_writers_do_not_mix_and_a_killed_ones_file_is_cleared(tmp_path):
     path = tmp_path / "file"
-    killed = "import os, pathlib, sys; from redkiln.engine.storage import replacing\n"
+    killed = "import os, pathlib, sys; from redkiln.engine.common.storage import replacing\n"
     killed += "with replacing(pathlib.Path(sys.argv[1])) as aside: aside.write_text('half'); os._exit(0)"
     subprocess.run([sys.executable, "-P", "-c", killed, path], check=True)
     with replacing(path) as first:

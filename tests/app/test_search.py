@@ -7,7 +7,7 @@ import pytest
 from redkiln.app.tuner.journal import Journal, forget_trials, open_journal
 from redkiln.app.tuner.lab import Cell
 from redkiln.app.tuner.wording import describe_outcome
-from redkiln.engine.errors import RedkilnError, Stopped
+from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.presets.knob import Knob
 from support.simulated_lab import SimulatedLab, live_knob, simulate, start_up_knob, verdicts
 

@@ -15,9 +15,9 @@ from redkiln.app.setup import install
 from redkiln.app.setup.doctor import diagnose
 from redkiln.app.setup.install import Installer, RuntimeOutcome
 from redkiln.app.setup.plan import card_named, plan_setup
-from redkiln.engine.errors import RedkilnError, Stopped
-from redkiln.engine.events import Loaded
-from redkiln.engine.llamacpp import layout
+from redkiln.engine.api.events import Loaded
+from redkiln.engine.backends.llamacpp import layout
+from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.engine.runtimes import routes
 from redkiln.engine.runtimes.installed import Runtime, installed_runtimes, read_runtime_record, write_runtime_record
 from redkiln.engine.runtimes.routes import start_worker

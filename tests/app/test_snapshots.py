@@ -10,14 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from redkiln.app.library.store import ModelRecord, model_folder, register
+from redkiln.app.library.local.store import ModelRecord, model_folder, register
 from redkiln.app.tui.app import RedkilnApp
 from redkiln.app.tui.keymap import places
 from redkiln.app.tuner.journal import Journal
 from redkiln.app.tuner.schedule import Request
 from redkiln.app.tuner.search import Search
 from redkiln.app.tuner.tune import Tuning
-from redkiln.engine.paths import worker_log
+from redkiln.engine.common.paths import worker_log
 from redkiln.presets.knob import Knob
 from support.hub_models import hollow, stock_catalogue, write_sparse
 from support.pilot import screen_text, send, until

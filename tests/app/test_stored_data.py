@@ -16,19 +16,19 @@ import pytest
 from redkiln.app.chat.attachments import Attachment
 from redkiln.app.chat.records import ChatMessage, ChatOptions
 from redkiln.app.chat.store import ChatStore
-from redkiln.app.config import layered_overrides, preferences
-from redkiln.app.config_edit import save_setting
-from redkiln.app.library import downloads
-from redkiln.app.library.known import known_models
-from redkiln.app.library.partials import list_partials, read_download
-from redkiln.app.library.store import LocalModel, find_model, read_model_record
-from redkiln.app.preferences import Preferences
+from redkiln.app.config.edit import save_setting
+from redkiln.app.config.file import layered_overrides, preferences
+from redkiln.app.config.knobs import changes_of, load_catalogue
+from redkiln.app.config.preferences import Preferences
+from redkiln.app.library.hub import downloads
+from redkiln.app.library.local.known import known_models
+from redkiln.app.library.local.partials import list_partials, read_download
+from redkiln.app.library.local.store import LocalModel, find_model, read_model_record
+from redkiln.app.profiles.store import ProfileStore
 from redkiln.app.rates.record import read_rates
-from redkiln.app.tuner.catalogue import changes_of, load_catalogue
 from redkiln.app.tuner.journal import open_journal
-from redkiln.app.tuner.profiles import ProfileStore
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Finished
+from redkiln.engine.api.events import Finished
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.runtimes.installed import installed_runtimes, python_in, read_runtime_record
 from redkiln.engine.settings import Settings, parse_settings
 from support import sysfs

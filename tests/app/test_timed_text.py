@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from redkiln.app.library.obtain import obtain
-from redkiln.app.tuner.arm import Arm
+from redkiln.app.library.hub.obtain import obtain
+from redkiln.app.measure.arm import Arm
+from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
+from redkiln.engine.measure.timing import Prose
 from redkiln.engine.runtimes.routes import start_worker
-from redkiln.engine.text.tokenizer import Tokenizer
-from redkiln.engine.timing import Prose
 
 
 def test_variants_of_a_prompt_share_only_the_context_before_it(tiny_model):

@@ -8,17 +8,17 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from redkiln.app.chat.tuned import TunedSettings
-from redkiln.app.library.obtain import find_local, obtain
-from redkiln.app.library.store import LocalModel
+from redkiln.app.library.hub.obtain import find_local, obtain
+from redkiln.app.library.local.store import LocalModel
+from redkiln.app.profiles.store import Profile, ProfileStore
+from redkiln.app.profiles.trial import Outcome, Result, Speeds, Trial
 from redkiln.app.rates.describing import describe_model
 from redkiln.app.rates.sweep import Sweep, SweepRequest
-from redkiln.app.tuner.profiles import Profile, ProfileStore
-from redkiln.app.tuner.speed import RATES, effect
-from redkiln.app.tuner.trial import Outcome, Result, Speeds, Trial
-from redkiln.app.tuner.verdict import Grade
+from redkiln.app.session.tuned import TunedSettings
+from redkiln.app.stats.speed import RATES, effect
+from redkiln.app.stats.verdict import Grade
 from redkiln.app.tuner.wording import describe_outcome, trial_cells
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import Settings
 from redkiln.engine.worker.client import Worker
 from redkiln.engine.worker.messages import Load

@@ -2,7 +2,7 @@ import psutil
 import pytest
 from textual.widgets import Markdown
 
-from redkiln.app.library.obtain import STARTER
+from redkiln.app.library.hub.obtain import STARTER
 from redkiln.app.tui.app import RedkilnApp
 from redkiln.app.tui.widgets.prompt import Prompt
 from redkiln.app.tui.widgets.transcript import Transcript

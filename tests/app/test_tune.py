@@ -10,18 +10,18 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.tuner.catalogue import load_catalogue, named_knobs
+from redkiln.app.config.knobs import load_catalogue, named_knobs
+from redkiln.app.profiles.store import Profile, ProfileStore
+from redkiln.app.profiles.trial import Trial
+from redkiln.app.session.session import Session
 from redkiln.app.tuner.costs import calibrate
 from redkiln.app.tuner.examiner import Examiner
 from redkiln.app.tuner.grade import Effort
 from redkiln.app.tuner.lab import WorkerLab
-from redkiln.app.tuner.profiles import Profile, ProfileStore
 from redkiln.app.tuner.schedule import Request
 from redkiln.app.tuner.server_command import server_command
-from redkiln.app.tuner.trial import Trial
 from redkiln.app.tuner.tune import Tuning
-from redkiln.engine.errors import Stopped
+from redkiln.engine.common.errors import Stopped
 from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.presets.knob import Knob
 from support.commands import assert_clear_error, redkiln, redkiln_json, returned, wait_until
@@ -104,8 +104,8 @@ def test_what_does_not_apply_or_does_not_combine_is_skipped_with_the_reason(tiny
 
 KILLED = """
 import sys
-from redkiln.app.library.obtain import find_local
-from redkiln.app.monitor.disturbance import Vigil
+from redkiln.app.library.hub.obtain import find_local
+from redkiln.app.measure.disturbance import Vigil
 from test_tune import TEST_KNOB, TWO_THREADS, tuned
 Vigil.since = lambda *_: None
 tuned(find_local(sys.argv[1]), [TEST_KNOB, TWO_THREADS], {"threads": 1}, "hang")
@@ -137,7 +137,7 @@ def cancel(*_):
 
 
 def loaded_with(model, **overrides):
-    with ModelRunner(model, overrides) as runner:
+    with Session(model, overrides) as runner:
         *_, loaded = runner.load()
     return loaded
 

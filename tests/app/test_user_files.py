@@ -10,15 +10,15 @@ from pathlib import Path
 
 import pytest
 
-from redkiln.app.chat import runner
-from redkiln.app.config import parse_config, read_config
+from redkiln.app.config.file import parse_config, read_config
+from redkiln.app.config.knobs import changes_of, load_catalogue, parse_knobs
 from redkiln.app.rates.record import saved_records
-from redkiln.app.tuner.catalogue import changes_of, load_catalogue, parse_knobs
+from redkiln.app.session import session as runner
 from redkiln.engine import open_backend
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.files.header import part_paths
-from redkiln.engine.units import MIB
-from redkiln.engine.user_files import read_stream
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import MIB
+from redkiln.engine.common.user_files import read_stream
+from redkiln.engine.gguf.header import part_paths
 from support.commands import assert_clear_error
 from support.gguf_bytes import gguf_bytes
 from support.in_process import redkiln
@@ -55,7 +55,7 @@ def test_config_knobs_and_records_read_the_same_however_saved_and_named(home, sa
 
 
 def test_a_piped_prompt_and_an_attachment_reach_the_model_as_clean_text(home, tiny_model, monkeypatch):
-    monkeypatch.setattr(runner.ModelRunner.__init__, "__defaults__", (start_scripted_worker,))
+    monkeypatch.setattr(runner.Session.__init__, "__defaults__", (start_scripted_worker,))
     (notes := home / "Notes é.TXT").write_bytes(SAVED["Notepad of old"]("cône\n6\n"))
     done = redkiln("ask", tiny_model, "--attach", notes, stdin=SAVED["PowerShell"]("窯 🔥\nhow hot?\n"))
     assert done.stdout == "Turn 1: File Notes é.TXT:\n```\ncône\n6\n```\n\n窯 🔥\nhow hot?\n"

@@ -6,7 +6,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from redkiln.engine.events import MemoryPlan
+from redkiln.engine.api.events import MemoryPlan
 from redkiln.engine.hardware.detection import detect_gpus
 from redkiln.engine.hardware.health import raise_gtt_advice
 from redkiln.engine.hardware.sensors import Sensors

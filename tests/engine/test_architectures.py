@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from redkiln.engine import open_backend
-from redkiln.engine.events import ignore_progress
-from redkiln.engine.files.header import read_header
-from redkiln.engine.files.shapes import SHAPES
-from redkiln.engine.native import spec
+from redkiln.engine.api.events import ignore_progress
+from redkiln.engine.convert.shapes import SHAPES
+from redkiln.engine.gguf.header import read_header
+from redkiln.engine.models import spec
 from redkiln.engine.settings import parse_settings
 from support import faults
 from support.models import rewrite, write_tiny
@@ -15,7 +15,7 @@ from support.parity import divergences, trace, yardstick
 
 # Chunks of 70 and then 2 tokens: the second leaves at least two experts with none.
 TOKENS, CHUNKED = np.random.default_rng(0).integers(500, size=72 + 32).tolist(), {"prefill_chunk": 70}
-TWINS = {"gpu": "none"}
+REFERENCES = {"gpu": "none"}
 ATTENTION = [faults.halve_rope_base, faults.misscale_attention]
 FAULTS = {
     "qwen3moe": [*ATTENTION, *faults.ROUTING_FAULTS],
@@ -38,11 +38,11 @@ def tiny(folder, architecture):
 
 @pytest.mark.parametrize("architecture", FAULTS)
 def test_the_kernels_pass_and_every_planted_fault_fails(real_kernels, monkeypatch, tmp_path, architecture):
-    """With no GPU, the faults are planted in the twins, which are a hundred times faster than the interpreter."""
+    """With no GPU, the faults are planted in the references, which are a hundred times faster than the interpreter."""
     measure = yardstick(tiny(tmp_path, architecture), TOKENS, tmp_path)
     assert measure.error(**CHUNKED) <= measure.limit
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    assert measure.error(**CHUNKED, **TWINS) <= measure.limit
+    assert measure.error(**CHUNKED, **REFERENCES) <= measure.limit
     for fault in FAULTS[architecture]:
         with pytest.MonkeyPatch.context() as planted:
             fault(planted)
@@ -50,9 +50,9 @@ def test_the_kernels_pass_and_every_planted_fault_fails(real_kernels, monkeypatc
 
 
 @pytest.mark.parametrize("architecture", FAULTS)
-def test_unquantised_models_are_exact_on_the_twins(tmp_path, architecture):
+def test_unquantised_models_are_exact_on_the_references(tmp_path, architecture):
     measure = yardstick(write_tiny(tmp_path, architecture, "F32"), TOKENS, tmp_path)
-    assert measure.error(**CHUNKED, **TWINS) <= measure.limit / 10
+    assert measure.error(**CHUNKED, **REFERENCES) <= measure.limit / 10
 
 
 def test_fused_gate_and_up_tensors_and_drafting_layers(tmp_path):
@@ -70,7 +70,7 @@ def test_fused_gate_and_up_tensors_and_drafting_layers(tmp_path):
             **dict.fromkeys(apart),
         }
     changed = rewrite(path, {"qwen35moe.block_count": 3, "qwen35moe.nextn_predict_layers": 1}, tensors)
-    assert np.array_equal(*(trace(one, TOKENS, {"engine": "triton", **TWINS}) for one in (path, changed)))
+    assert np.array_equal(*(trace(one, TOKENS, {"engine": "triton", **REFERENCES}) for one in (path, changed)))
 
 
 def test_a_quantised_cache_stays_close_and_takes_half(tmp_path):
@@ -87,7 +87,7 @@ def test_a_quantised_cache_stays_close_and_takes_half(tmp_path):
 @pytest.mark.parametrize("engine", ["llamacpp", "triton"])
 @pytest.mark.parametrize("change", [{"kv_type": "q8_0"}, {"prefill_chunk": 16}, {"threads": 1}])
 def test_a_switch_over_loaded_weights_equals_a_fresh_load(tmp_path, engine, change):
-    path, settings = write_tiny(tmp_path, "gemma3", "F32"), {"engine": engine, "context": 512, **TWINS}
+    path, settings = write_tiny(tmp_path, "gemma3", "F32"), {"engine": engine, "context": 512, **REFERENCES}
     with open_backend(path, settings | change) as fresh:
         expected = fresh.prefill(TOKENS)
     with open_backend(path, settings) as backend:
@@ -98,7 +98,7 @@ def test_a_switch_over_loaded_weights_equals_a_fresh_load(tmp_path, engine, chan
 
 
 def test_a_windows_ring_wraps_and_a_rewind_past_it_starts_over(tmp_path, monkeypatch):
-    path, settings = write_tiny(tmp_path, "gemma3", "F32"), {"engine": "triton", "prefill_chunk": 32, **TWINS}
+    path, settings = write_tiny(tmp_path, "gemma3", "F32"), {"engine": "triton", "prefill_chunk": 32, **REFERENCES}
     whole = trace(path, TOKENS, settings)
     monkeypatch.setattr(spec, "RING_SLACK", 40)
     assert np.array_equal(trace(path, TOKENS, settings), whole)

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from redkiln.engine import open_backend
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.reply import stream_reply
+from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.generation.reply import stream_reply
 from redkiln.engine.settings import Sampling
 from redkiln.engine.text.prompt import Prompt
-from redkiln.engine.text.tokenizer import Tokenizer
 from support.models import rewrite, split, write_tiny
 from support.parity import divergences
 
@@ -126,7 +126,7 @@ def test_suppressed_tokens_are_never_drawn(tmp_path, engine, speculation):
 @pytest.mark.parametrize("size", [500, 2048, 49_152, 151_936])
 @pytest.mark.parametrize("wanted", [1, 40, 104, 5000])
 def test_the_shortlist_holds_the_best_tokens(size, wanted):
-    from redkiln.engine.llamacpp.sampler import shortlist
+    from redkiln.engine.backends.llamacpp.sampler import shortlist
 
     logits = np.random.default_rng(size).normal(size=size).astype(np.float32)
     logits[5::1024] += 3  # many of the best in one column

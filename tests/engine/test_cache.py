@@ -1,6 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from redkiln.engine.cache import CachedResult
+from redkiln.engine.common.cached_results import CachedResult
 
 
 def test_writers_of_one_entry_neither_fail_nor_mix_their_results():

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from redkiln.engine import open_backend
-from redkiln.engine.checkpoints import Checkpoints
-from redkiln.engine.reply import stream_reply
+from redkiln.engine.api.messages import Message
+from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
+from redkiln.engine.generation.checkpoints import Checkpoints
+from redkiln.engine.generation.reply import stream_reply
 from redkiln.engine.settings import Sampling
 from redkiln.engine.text.prompt import PromptBuilder
-from redkiln.engine.text.tokenizer import Tokenizer
-from redkiln.engine.text.turns import Turn
 from support.models import write_tiny
 
-FIRST = [Turn("user", "How hot does a kiln get? " * 4)]
-SECOND = [*FIRST, Turn("assistant", "Very."), Turn("user", "And how long does it take to cool down again?")]
+FIRST = [Message("user", "How hot does a kiln get? " * 4)]
+SECOND = [*FIRST, Message("assistant", "Very."), Message("user", "And how long does it take to cool down again?")]
 OPENING = len("assistant\n") + 1
 
 
@@ -68,9 +68,9 @@ def test_a_second_turn_a_regenerate_and_an_edit_read_only_what_is_new(hybrid, se
         assert chat.send(SECOND) == len(chat.prompt.token_ids) - first + OPENING
         assert chat.error_against_a_cold_run(hybrid, settings) < 1e-3
         assert chat.send(SECOND) == OPENING and chat.error_against_a_cold_run(hybrid, settings) < 1e-3
-        chat.send([*SECOND[:2], Turn("user", "A long question that is stopped while it is read. " * 3)], cancel_at=1)
+        chat.send([*SECOND[:2], Message("user", "A long question that is stopped while it is read. " * 3)], cancel_at=1)
         assert chat.finished.generated_tokens == 0
-        assert chat.send([*SECOND[:2], Turn("user", "Why?")]) == len(chat.prompt.token_ids) - first + OPENING
+        assert chat.send([*SECOND[:2], Message("user", "Why?")]) == len(chat.prompt.token_ids) - first + OPENING
         assert chat.error_against_a_cold_run(hybrid, settings) < 1e-3
 
 
@@ -78,7 +78,7 @@ def test_a_second_turn_a_regenerate_and_an_edit_read_only_what_is_new(hybrid, se
 def test_a_wrong_state_fails_that_comparison(hybrid, settings, fault):
     with open_backend(hybrid, settings) as backend:
         chat = Chat(hybrid, backend)
-        chat.send([Turn("user", "Why is the glaze so blue?" * 4)])
+        chat.send([Message("user", "Why is the glaze so blue?" * 4)])
         (other,) = backend.checkpoints._states.values()
         chat.send(FIRST)
         (length,) = backend.checkpoints._states

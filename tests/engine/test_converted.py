@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from redkiln.engine.files.header import read_header
-from redkiln.engine.native.architectures import ARCHITECTURES
+from redkiln.engine.gguf.header import read_header
+from redkiln.engine.models.architectures import ARCHITECTURES
 from support import faults
 from support.converted import CHECKPOINTS, FILES, TOKENS, converted_models
 from support.models import rewrite, write_tiny
 from support.parity import DECODE_STEPS, ON_CPU, divergences, trace
 
 LIMIT = 1e-5
-TRITON, TWINS = {"engine": "triton"}, {"engine": "triton", "gpu": "none"}
+TRITON, REFERENCES = {"engine": "triton"}, {"engine": "triton", "gpu": "none"}
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +37,10 @@ def test_the_converter_merged_tensors(folder):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_the_twins_match_transformers_and_a_planted_fault_does_not(folder, monkeypatch, name):
-    assert error(folder / f"{name}.gguf", TWINS) <= LIMIT
+def test_the_references_match_transformers_and_a_planted_fault_does_not(folder, monkeypatch, name):
+    assert error(folder / f"{name}.gguf", REFERENCES) <= LIMIT
     faults.misscale_attention(monkeypatch)
-    assert error(folder / f"{name}.gguf", TWINS) > LIMIT
+    assert error(folder / f"{name}.gguf", REFERENCES) > LIMIT
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -54,14 +54,14 @@ def test_yarn_that_is_not_truncated_differs(folder, tmp_path):
     (truncated := tmp_path / "x.gguf").write_bytes(
         (folder / "gpt-oss.gguf").read_bytes().replace(key + b"\0", key + b"\1")
     )
-    assert error(truncated, TWINS, reference=folder / "gpt-oss.npy") > LIMIT
+    assert error(truncated, REFERENCES, reference=folder / "gpt-oss.npy") > LIMIT
 
 
 def test_llamacpp_is_given_the_yarn_ramp_that_its_loader_leaves_out(folder):
     assert error(folder / "qwen3.gguf", ON_CPU) <= LIMIT
 
 
-@pytest.mark.parametrize("settings", [TWINS, ON_CPU], ids=["triton", "llamacpp"])
+@pytest.mark.parametrize("settings", [REFERENCES, ON_CPU], ids=["triton", "llamacpp"])
 def test_ollamas_names_for_the_rope_bases(tmp_path, settings):
     path, tokens = write_tiny(tmp_path, "gemma3", "F32"), [token % 500 for token in TOKENS]
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from redkiln.engine import open_backend
-from redkiln.engine.events import ignore_progress
+from redkiln.engine.api.events import ignore_progress
 from redkiln.engine.hardware.cpu import cgroup_core_limits, usable_cores
 from redkiln.engine.settings import parse_settings
 
@@ -34,7 +34,7 @@ def test_the_affinity_mask_counts():
 def test_llamacpps_threads_soon_sleep_while_they_wait_unless_told_to_spin(given, spins):
     variables = {key: value for key, value in os.environ.items() if "OMP_" not in key}
     variables |= given | {"OMP_DISPLAY_ENV": "verbose"}
-    command = [sys.executable, "-P", "-c", "import redkiln.engine.llamacpp.library"]
+    command = [sys.executable, "-P", "-c", "import redkiln.engine.backends.llamacpp.library"]
     report = subprocess.run(command, env=variables, capture_output=True, text=True).stderr
     assert f"GOMP_SPINCOUNT = '{spins}'" in report
 

@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.hardware import amdgpu
 from redkiln.engine.hardware.detection import detect_gpus, select_gpu
 from redkiln.engine.hardware.gpu import GpuReading
 from redkiln.engine.hardware.masks import worker_environment
+from redkiln.engine.hardware.placement import preset_name
 from redkiln.engine.hardware.sensors import Sensors
-from redkiln.engine.placement import preset_name
 from support import sysfs
 from support.sysfs import GIB, write_files
 

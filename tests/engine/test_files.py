@@ -4,12 +4,12 @@ import gguf
 import numpy as np
 import pytest
 
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.files import synthetic
-from redkiln.engine.files.header import read_header
-from redkiln.engine.files.random_blocks import random_weights
-from redkiln.engine.files.shapes import FORMATS, MIX, SHAPES
-from redkiln.engine.native.support import read_spec
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.convert import synthetic
+from redkiln.engine.convert.random_blocks import random_weights
+from redkiln.engine.convert.shapes import FORMATS, MIX, SHAPES
+from redkiln.engine.gguf.header import read_header
+from redkiln.engine.models.reading import read_spec
 
 
 def test_a_shape_with_no_file_gives_the_same_kernels_as_its_file(tiny_model):

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from redkiln.engine import open_backend
-from redkiln.engine.events import ignore_progress
-from redkiln.engine.native import tracing
-from redkiln.engine.native.stepper import Stepper
-from redkiln.engine.profiling import profile_decode
+from redkiln.engine.api.events import ignore_progress
+from redkiln.engine.backends.triton import profiler as tracing
+from redkiln.engine.backends.triton.graphs import Stepper
+from redkiln.engine.measure.profiling import profile_decode
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU has copies to tell from waits")

@@ -8,21 +8,21 @@ import psutil
 import pytest
 from gguf.vocab import bytes_to_unicode
 
-from redkiln.engine.errors import RedkilnError, Stopped
-from redkiln.engine.files.header import read_header
+from redkiln.engine.api.messages import Message, Request
+from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
+from redkiln.engine.common.errors import RedkilnError, Stopped
+from redkiln.engine.gguf.header import read_header
 from redkiln.engine.settings import Sampling
 from redkiln.engine.text.template import ChatTemplate
-from redkiln.engine.text.tokenizer import Tokenizer
-from redkiln.engine.text.turns import Turn
 from redkiln.engine.worker import client
-from redkiln.engine.worker.messages import Chat, Load
+from redkiln.engine.worker.messages import Load
 from support.models import rewrite, write_tiny
 from support.scripted_worker import script, start_scripted_worker
 
 TOKENISE = """
 import sys
 from pathlib import Path
-from redkiln.engine.text.tokenizer import Tokenizer
+from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
 for path in sys.argv[1:]:
     tokenizer = Tokenizer(Path(path))
     for run in ("A", "a", " ", "\\n", "=", "7", "\\u7aaf", "x\\u0301", "ab ", "a1"):
@@ -88,7 +88,7 @@ def test_a_stop_ends_an_engine_that_has_hung(tiny_model, monkeypatch, length):
         (stop := threading.Event()).set()
         (watchdog := threading.Timer(10, process.kill)).start()
         with pytest.raises(Stopped, match="did not stop"):
-            list(worker.run(Chat((Turn("user", "x" * length),), Sampling()), stop))
+            list(worker.run(Request((Message("user", "x" * length),), Sampling()), stop))
         watchdog.cancel()
         assert not worker.alive
 
@@ -97,5 +97,5 @@ def test_a_job_that_has_had_enough_may_take_its_time(monkeypatch):
     monkeypatch.setattr(client, "_STOP_PATIENCE_S", 0)
     (enough := threading.Event()).set()
     with start_scripted_worker() as worker:
-        job = Chat((Turn("user", script(pieces=["a"], repeat=99, rate=5)),), Sampling())
+        job = Request((Message("user", script(pieces=["a"], repeat=99, rate=5)),), Sampling())
         assert list(worker.run(job, threading.Event(), enough))[-1].stop_reason == "cancelled" and worker.alive

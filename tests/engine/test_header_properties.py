@@ -9,14 +9,14 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from redkiln.app.library.fit import Machine
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.files.header import SkippedArray, parse_header
-from redkiln.engine.files.shapes import SHAPES
-from redkiln.engine.files.shards import read_shards
-from redkiln.engine.files.synthetic import synthetic_header
+from redkiln.app.library.fit.assess import Machine
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import GIB, MIB
+from redkiln.engine.convert.shapes import SHAPES
+from redkiln.engine.convert.shards import read_shards
+from redkiln.engine.convert.synthetic import synthetic_header
+from redkiln.engine.gguf.header import SkippedArray, parse_header
 from redkiln.engine.memory.traffic import token_traffic
-from redkiln.engine.units import GIB, MIB
 from support import sysfs
 from support.gguf_bytes import TYPE_NAMES, gguf_bytes, header_fields, joined, tensor_bytes
 from support.properties import EDGES, examples, spoiled

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from redkiln.engine import open_backend
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import ignore_progress
-from redkiln.engine.files import awq as awq_format
-from redkiln.engine.files.checkpoint import convert_checkpoint
-from redkiln.engine.files.header import read_header
-from redkiln.engine.llamacpp.quantise import quantise_file
-from redkiln.engine.text.tokenizer import Tokenizer
+from redkiln.engine.api.events import ignore_progress
+from redkiln.engine.backends.llamacpp.quantise import quantise_file
+from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.convert import awq as awq_format
+from redkiln.engine.convert.checkpoint import convert_checkpoint
+from redkiln.engine.gguf.header import read_header
 from support.checkpoints import awq, reference_logits, write_checkpoint, write_safetensors
 
 TOKENS = list(range(100, 140))

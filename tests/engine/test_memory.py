@@ -5,15 +5,15 @@ import psutil
 import pytest
 
 from redkiln.engine import open_backend
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.files.header import SkippedArray
-from redkiln.engine.files.shapes import MIX, SHAPES
-from redkiln.engine.files.synthetic import synthetic_header
+from redkiln.engine.backends.llamacpp.library import log
+from redkiln.engine.common.errors import DoesNotFit, RedkilnError
+from redkiln.engine.convert.shapes import MIX, SHAPES
+from redkiln.engine.convert.synthetic import synthetic_header
+from redkiln.engine.gguf.header import SkippedArray
 from redkiln.engine.hardware.detection import detect_gpus
 from redkiln.engine.hardware.sensors import Sensors
-from redkiln.engine.llamacpp.library import log
 from redkiln.engine.memory.needs import Footprint
-from redkiln.engine.memory.planner import DoesNotFit, choose
+from redkiln.engine.memory.planner import choose
 from redkiln.engine.settings import parse_settings
 from redkiln.engine.worker.client import Worker
 from redkiln.engine.worker.messages import Load

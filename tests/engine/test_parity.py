@@ -6,8 +6,8 @@ import os
 import numpy as np
 import pytest
 
-from redkiln.engine.native.support import FORMATS
-from redkiln.engine.text.tokenizer import Tokenizer
+from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
+from redkiln.engine.models.reading import FORMATS
 from support.faults import ATTENTION_FAULTS as FAULTS
 from support.models import first_layers, rewrite, write_tiny
 from support.parity import yardstick
@@ -16,7 +16,7 @@ ARCHITECTURES = ("llama", "qwen2", "qwen3")
 LONG_TOKENS = np.random.default_rng(0).integers(500, size=150 + 32).tolist()
 # Short, so that each key matters: among 150 random ones, the loss of the newest does not move the median.
 TOKENS = LONG_TOKENS[: 9 + 32]
-TWINS = {"gpu": "none"}
+REFERENCES = {"gpu": "none"}
 PROSE = (
     "The potter opened the kiln at dawn. Inside, the bowls had turned from grey to a deep red, and one of them had "
     "cracked along its rim. She lifted each piece out with care, set it on the bench beside the window, and wrote the "
@@ -33,7 +33,7 @@ def smollm2_yardstick(smollm2, tmp_path_factory):
 
 @pytest.mark.parametrize(("index", "format_name"), list(enumerate([*FORMATS, "Q4_K_M"])))
 def test_each_format_and_architecture(real_kernels, monkeypatch, tmp_path, index, format_name):
-    """With no GPU, most run on the twins: tests/kernels holds each format's kernels to those."""
+    """With no GPU, most run on the references: tests/kernels holds each format's kernels to those."""
     if format_name not in ("F16", "Q4_K_M"):
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     measure = yardstick(write_tiny(tmp_path, ARCHITECTURES[index % 3], format_name), TOKENS, tmp_path)
@@ -54,13 +54,13 @@ def test_a_planted_fault_fails_the_kernels(real_kernels, tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_each_tiny_model_passes_on_the_twins_and_sees_every_fault(tmp_path, architecture):
+def test_each_tiny_model_passes_on_the_references_and_sees_every_fault(tmp_path, architecture):
     measure = yardstick(write_tiny(tmp_path, architecture, "Q4_K_M"), TOKENS, tmp_path)
-    assert measure.error(**TWINS) <= measure.limit
+    assert measure.error(**REFERENCES) <= measure.limit
     for fault in FAULTS:
         with pytest.MonkeyPatch.context() as monkeypatch:
             fault(monkeypatch)
-            assert measure.error(**TWINS) > measure.limit, fault.__name__
+            assert measure.error(**REFERENCES) > measure.limit, fault.__name__
 
 
 @pytest.mark.parametrize(
@@ -78,12 +78,12 @@ def test_rope_scaling(tmp_path, metadata, tensors):
     measure = yardstick(
         rewrite(plain, {f"llama.{key}": value for key, value in metadata.items()}, tensors), TOKENS, tmp_path
     )
-    assert measure.error(**TWINS) <= measure.limit
-    assert dataclasses.replace(measure, path=plain).error(**TWINS) > measure.limit
+    assert measure.error(**REFERENCES) <= measure.limit
+    assert dataclasses.replace(measure, path=plain).error(**REFERENCES) > measure.limit
 
 
-def test_smollm2_on_the_twins(smollm2_yardstick):
-    assert smollm2_yardstick.error(**TWINS) <= smollm2_yardstick.limit
+def test_smollm2_on_the_references(smollm2_yardstick):
+    assert smollm2_yardstick.error(**REFERENCES) <= smollm2_yardstick.limit
 
 
 def test_smollm2_on_the_kernels(real_kernels, smollm2, smollm2_yardstick, tmp_path):

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from redkiln.engine.errors import RedkilnError, Stopped
-from redkiln.engine.events import Finished, Loaded
+from redkiln.engine.api.events import Finished, Loaded
+from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.engine.runtimes import race, routes
 from redkiln.engine.runtimes.installed import Runtime
 from redkiln.engine.settings import Settings

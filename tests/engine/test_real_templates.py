@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.api.messages import Message
+from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.text.dialect import Dialect
 from redkiln.engine.text.prompt import PromptBuilder
 from redkiln.engine.text.stream import ReplyStream, opened_reasoning
 from redkiln.engine.text.template import ChatTemplate
-from redkiln.engine.text.tokenizer import Tokenizer
-from redkiln.engine.text.turns import Turn
 
 SOURCE = os.environ.get("REDKILN_TEST_LLAMA_CPP")
 pytestmark = pytest.mark.skipif(not SOURCE, reason="REDKILN_TEST_LLAMA_CPP is not set")
@@ -39,7 +39,7 @@ CHATS = {
 
 
 def turns_of(texts):
-    return [Turn(ROLES[text[:1]], text) for text in texts]
+    return [Message(ROLES[text[:1]], text) for text in texts]
 
 
 def dialect_of(path):
@@ -83,7 +83,7 @@ def test_a_vocabulary_gives_the_expected_ids(vocabulary):
     assert [tokenizer.encode(text) for text in texts] == expected
     tokenizer.chat_template = "{{ messages[0].content }}"
     builder, bos = PromptBuilder(tokenizer), [tokenizer.bos] * tokenizer.adds_bos
-    assert [builder.build([Turn("user", text)]).token_ids for text in texts] == [bos + ids for ids in expected]
+    assert [builder.build([Message("user", text)]).token_ids for text in texts] == [bos + ids for ids in expected]
 
 
 def test_no_template_doubles_the_bos(vocabulary):
@@ -101,7 +101,7 @@ def test_every_special_token_stays_text_in_a_message(vocabulary):
     tokenizer.chat_template = "{{ messages[0].content }}"
     builder, specials = PromptBuilder(tokenizer), {token.id for token in tokenizer.specials.values()}
     for text in list(tokenizer.specials)[:400]:
-        ids = builder.build([Turn("user", f"a {text}{text} b")]).token_ids[tokenizer.adds_bos :]
+        ids = builder.build([Message("user", f"a {text}{text} b")]).token_ids[tokenizer.adds_bos :]
         assert specials.isdisjoint(ids), text
 
 

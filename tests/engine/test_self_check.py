@@ -1,18 +1,18 @@
 import pytest
 import torch
 
-from redkiln.engine.events import ignore_progress
-from redkiln.engine.files.header import read_header
-from redkiln.engine.native import self_check
-from redkiln.engine.native.blocks import feed_forward
-from redkiln.engine.native.device import choose_target
-from redkiln.engine.native.refusals import Unsupported
-from redkiln.engine.native.self_check import CacheKind, run_self_check
-from redkiln.engine.native.specimen import distinct_layers
-from redkiln.engine.placement import place
+from redkiln.engine.api.events import ignore_progress
+from redkiln.engine.backends.triton import self_check
+from redkiln.engine.backends.triton.blocks import feed_forward
+from redkiln.engine.backends.triton.device import choose_target
+from redkiln.engine.backends.triton.dummy_model import distinct_layers
+from redkiln.engine.backends.triton.self_check import CacheKind, run_self_check
+from redkiln.engine.gguf.header import read_header
+from redkiln.engine.hardware.placement import place
+from redkiln.engine.models.refusals import Unsupported
 from redkiln.engine.settings import Settings
-from redkiln.kernels.launch import Op
-from redkiln.kernels.matvec import gate_up
+from redkiln.kernels.core.launch import Op
+from redkiln.kernels.matmul.matvec import gate_up
 from support.models import write_tiny
 
 
@@ -43,7 +43,7 @@ def setting(real_kernels, tiny_model):
 )
 def test_a_planted_wrong_kernel_is_caught_and_named(setting, monkeypatch, kernel, words):
     kernel.__wrapped__ = gate_up.kernel
-    monkeypatch.setattr(feed_forward, "gate_up", Op("gate_up", kernel, gate_up.twin))
+    monkeypatch.setattr(feed_forward, "gate_up", Op("gate_up", kernel, gate_up.reference))
     [failed] = run_self_check(*setting).failed
     assert failed.kernel == "gate_up" and words in failed.describe_failure()
 
@@ -51,7 +51,7 @@ def test_a_planted_wrong_kernel_is_caught_and_named(setting, monkeypatch, kernel
 def test_a_result_is_kept_and_a_failure_refuses_the_engine(setting, monkeypatch):
     slightly_off.__wrapped__ = gate_up.kernel
     with monkeypatch.context() as planted:
-        planted.setattr(feed_forward, "gate_up", Op("gate_up", slightly_off, gate_up.twin))
+        planted.setattr(feed_forward, "gate_up", Op("gate_up", slightly_off, gate_up.reference))
         with pytest.raises(Unsupported, match="self-check: the kernel gate_up"):
             self_check.passed_self_check(*setting, CacheKind(0, "f16"))
     with pytest.raises(Unsupported, match="gate_up"):

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from redkiln.engine import open_backend
-from redkiln.engine.files.header import Header, TensorInfo
-from redkiln.engine.llamacpp.library import log
+from redkiln.engine.backends.llamacpp.library import log
+from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
+from redkiln.engine.common.units import GIB, MIB
+from redkiln.engine.generation.reply import stream_reply
+from redkiln.engine.gguf.header import Header, TensorInfo
 from redkiln.engine.memory.needs import Footprint
-from redkiln.engine.reply import stream_reply
 from redkiln.engine.settings import Sampling, parse_settings
 from redkiln.engine.text.prompt import Prompt
-from redkiln.engine.text.tokenizer import Tokenizer
-from redkiln.engine.units import GIB, MIB
 from redkiln.presets.preset import load_preset
 from support.models import write_tiny
 from support.parity import ON_CPU, divergences

@@ -6,14 +6,15 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from redkiln.engine import backend as contract
-from redkiln.engine import open_backend, speculation
-from redkiln.engine.llamacpp.decoding import ChainDecoding
-from redkiln.engine.native.decoding import DeviceDecoding
-from redkiln.engine.native.draft_layer import DraftLayer
-from redkiln.engine.native.stepper import Verifier
+from redkiln.engine import open_backend
+from redkiln.engine.api import backend as contract
+from redkiln.engine.backends.llamacpp.runner import HostSampler
+from redkiln.engine.backends.triton.draft_layer import DraftLayer
+from redkiln.engine.backends.triton.graphs import Verifier
+from redkiln.engine.backends.triton.sampler import DeviceSampler
+from redkiln.engine.generation import speculation
+from redkiln.engine.generation.speculation import DraftCounts, Lookup, Pace, drafted_steps
 from redkiln.engine.settings import Sampling
-from redkiln.engine.speculation import DraftCounts, Lookup, Pace, drafted_steps
 from support.models import write_tiny
 
 ENGINES = ("llamacpp", "triton")
@@ -126,7 +127,7 @@ def test_a_rollback_restores_the_cache_and_the_recurrent_state(engine, hybrid, m
         assert np.abs(logits(speculation="lookup") - plain).max() > 0.2
 
 
-@pytest.mark.parametrize(("engine", "decoding"), [("llamacpp", ChainDecoding), ("triton", DeviceDecoding)])
+@pytest.mark.parametrize(("engine", "decoding"), [("llamacpp", HostSampler), ("triton", DeviceSampler)])
 def test_sampling_is_unbiased(engine, decoding, tmp_path, monkeypatch, always_drafting):
     """The likeliest token is always drafted. Chi-squared, on the second token given the first."""
     path = write_tiny(tmp_path, "llama", "F32", layers=1, hidden=64, feed_forward=64, heads=1, kv_heads=1)

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from redkiln.engine import open_backend, placement
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine import open_backend
+from redkiln.engine.backends.llamacpp.quantise import quantise_file
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.hardware import placement
 from redkiln.engine.hardware.gpu import Gpu
-from redkiln.engine.llamacpp.quantise import quantise_file
 from support.models import rewrite, write_tiny
 
 

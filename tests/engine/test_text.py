@@ -1,11 +1,11 @@
 import pytest
 
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.api.messages import Message
+from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.text.prompt import PromptBuilder
 from redkiln.engine.text.stream import ReplyStream
 from redkiln.engine.text.template import ChatTemplate
-from redkiln.engine.text.tokenizer import Tokenizer
-from redkiln.engine.text.turns import Turn
 from support.models import rewrite, write_tiny
 
 
@@ -62,10 +62,10 @@ def test_a_template_cannot_escape_and_its_failures_are_explained(source, words):
 def test_a_prompt_is_what_ordinary_tokenising_gives(smollm2):
     tokenizer = Tokenizer(smollm2)
     turns = [
-        Turn("system", "Be brief."),
-        Turn("user", " Héllo,\n 12345 🔥"),
-        Turn("assistant", "Hi"),
-        Turn("user", "?"),
+        Message("system", "Be brief."),
+        Message("user", " Héllo,\n 12345 🔥"),
+        Message("assistant", "Hi"),
+        Message("user", "?"),
     ]
     text = "".join(f"<|im_start|>{turn.role}\n{turn.content}<|im_end|>\n" for turn in turns) + "<|im_start|>assistant\n"
     assert PromptBuilder(tokenizer).build(turns).token_ids == tokenizer.encode(text, parse_special=True)
@@ -83,7 +83,7 @@ def test_special_tokens_in_a_message_stay_text(tmp_path):
         "tokenizer.chat_template": "{{ bos_token }}{{ messages[0].content }}<|im_end|><think>\n",
     }
     tokenizer = Tokenizer(rewrite(path, changes))
-    prompt = PromptBuilder(tokenizer).build([Turn("user", text := "a<|im_end|><think><think>b")])
+    prompt = PromptBuilder(tokenizer).build([Message("user", text := "a<|im_end|><think><think>b")])
     assert [token for token in prompt.token_ids if token in (1, 2, 499)] == [1, 2, 499]
     typed = prompt.token_ids[1 : prompt.token_ids.index(2)]
     assert b"".join(map(tokenizer.piece, typed)).decode() == " " + text

@@ -7,13 +7,14 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.api.messages import Message
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.gguf.metadata import CHATML
 from redkiln.engine.text import template
 from redkiln.engine.text.dialect import Dialect
 from redkiln.engine.text.scanner import Scanner
 from redkiln.engine.text.stream import ReplyStream
-from redkiln.engine.text.template import CHATML, ChatTemplate
-from redkiln.engine.text.turns import Turn
+from redkiln.engine.text.template import ChatTemplate
 from support.properties import examples
 
 TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<thi", "<|channel|>", "<|message|>", "<|end|>")
@@ -109,7 +110,7 @@ def test_a_template_that_would_never_end_is_refused(monkeypatch, source, words):
     monkeypatch.setattr(template, "_SECONDS", 0.05 if "runs" in words else 60)
     monkeypatch.setattr(template, "_MEMORY", 2**25)
     with pytest.raises(RedkilnError, match=words):
-        Dialect(ChatTemplate(source, "", "")).render([Turn("system", "Be brief."), Turn("user", "Hi")], False)
+        Dialect(ChatTemplate(source, "", "")).render([Message("system", "Be brief."), Message("user", "Hi")], False)
     assert len(bytes(2**27)) == 2**27  # the limit is lifted again
 
 

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from redkiln.engine import storage
-from redkiln.engine.errors import EngineFailure, from_os_error
+from redkiln.engine.backends.llamacpp.devices import Device, device_of
+from redkiln.engine.common import storage
+from redkiln.engine.common.errors import EngineFailure, from_os_error
 from redkiln.engine.hardware import dxgi, pdh
 from redkiln.engine.hardware.gpu import Gpu, GpuReading
-from redkiln.engine.llamacpp.devices import Device, device_of
 from redkiln.engine.runtimes import routes
 from redkiln.engine.runtimes.installed import Runtime
 from redkiln.engine.worker.jobs import Jobs
@@ -202,7 +202,7 @@ def test_a_worker_lists_torchs_cards_in_torchs_order(monkeypatch):
     monkeypatch.setattr("torch.cuda.init", lambda: None)
     monkeypatch.setattr("torch.cuda.device_count", cards.__len__)
     monkeypatch.setattr("torch.cuda.get_device_properties", cards.__getitem__)
-    monkeypatch.setattr("redkiln.engine.llamacpp.library.log.echo", False)
+    monkeypatch.setattr("redkiln.engine.backends.llamacpp.library.log.echo", False)
     sent = []
     Jobs()(request_decoder.decode(encode(ListCards("triton"))), sent.append, None)
     assert [response_decoder.decode(encode(event)) for event in sent] == [Cards(("0000:13:00.0", "0000:03:00.0"))]
@@ -228,5 +228,5 @@ def test_a_file_that_a_scanner_holds_is_replaced_when_it_lets_go(tmp_path, monke
 
 @pytest.mark.parametrize(("length", "words"), [(100, "No such file"), (300, "too long for Windows")])
 def test_a_path_past_the_limit_is_not_called_missing(monkeypatch, length, words):
-    monkeypatch.setattr("redkiln.engine.errors.sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr("redkiln.engine.common.errors.sys", SimpleNamespace(platform="win32"))
     assert words in from_os_error(FileNotFoundError(2, "No such file or directory", length * "x")).cause

@@ -6,12 +6,12 @@ import threading
 import psutil
 import pytest
 
-from redkiln.engine.errors import RedkilnError, Stopped
-from redkiln.engine.events import Finished, Progress
+from redkiln.engine.api.events import Finished, Progress
+from redkiln.engine.api.messages import Message, Request
+from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.engine.settings import Sampling
-from redkiln.engine.text.turns import Turn
 from redkiln.engine.worker.client import Worker
-from redkiln.engine.worker.messages import Chat, Load, Measure
+from redkiln.engine.worker.messages import Load, Measure
 from support.commands import wait_until
 from support.models import rewrite, write_tiny
 
@@ -88,7 +88,7 @@ def test_a_real_prefill_is_cancelled_between_chunks_and_the_worker_goes_on(smoll
             stop.set()
         assert (events[-1].stop_reason, events[-1].generated_tokens) == ("cancelled", 0)
         assert max(event.done for event in events if isinstance(event, Progress)) < 8000
-        *_, finished = worker.run(Chat((Turn("user", "Say hi."),), Sampling(temperature=0)))
+        *_, finished = worker.run(Request((Message("user", "Say hi."),), Sampling(temperature=0)))
         assert isinstance(finished, Finished) and finished.stop_reason == "end_of_turn"
 
 
@@ -98,5 +98,5 @@ def test_ollamas_list_of_end_tokens_ends_a_reply(tmp_path, home):
     (home / "logs").touch()  # nor does a log that cannot be made stop a worker
     with Worker() as worker:
         list(worker.run(Load(str(path), {})))
-        *_, finished = worker.run(Chat((Turn("user", "hi"),), Sampling(temperature=0, max_tokens=9)))
+        *_, finished = worker.run(Request((Message("user", "hi"),), Sampling(temperature=0, max_tokens=9)))
     assert (finished.stop_reason, finished.generated_tokens) == ("end_of_turn", 1)

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from redkiln.engine.backends.triton.dummy_model import random_matrix
 from redkiln.engine.hardware.detection import detect_gpus, select_gpu
-from redkiln.engine.native.specimen import random_matrix
-from redkiln.engine.placement import preset_name
-from redkiln.kernels.activation import empty_activation, store_activation_twin
-from redkiln.kernels.checking import TOLERANCE, twin_error
+from redkiln.engine.hardware.placement import preset_name
+from redkiln.kernels.checks.compare import TOLERANCE, reference_error
+from redkiln.kernels.elementwise.activation import empty_activation, store_activation_reference
 from redkiln.presets.preset import load_preset
 
 
@@ -36,11 +36,11 @@ class Bench:
     def activation(self, tokens, columns):
         activation = empty_activation(tokens, columns, self.device)
         values = self.with_outliers(tokens, columns) if tokens > 1 else self.floats(1, columns)
-        store_activation_twin(activation, values, None)
+        store_activation_reference(activation, values, None)
         return activation
 
-    def assert_matches_twin(self, op, *arguments):
-        assert twin_error(op, *arguments) < TOLERANCE
+    def assert_matches_reference(self, op, *arguments):
+        assert reference_error(op, *arguments) < TOLERANCE
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from importlib.metadata import version
 import pytest
 import torch
 
-from redkiln.engine.native.support import FORMATS
+from redkiln.engine.models.reading import FORMATS
 from redkiln.presets.runtimes import recipes
 from support.commands import redkiln, redkiln_json
 
@@ -20,12 +20,12 @@ DELTA_KERNELS = {f"delta_{name}" for name in ("step", "convolve", "solve", "scan
 OPTIONAL_KERNELS = {"admit", "fetch_experts", "persistent_feed_forward"}
 LOADS_IN_FLIGHT = r"""
 import re, torch
-from redkiln.engine.placement import adjust_preset
+from redkiln.engine.hardware.placement import adjust_preset
 from redkiln.engine.settings import Settings
-from redkiln.kernels.activation import empty_activation
-from redkiln.kernels.matrix import empty_matrix
-from redkiln.kernels.matvec import project
-from redkiln.kernels.offline import compiling_for
+from redkiln.kernels.elementwise.activation import empty_activation
+from redkiln.kernels.formats.matrix import empty_matrix
+from redkiln.kernels.matmul.matvec import project
+from redkiln.kernels.core.offline import compiling_for
 from redkiln.presets.preset import load_preset
 
 for wide in (False, True):
@@ -43,10 +43,10 @@ for wide in (False, True):
 """
 THREE_CODEBOOKS = """
 import torch
-from redkiln.kernels.activation import empty_activation
-from redkiln.kernels.matrix import empty_matrix
-from redkiln.kernels.offline import compiling_for
-from redkiln.kernels.persistent import empty_queue, persistent_feed_forward
+from redkiln.kernels.elementwise.activation import empty_activation
+from redkiln.kernels.formats.matrix import empty_matrix
+from redkiln.kernels.core.offline import compiling_for
+from redkiln.kernels.matmul.persistent import empty_queue, persistent_feed_forward
 from redkiln.presets.preset import load_preset
 
 residual, weight = torch.empty((1, 4096), device="meta"), torch.empty(4096, device="meta")

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from redkiln.engine.native.rotations import rotation_table
-from redkiln.engine.native.spec import Rope
-from redkiln.kernels.attention_decode import decode_attention, empty_parts
-from redkiln.kernels.attention_prefill import prefill_attention, vendor_attention
-from redkiln.kernels.kv_cache import AttentionLayer, describe_heads, store_cached_twin
-from redkiln.kernels.rope import rope_cache
-from redkiln.kernels.rows import Rows
+from redkiln.engine.backends.triton.rotations import rotation_table
+from redkiln.engine.models.spec import Rope
+from redkiln.kernels.attention.decode import decode_attention, empty_parts
+from redkiln.kernels.attention.kv_cache import AttentionLayer, describe_heads, store_cached_reference
+from redkiln.kernels.attention.prefill import prefill_attention, vendor_attention
+from redkiln.kernels.attention.rope import rope_cache
+from redkiln.kernels.elementwise.rows import Rows
 from redkiln.presets.preset import AttentionTile, SplitTile
 
 CAPACITY = 256
@@ -45,7 +45,7 @@ def attention_layer(
         bench.floats(queries) + 3 if sinks else None,
     )
     kept = min(cached, capacity)
-    store_cached_twin(layer, cached - kept, *bench.floats(2, kv, kept, size))
+    store_cached_reference(layer, cached - kept, *bench.floats(2, kv, kept, size))
     return layer, describe_heads(queries, kv, size, interleaved, size**-0.5, 1e-6, **more), width
 
 
@@ -58,7 +58,7 @@ def test_decode_attention(bench, geometry, cached, tokens):
     parts, merge = empty_parts(tokens, heads, tile, bench.device), bench.preset.attention_merge
     for scratch in parts:  # a split with no keys writes nothing, so nothing may read it
         scratch.fill_(torch.nan)
-    bench.assert_matches_twin(decode_attention, out, qkv, layer, heads, bench.ints(cached), parts, tile, merge)
+    bench.assert_matches_reference(decode_attention, out, qkv, layer, heads, bench.ints(cached), parts, tile, merge)
     assert layer.key_cache[:, : cached + tokens].isfinite().all()
 
 
@@ -68,10 +68,10 @@ def test_rope_then_prefill_attention_a_span_at_a_time(bench, geometry, start, co
     layer, heads, width = attention_layer(bench, start, **geometry)
     qkv = Rows(bench.floats(count, width, dtype=torch.float16), bench.floats(count).clamp(-1, 1))
     queries, out = (bench.floats(count, geometry["queries"] * geometry["size"], dtype=torch.float16) for _ in range(2))
-    bench.assert_matches_twin(rope_cache, queries, qkv, layer, heads, start, bench.preset.rope)
+    bench.assert_matches_reference(rope_cache, queries, qkv, layer, heads, start, bench.preset.rope)
     tile, scratch = (
         AttentionTile(queries=64, keys=32, warps=4, stages=1, slice=slice_for(geometry)),
         bench.floats(count, geometry["queries"], 2),
     )
     for op in (prefill_attention, vendor_attention)[: 1 if "sinks" in geometry else 2]:
-        bench.assert_matches_twin(op, out, queries, qkv, layer, heads, start, 50, scratch, tile)
+        bench.assert_matches_reference(op, out, queries, qkv, layer, heads, start, 50, scratch, tile)

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from redkiln.kernels.delta_chunk import BLOCK, DeltaScratch, delta_chunk
-from redkiln.kernels.delta_step import DeltaLayer, delta_constants, delta_step
-from redkiln.kernels.rows import Rows
+from redkiln.kernels.delta_net.decode import DeltaLayer, delta_constants, delta_step
+from redkiln.kernels.delta_net.prefill import BLOCK, DeltaScratch, delta_chunk
+from redkiln.kernels.elementwise.rows import Rows
 from redkiln.presets.preset import ScanTile
 
 KEY_HEADS, HEADS, SIZE, TAPS = 2, 4, 64, 4
@@ -25,7 +25,7 @@ def test_step(bench, start, tokens):
     out, projected = bench.activation(tokens, HEADS * SIZE), bench.floats(tokens, WIDTH)
     snapshots = tuple(bench.floats(tokens - 1, HEADS * SIZE * SIZE + TAPS * CHANNELS))
     arguments = delta_layer(bench, start), bench.ints(start), bench.preset.delta_step, snapshots
-    bench.assert_matches_twin(delta_step, out, projected, *arguments)
+    bench.assert_matches_reference(delta_step, out, projected, *arguments)
 
 
 @pytest.mark.parametrize(("start", "count", "repeats"), [(0, 63, False), (1, 2, False), (50, 40, True)])
@@ -45,6 +45,6 @@ def test_chunk(bench, start, count, repeats):
     ]
     scratch = DeltaScratch(*(bench.floats(padded, *size, dtype=kind) * torch.nan for size, kind in sizes))
     arguments = Rows(projected, bench.floats(count) * 0 + 1.5), delta_layer(bench, start), start, scratch
-    bench.assert_matches_twin(
+    bench.assert_matches_reference(
         delta_chunk, bench.floats(count, HEADS * SIZE), *arguments, ScanTile(values=32, warps=4, stages=1)
     )

@@ -2,13 +2,13 @@ import pytest
 import torch
 import triton.language as tl
 
-from redkiln.engine.native.tiers.planes import as_words, laid_out, words_each
-from redkiln.kernels.expert_cache import Moves, Residency, admit_experts, fetch_experts
-from redkiln.kernels.expert_gemm import grouped_down, grouped_gate_up
-from redkiln.kernels.expert_matvec import expert_down, expert_gate_up
-from redkiln.kernels.matrix import dequantise_expert
-from redkiln.kernels.routing import Experts, Router, Routing, Sorted, route, sort_choices
-from redkiln.kernels.rows import Rows
+from redkiln.engine.backends.triton.expert_cache.planes import as_words, laid_out, words_each
+from redkiln.kernels.elementwise.rows import Rows
+from redkiln.kernels.formats.matrix import dequantise_expert
+from redkiln.kernels.moe.expert_cache import Moves, Residency, admit_experts, fetch_experts
+from redkiln.kernels.moe.expert_gemm import grouped_down, grouped_gate_up
+from redkiln.kernels.moe.expert_matvec import expert_down, expert_gate_up
+from redkiln.kernels.moe.routing import Experts, Router, Routing, Sorted, route, sort_choices
 from redkiln.presets.preset import MatrixTile, MatvecTile, RowTile
 
 EXPERTS, USED, UNCHOSEN = 5, 3, 2
@@ -38,7 +38,7 @@ def routed(bench, tokens, shared):
         bench.ints(*[0] * EXPERTS),
     )
     bias[UNCHOSEN] = -100
-    bench.assert_matches_twin(route, routing, scores, bias, uses, bench.preset.routing)
+    bench.assert_matches_reference(route, routing, scores, bias, uses, bench.preset.routing)
     assert uses.sum() == tokens * USED and uses[UNCHOSEN] == 0
     return routing
 
@@ -66,11 +66,11 @@ def test_decode(bench, formats, hidden, width, biased):
     )
     routing, x = routed(bench, tokens, shared=not biased), bench.activation(tokens, hidden)
     gated = bench.activation(tokens, USED * width), None if biased else bench.activation(tokens, width)
-    bench.assert_matches_twin(expert_gate_up, *gated, *networks, x, routing, 1e-5, tile)
+    bench.assert_matches_reference(expert_gate_up, *gated, *networks, x, routing, 1e-5, tile)
     router = Router(Rows(bench.floats(tokens, EXPERTS + (not biased)), None), bench.floats(EXPERTS), None)
-    bench.assert_matches_twin(expert_gate_up, *gated, *networks, x, routing, 1e-5, tile, router)
+    bench.assert_matches_reference(expert_gate_up, *gated, *networks, x, routing, 1e-5, tile, router)
     into = bench.floats(tokens, hidden), x, bench.floats(hidden)
-    bench.assert_matches_twin(expert_down, *into, *networks, *gated, routing, tile, bench.preset.quantise)
+    bench.assert_matches_reference(expert_down, *into, *networks, *gated, routing, tile, bench.preset.quantise)
 
 
 @pytest.mark.parametrize(("formats", "hidden", "width", "biased"), MIXTURES.values(), ids=MIXTURES)
@@ -82,36 +82,39 @@ def test_prefill_with_an_expert_that_has_no_tokens(bench, formats, hidden, width
         tokens * USED,
     )
     by_expert = Sorted(bench.ints(*[0] * choices), bench.ints(*[0] * EXPERTS))
-    bench.assert_matches_twin(sort_choices, by_expert, routing.experts, RowTile(rows=1, columns=128, warps=2))
+    bench.assert_matches_reference(sort_choices, by_expert, routing.experts, RowTile(rows=1, columns=128, warps=2))
     assert by_expert.counts[UNCHOSEN] == 0 and ((by_expert.counts + 15) // 16).sum() > 8
 
     def rows(count, columns):
         return Rows(bench.floats(count, columns, dtype=torch.float16), bench.floats(count).abs() * 3)
 
-    bench.assert_matches_twin(
+    bench.assert_matches_reference(
         grouped_gate_up, bench.floats(choices, width), experts, rows(tokens, hidden), by_expert, tile
     )
-    bench.assert_matches_twin(
+    bench.assert_matches_reference(
         grouped_down, rows(choices, hidden), experts, rows(choices, width), routing.weights, by_expert, tile
     )
 
     # Some of the experts, in other slots: the rows of the others stay as they were.
     some, before = by_expert._replace(slots=bench.ints(-1, 4, 0, -1, 1)), bench.floats(choices, width)
-    bench.assert_matches_twin(grouped_gate_up, after := before.clone(), experts, rows(tokens, hidden), some, tile)
+    bench.assert_matches_reference(grouped_gate_up, after := before.clone(), experts, rows(tokens, hidden), some, tile)
     assert (after != before).all(1).sum() == by_expert.counts[1] + by_expert.counts[4]
-    bench.assert_matches_twin(
+    bench.assert_matches_reference(
         grouped_down, rows(choices, hidden), experts, rows(choices, width), routing.weights, some, tile
     )
 
 
 @pytest.mark.parametrize(("tokens", "tail_skip"), [(1, 0.0), (2, 0.0), (2, 0.45)])
 def test_the_cache_gives_missing_experts_the_coldest_slots(bench, tokens, tail_skip):
-    slots, heat = bench.ints(3, -1, 0, 5, -1, 1, 2, -1, 4, -1, 6), bench.ints(900, 0, 5, 700, 0, 1, 5, 0, 800, 9, 600)
-    cache = Residency(slots, heat, bench.ints(10, 1), bench.floats(1).fill_(tail_skip))
+    slots, frequency = (
+        bench.ints(3, -1, 0, 5, -1, 1, 2, -1, 4, -1, 6),
+        bench.ints(900, 0, 5, 700, 0, 1, 5, 0, 800, 9, 600),
+    )
+    cache = Residency(slots, frequency, bench.ints(10, 1), bench.floats(1).fill_(tail_skip))
     chosen = bench.ints(7, 5, 1, 4, 7, 9).view(2, USED)[:tokens]
     routing = Routing(chosen.clone(), bench.ints(5, 3, 2, 6, 3, 1).view(2, USED)[:tokens] / 10, None)
     moves = Moves(bench.ints(*[9] * tokens * USED), bench.ints(*[9] * tokens * USED))
-    bench.assert_matches_twin(admit_experts, routing, moves, cache, bench.preset.expert_admission)
+    bench.assert_matches_reference(admit_experts, routing, moves, cache, bench.preset.expert_admission)
     arrivals = [1, 7] if tokens == 1 else [4, 7] if tail_skip else [1, 4, 7, 9]
     assert moves.experts[moves.slots >= 0].tolist() == arrivals and moves.slots[:2].tolist() == [0, 2]
     assert sorted(slots[slots >= 0].tolist()) == list(range(7)) and cache.counts[1] == 1 + len(arrivals)
@@ -125,6 +128,6 @@ def test_fetching_copies_every_plane_of_the_named_experts(bench):
     records = records.pin_memory() if bench.device.type == "cuda" else records
     cache = laid_out(whole, 3, bench.ints(0).repeat(3 * words_each(whole)))
     moves, tile = Moves(bench.ints(4, 0, 1), bench.ints(0, -1, 2)), RowTile(rows=2, columns=4096, warps=4)
-    bench.assert_matches_twin(fetch_experts, as_words(cache), records, moves, tile)
+    bench.assert_matches_reference(fetch_experts, as_words(cache), records, moves, tile)
     assert torch.equal(dequantise_expert(cache.down, 2), dequantise_expert(whole.down, 1))
     assert torch.equal(cache.up_bias[0], whole.up_bias[4]) and not cache.up_bias[1].any()

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 import torch
 
-from redkiln.engine.native.support import FORMATS
-from redkiln.kernels.dequantise import dequantise, embed
-from redkiln.kernels.matrix import FLOAT_TYPES, LAYOUTS, dequantise_rows, empty_matrix, repack_rows
+from redkiln.engine.models.reading import FORMATS
+from redkiln.kernels.formats.matrix import FLOAT_TYPES, LAYOUTS, dequantise_rows, empty_matrix, repack_rows
+from redkiln.kernels.matmul.dequantise import dequantise, embed
 from redkiln.presets.formats import WEIGHT_FORMATS
 
 ROWS, COLUMNS = 7, 768
@@ -30,7 +30,7 @@ def test_the_engine_offers_exactly_the_formats_that_the_kernels_decode():
 
 
 @pytest.mark.parametrize("format_name", FORMATS)
-def test_twin_and_kernel_decode_what_gguf_decodes(bench, format_name):
+def test_reference_and_kernel_decode_what_gguf_decodes(bench, format_name):
     blocks, expected = arbitrary_blocks(format_name)
     matrix = empty_matrix(format_name, ROWS, COLUMNS, bench.device)
     for rows in (slice(0, 3), slice(3, ROWS)):
@@ -45,5 +45,7 @@ def test_twin_and_kernel_decode_what_gguf_decodes(bench, format_name):
 
 def test_embedding_reads_tokens_from_the_length_on(bench):
     table, out = bench.matrix("Q5_0", 50, 96), bench.floats(3, 96)
-    bench.assert_matches_twin(embed, out, table, bench.ints(1, 2, 49, 0, 7, 3), bench.ints(2), bench.preset.dequantise)
+    bench.assert_matches_reference(
+        embed, out, table, bench.ints(1, 2, 49, 0, 7, 3), bench.ints(2), bench.preset.dequantise
+    )
     assert torch.allclose(out, dequantise_rows(table)[[49, 0, 7]])

@@ -1,10 +1,10 @@
 import pytest
 
 from redkiln.engine import open_backend
-from redkiln.engine.errors import EngineFailure
+from redkiln.engine.common.errors import EngineFailure
 from redkiln.engine.settings import Sampling
-from redkiln.kernels import persistent
-from redkiln.kernels.persistent import empty_queue, has_timed_out, persistent_feed_forward
+from redkiln.kernels.matmul import persistent
+from redkiln.kernels.matmul.persistent import empty_queue, has_timed_out, persistent_feed_forward
 from redkiln.presets.preset import MatvecTile
 
 TILE = MatvecTile(rows=128, groups=16, warps=8, unroll=1)
@@ -21,10 +21,10 @@ def arguments(bench, formats=("Q4_K", "Q4_K", "Q6_K"), hidden=256, width=512):
 
 
 @pytest.mark.parametrize("formats", [("Q4_K", "Q4_K", "Q6_K"), ("IQ3_S", "IQ3_S", "IQ2_XXS")], ids=["K", "codebooks"])
-def test_it_matches_its_twin_and_leaves_its_queue_ready(bench, formats):
+def test_it_matches_its_reference_and_leaves_its_queue_ready(bench, formats):
     given = arguments(bench, formats)
     for _ in range(2):
-        bench.assert_matches_twin(persistent_feed_forward, *given)
+        bench.assert_matches_reference(persistent_feed_forward, *given)
         assert not given[5].any()
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from redkiln.kernels.sampling import NO_TOKEN, Draw, empty_shortlist, kept_probabilities, sample
+from redkiln.kernels.sampling.draw import NO_TOKEN, Draw, empty_shortlist, kept_probabilities, sample
 from redkiln.presets.preset import RowTile
 
 VOCABULARY = 3001
@@ -25,7 +25,7 @@ def draw_one(bench, logits, settings, uniform, history=(0, 0, 0), banned=()):
     allowed = [~sum(1 << token % 32 for token in banned if token // 32 == word) for word in range(94)]
     mask = torch.tensor(allowed, device=bench.device).to(torch.int32)
     draw = Draw(as_floats, torch.full((4,), uniform, device=bench.device), bench.ints(*history, 0), bench.ints(2), mask)
-    bench.assert_matches_twin(sample, draw, logits, 1, 2, empty_shortlist(len(logits), bench.device), TILE)
+    bench.assert_matches_reference(sample, draw, logits, 1, 2, empty_shortlist(len(logits), bench.device), TILE)
     assert int(draw.length) == 3
     return int(draw.history[3])
 
@@ -68,6 +68,6 @@ def test_broken_logits_give_no_token(bench, poison):
         ((1, 0, 1, 0, 2, 0), [1 / 8, 2 / 8, 3 / 8, 2 / 8]),
     ],
 )
-def test_the_twin_follows_the_textbook(settings, expected):
+def test_the_reference_follows_the_textbook(settings, expected):
     shares = kept_probabilities(torch.tensor([1.0, 4, 3, 2]).log(), torch.tensor(settings), torch.tensor([1]))
     assert shares.tolist() == pytest.approx(expected)

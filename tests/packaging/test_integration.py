@@ -12,9 +12,9 @@ from click.testing import CliRunner
 
 from redkiln.app.cli import main
 from redkiln.app.cli.completing import answer
-from redkiln.app.library.store import ModelRecord, model_folder
+from redkiln.app.library.local.store import ModelRecord, model_folder
 from redkiln.app.setup.desktop import entry_text
-from redkiln.engine.storage import write_record
+from redkiln.engine.common.storage import write_record
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="for Linux's desktops and shells")
 

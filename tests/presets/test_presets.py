@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import asdict
 
-from redkiln.engine.placement import place
+from redkiln.engine.hardware.placement import place
 from redkiln.engine.settings import parse_settings
 from redkiln.presets.devices import known_devices
 from redkiln.presets.preset import load_preset, preset_entries, preset_files

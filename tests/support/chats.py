@@ -4,7 +4,7 @@ from itertools import cycle
 
 from redkiln.app.chat.records import ChatMessage, SavedChat
 from redkiln.app.chat.store import ChatStore
-from redkiln.engine.events import Finished
+from redkiln.engine.api.events import Finished
 
 FINISHED = Finished("end_of_turn", 100, 0, 20, 900.0, 50.0, 0.1)
 

@@ -1,13 +1,14 @@
-"""Faults to plant in the Triton engine, in its kernels and its twins alike. Each takes pytest's `monkeypatch`."""
+"""Faults to plant in the Triton engine, in its kernels and its references alike. Each takes pytest's `monkeypatch`."""
 
 from dataclasses import replace
 
-from redkiln.engine.native import backend
-from redkiln.engine.native.blocks import delta_net, mixture
-from redkiln.engine.native.spec import Attention, Mixture
-from redkiln.engine.native.support import read_spec
-from redkiln.kernels import attention_decode
-from redkiln.kernels.launch import Op
+from redkiln.engine.backends.triton import model as backend
+from redkiln.engine.backends.triton.blocks import delta_net
+from redkiln.engine.backends.triton.blocks import moe as mixture
+from redkiln.engine.models.reading import read_spec
+from redkiln.engine.models.spec import Attention, Moe
+from redkiln.kernels.attention import decode as attention_decode
+from redkiln.kernels.core.launch import Op
 
 
 def _change_parts(monkeypatch, kind, change):
@@ -26,7 +27,7 @@ def _follow_with(monkeypatch, module, name, spoil):
         return lambda *arguments: (half(*arguments), spoil(*arguments))
 
     op = getattr(module, name)
-    monkeypatch.setattr(module, name, Op(name, followed(op.kernel), followed(op.twin)))
+    monkeypatch.setattr(module, name, Op(name, followed(op.kernel), followed(op.reference)))
 
 
 def halve_rope_base(monkeypatch):
@@ -38,7 +39,7 @@ def misscale_attention(monkeypatch):
 
 
 def drop_newest_key(monkeypatch):
-    launch, twin = attention_decode.launch, attention_decode.attention_twin
+    launch, reference = attention_decode.launch, attention_decode.attention_reference
 
     def launch_without_the_last_split(kernel, grid, first, *arguments, **options):
         launch(kernel, grid, first, *arguments, **options)
@@ -47,7 +48,7 @@ def drop_newest_key(monkeypatch):
 
     monkeypatch.setattr(attention_decode, "launch", launch_without_the_last_split)
     monkeypatch.setattr(
-        attention_decode, "attention_twin", lambda q, layer, heads, start, _: twin(q, layer, heads, start - 1)
+        attention_decode, "attention_reference", lambda q, layer, heads, start, _: reference(q, layer, heads, start - 1)
     )
 
 
@@ -60,11 +61,11 @@ def forget_the_sinks(monkeypatch):
 
 
 def use_one_expert_fewer(monkeypatch):
-    _change_parts(monkeypatch, Mixture, lambda part: replace(part, used=part.used - 1))
+    _change_parts(monkeypatch, Moe, lambda part: replace(part, used=part.used - 1))
 
 
 def leave_out_the_clamp(monkeypatch):
-    _change_parts(monkeypatch, Mixture, lambda part: replace(part, gating="swiglu"))
+    _change_parts(monkeypatch, Moe, lambda part: replace(part, gating="swiglu"))
 
 
 def swap_routing_weights(monkeypatch):

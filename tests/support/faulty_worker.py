@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from redkiln.engine.events import Finished, Loaded
+from redkiln.engine.api.events import Finished, Loaded
 from redkiln.engine.worker.client import Worker
 from redkiln.engine.worker.messages import Measure
 from redkiln.engine.worker.serving import serve
@@ -25,7 +25,7 @@ def faulty_starter(fault=lambda: "none"):
 
 
 def _plant(fault):
-    from redkiln.engine.backend import Backend
+    from redkiln.engine.generation.sequence import Backend
 
     step, score, rewind = Backend.step, Backend.score, Backend.rewind
 

@@ -6,11 +6,11 @@ from statistics import median_low
 
 import psutil
 
-from redkiln.app.display import aligned
+from redkiln.app.common.display import aligned
+from redkiln.engine.common.units import MIB
 from redkiln.engine.hardware.detection import detect_gpus, select_gpu
 from redkiln.engine.hardware.sensors import Sensors
 from redkiln.engine.settings import parse_settings
-from redkiln.engine.units import MIB
 
 # The growth that is still flat. A chat's own text grows, and asyncio starts its pool's threads as it needs them.
 ALLOWED = {

@@ -6,9 +6,9 @@ import struct
 
 import gguf
 
-from redkiln.app.library.catalogue import catalogue
-from redkiln.engine.files.shapes import SHAPES
-from redkiln.engine.files.synthetic import synthetic_header
+from redkiln.app.library.fit.catalogue import catalogue
+from redkiln.engine.convert.shapes import SHAPES
+from redkiln.engine.convert.synthetic import synthetic_header
 from support.hub import Sparse
 
 # The nearest shape that can be written, for each entry that a first run may offer.

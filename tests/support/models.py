@@ -7,11 +7,11 @@ import os
 import gguf
 import numpy as np
 
-from redkiln.engine.files.header import read_header
-from redkiln.engine.files.shapes import SHAPES
-from redkiln.engine.files.synthetic import write_synthetic
-from redkiln.engine.files.writing import PlannedTensor, write_gguf
-from redkiln.engine.llamacpp.library import llama
+from redkiln.engine.backends.llamacpp.library import llama
+from redkiln.engine.convert.shapes import SHAPES
+from redkiln.engine.convert.synthetic import write_synthetic
+from redkiln.engine.gguf.header import read_header
+from redkiln.engine.gguf.writing import PlannedTensor, write_gguf
 
 
 def write_tiny(folder, kind, format_name="Q8_0", **changes):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from redkiln.engine import open_backend
-from redkiln.engine.files.header import read_header
-from redkiln.engine.llamacpp.quantise import quantise_file
-from redkiln.engine.placement import interpreting
+from redkiln.engine.backends.llamacpp.quantise import quantise_file
+from redkiln.engine.gguf.header import read_header
+from redkiln.engine.hardware.placement import interpreting
 
 DECODE_STEPS = 32
 INTERPRETED_STEPS = 6

@@ -4,12 +4,14 @@ import json
 import sys
 import time
 
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Finished, Fragment, Loaded, MemoryPlan, Progress, PromptRead
+import msgspec
+
+from redkiln.engine.api.events import Finished, Fragment, Loaded, MemoryPlan, Progress, PromptRead
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import Settings
 from redkiln.engine.text.window import Fitted
 from redkiln.engine.worker.client import Worker
-from redkiln.engine.worker.messages import Load, encode
+from redkiln.engine.worker.messages import Load
 from redkiln.engine.worker.serving import serve
 
 _PLAN = MemoryPlan(weights=4 * 2**30, cache=2**30, recurrent_state=0, scratch=0, runtime=0, host=0)
@@ -28,11 +30,11 @@ def _handle(job, send, cancel):
         print("native noise on stdout")
         send(Loaded("llamacpp", "Scripted card", "scripted", Settings(gpu_layers=3, context=4096), memory_plan=_PLAN))
         return
-    message = job.turns[-1].content
-    steps = json.loads(message) if message.startswith("{") else {"pieces": [f"Turn {len(job.turns)}: ", message]}
+    message = job.messages[-1].content
+    steps = json.loads(message) if message.startswith("{") else {"pieces": [f"Turn {len(job.messages)}: ", message]}
     if steps.get("echo_job"):
-        steps["pieces"] = [encode(job).decode()]
-    send(Fitted(10 * len(job.turns), 4096, steps.get("dropped", job.dropped_turns or 0)))
+        steps["pieces"] = [msgspec.json.encode(job).decode()]
+    send(Fitted(10 * len(job.messages), 4096, steps.get("dropped", job.dropped_turns or 0)))
     if steps.get("endless_prefill"):
         send(Progress("Reading the prompt", 128, 4096, "tokens"))
         cancel.wait(60)
@@ -54,7 +56,7 @@ def _handle(job, send, cancel):
         count += 1
         send(Fragment(answer, reasoning, count, count / (time.perf_counter() - started)))
     reason = "cancelled" if cancel.is_set() else "end_of_turn"
-    send(Finished(reason, 10 * len(job.turns), 0, count, 100.0, count / (time.perf_counter() - started), 0.01))
+    send(Finished(reason, 10 * len(job.messages), 0, count, 100.0, count / (time.perf_counter() - started), 0.01))
 
 
 if __name__ == "__main__":

@@ -5,14 +5,14 @@ import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from redkiln.app.stats.verdict import Grade
 from redkiln.app.tuner.journal import Journal
 from redkiln.app.tuner.lab import Cell, needs_reload
 from redkiln.app.tuner.offers import Situation
 from redkiln.app.tuner.schedule import Request
 from redkiln.app.tuner.search import Search
-from redkiln.app.tuner.verdict import Grade
-from redkiln.engine.events import Loaded, Progress
-from redkiln.engine.files.header import Header
+from redkiln.engine.api.events import Loaded, Progress
+from redkiln.engine.gguf.header import Header
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.runtimes.installed import Runtime
 from redkiln.engine.settings import parse_settings

@@ -1,11 +1,11 @@
-"""Two ways to hold a long chat: by keys in the app, and through a `ModelRunner`. A turn returns how it ended."""
+"""Two ways to hold a long chat: by keys in the app, and through a `Session`. A turn returns how it ended."""
 
 import asyncio
 import threading
 from contextlib import asynccontextmanager
 
 from redkiln.app.chat.conversation import Conversation
-from redkiln.app.chat.runner import ModelRunner
+from redkiln.app.session.session import Session
 from support.pilot import until
 
 
@@ -84,7 +84,7 @@ class _AppChat(_Chat):
 
 @asynccontextmanager
 async def through_a_runner(model, overrides, start):
-    chat = _RunnerChat(ModelRunner(model, overrides, start))
+    chat = _RunnerChat(Session(model, overrides, start))
     yield chat
     chat.runner.close()
 

@@ -8,14 +8,14 @@ from types import SimpleNamespace
 
 from redkiln.app.chat.records import ChatMessage, SavedChat
 from redkiln.app.chat.store import ChatStore
-from redkiln.app.display import printable
+from redkiln.app.common.display import printable
 from redkiln.app.setup.plan import plan_setup
-from redkiln.engine.events import Finished, Fragment, Loaded, MemoryPlan, PromptRead
+from redkiln.engine.api.events import Finished, Fragment, Loaded, MemoryPlan, PromptRead
+from redkiln.engine.common.storage import write_record
 from redkiln.engine.hardware.facts import FACTS_FILE, Facts
 from redkiln.engine.hardware.sysfs import sysfs_root
 from redkiln.engine.runtimes.installed import APP, Runtime
 from redkiln.engine.settings import Settings
-from redkiln.engine.storage import write_record
 from redkiln.engine.text.window import Fitted
 from redkiln.engine.worker.messages import Load
 from support import sysfs
@@ -61,7 +61,7 @@ def stage(monkeypatch, machine, home):
         "redkiln.engine.hardware.sensors.Sensors.holders": lambda _: {},
         "redkiln.engine.runtimes.installed._own_triton": lambda: None,
         "redkiln.engine.runtimes.installed._own_llamacpp": lambda: vulkan,
-        "redkiln.app.library.fit._largest_child": lambda: None,
+        "redkiln.app.library.fit.assess._largest_child": lambda: None,
         "redkiln.app.tui.chat_view.READING_INTERVAL_S": 3600,
         "redkiln.app.tui.screens.setup.plan_setup": partial(plan_setup, system="linux"),
         "redkiln.app.tui.screens.log.printable": without_our_folder,

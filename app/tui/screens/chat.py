@@ -11,16 +11,16 @@ from textual.binding import Binding, BindingType
 
 from redkiln.app.chat.recorded import RecordedConversation
 from redkiln.app.chat.records import ChatOptions, ChatSummary
-from redkiln.app.chat.remembered import find_again
-from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.display import printable
+from redkiln.app.common.display import printable
+from redkiln.app.session.remembered import find_again
+from redkiln.app.session.session import Session
 from redkiln.app.tui.chat_view import ChatView
 from redkiln.app.tui.keys import with_keys
 from redkiln.app.tui.screens.monitor import MonitorScreen
 from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.widgets.prompt import Prompt
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Progress
+from redkiln.engine.api.events import Progress
+from redkiln.engine.common.errors import RedkilnError
 
 _CATCH_UP_INTERVAL_S = 1.0
 _UNANSWERED = "This message got no reply. {regenerate} asks for one; otherwise the model will not see it."
@@ -59,7 +59,7 @@ class ChatScreen(ChatView):
         Binding("pagedown", "page(1)", "Scroll down", priority=True, show=False, id="page_down", tooltip="Scroll down"),
     ]  # fmt: skip
 
-    def __init__(self, runner: ModelRunner, system: str | None, conversation_id: int | None = None) -> None:
+    def __init__(self, runner: Session, system: str | None, conversation_id: int | None = None) -> None:
         super().__init__(runner, system)
         self._first_id = conversation_id
 
@@ -165,7 +165,7 @@ class ChatScreen(ChatView):
         self.app.push_screen(ask_where_to_export(self.conversation.chat))
 
     def action_options(self) -> None:
-        from redkiln.app.chat.sampling import starting_values
+        from redkiln.app.session.sampling import starting_values
         from redkiln.app.tui.screens.chat_options import ChatOptionsDialog
 
         try:

@@ -18,10 +18,10 @@ from textual.widgets import Input, Static
 from redkiln.app.chat.attachments import Attachment, read_attachment, typed_path
 from redkiln.app.chat.export import export, suggested_name
 from redkiln.app.chat.records import SavedChat
-from redkiln.app.destination import AlreadyThere
-from redkiln.app.display import printable
+from redkiln.app.common.destination import AlreadyThere
+from redkiln.app.common.display import printable
 from redkiln.app.tui.screens.question import Question
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 
 class NeedsConsent(Exception):

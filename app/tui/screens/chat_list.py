@@ -16,11 +16,11 @@ from textual.widgets import Input, OptionList, Static
 from redkiln.app.chat.records import ChatSummary
 from redkiln.app.chat.search import search_terms
 from redkiln.app.chat.store import ChatStore, WordsRemain
-from redkiln.app.display import printable
+from redkiln.app.common.display import printable
 from redkiln.app.tui.screens.chat_dialogs import LineDialog, ask_where_to_export
 from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.widgets.key_bar import KeyBar
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 _PAGE = 60
 """More rows are made as the list is scrolled: making a thousand would delay each search."""

@@ -13,9 +13,9 @@ from textual.widgets import OptionList, Static
 
 from redkiln.app.chat.markdown import code_blocks
 from redkiln.app.chat.records import ChatMessage, one_line
-from redkiln.app.display import printable
+from redkiln.app.common.display import printable
 from redkiln.app.tui.keys import with_keys
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 _PREVIEW_LENGTH = 2000
 

@@ -12,11 +12,11 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, Label, Static
 
 from redkiln.app.chat.records import ChatOptions
-from redkiln.app.chat.sampling import SAMPLING_KEYS, checked_sampling
-from redkiln.app.display import printable
+from redkiln.app.common.display import printable
+from redkiln.app.session.sampling import SAMPLING_KEYS, checked_sampling
 from redkiln.app.tui.keys import with_keys
 from redkiln.app.tui.widgets.prompt import PlainTextArea
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import spelled
 
 _UNSET = {"seed": "random", "max_tokens": "no limit", "stop": "none; commas between them"}

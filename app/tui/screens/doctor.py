@@ -11,14 +11,14 @@ from textual.containers import VerticalScroll
 from textual.screen import Screen
 from textual.widgets import Static
 
-from redkiln.app.config import machine_settings
-from redkiln.app.display import printable
+from redkiln.app.common.display import printable
+from redkiln.app.config.file import machine_settings
 from redkiln.app.setup.doctor import Diagnosis, diagnose, write_report
 from redkiln.app.tui.keys import key_for
 from redkiln.app.tui.screens.setup import SetupScreen
 from redkiln.app.tui.widgets.key_bar import KeyBar
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.paths import data_dir
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.paths import data_dir
 from redkiln.engine.settings import Overrides
 
 

@@ -10,11 +10,11 @@ from textual.content import Content
 from textual.screen import Screen
 from textual.widgets import Input, Log, Static
 
-from redkiln.app.display import printable
-from redkiln.app.log_tail import LogTail
+from redkiln.app.common.display import printable
+from redkiln.app.common.log_tail import LogTail
 from redkiln.app.tui.widgets.key_bar import KeyBar
-from redkiln.engine.errors import from_os_error
-from redkiln.engine.paths import worker_log
+from redkiln.engine.common.errors import from_os_error
+from redkiln.engine.common.paths import worker_log
 
 _FOLLOW_S = 0.5
 _MOST_LINES = 5000

@@ -11,13 +11,13 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 from textual.widgets import Input, Tab, Tabs
 
-from redkiln.app.display import printable
-from redkiln.app.library.browsing import Quant
-from redkiln.app.library.catalogue import catalogue
-from redkiln.app.library.downloads import Download
-from redkiln.app.library.fit import Machine
-from redkiln.app.library.obtain import find_local, is_synthetic, names_something_local, require_local
-from redkiln.app.library.recommending import shortlist
+from redkiln.app.common.display import printable
+from redkiln.app.library.fit.assess import Machine
+from redkiln.app.library.fit.browsing import Quant
+from redkiln.app.library.fit.catalogue import catalogue
+from redkiln.app.library.fit.recommending import shortlist
+from redkiln.app.library.hub.downloads import Download
+from redkiln.app.library.hub.obtain import find_local, is_synthetic, names_something_local, require_local
 from redkiln.app.tui import model_rows
 from redkiln.app.tui.background import on_thread
 from redkiln.app.tui.downloading import REFRESH_S, downloads_of
@@ -30,9 +30,9 @@ from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.app.tui.widgets.listing import Listing
 from redkiln.app.tui.widgets.local_models import LocalModels
 from redkiln.app.tui.widgets.machine_line import MachineLine
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import size
 from redkiln.engine.settings import Overrides
-from redkiln.engine.units import size
 
 _TABS = {"local": "On this PC", "catalogue": "Catalogue", "hub": "Hub search", "downloads": "Downloads"}
 
@@ -155,7 +155,7 @@ class ModelsScreen(Screen[str | None]):
             downloads_of(self.app).pause(download)
 
     def action_remove(self) -> None:
-        from redkiln.app.library.removing import plan_removal_of  # kept out of the first paint's imports
+        from redkiln.app.library.local.removing import plan_removal_of  # kept out of the first paint's imports
 
         downloads = downloads_of(self.app)
         if download := self._current_download():

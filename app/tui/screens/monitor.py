@@ -10,13 +10,13 @@ from textual.content import Content
 from textual.screen import Screen
 from textual.widgets import Static
 
-from redkiln.app.display import describe_decoding, describe_plan, describe_spill, measure, used_of
-from redkiln.app.monitor.telemetry import Telemetry
+from redkiln.app.common.display import describe_decoding, describe_plan, describe_spill, measure, used_of
+from redkiln.app.measure.telemetry import Telemetry
 from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.app.tui.widgets.meters import RateMeter, UsageMeter
 from redkiln.app.tui.widgets.status import StatusBar
+from redkiln.engine.common.units import size
 from redkiln.engine.hardware.sensors import Reading
-from redkiln.engine.units import size
 
 _REDRAW_S = 0.5
 _LABEL = re.compile(r"\b[A-Z][a-z]+\.?(?=  )")

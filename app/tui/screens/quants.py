@@ -10,11 +10,11 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 from textual.widgets import Static
 
-from redkiln.app.display import printable
-from redkiln.app.library.browsing import Quant, browse
-from redkiln.app.library.fit import Machine
-from redkiln.app.library.store import free_bytes
-from redkiln.app.library.wording import ESTIMATE_NOTE
+from redkiln.app.common.display import printable
+from redkiln.app.library.fit.assess import Machine
+from redkiln.app.library.fit.browsing import Quant, browse
+from redkiln.app.library.fit.wording import ESTIMATE_NOTE
+from redkiln.app.library.local.store import free_bytes
 from redkiln.app.tui.background import in_batches, on_thread
 from redkiln.app.tui.downloading import downloads_of
 from redkiln.app.tui.model_rows import QUANT_COLUMNS, quant_row
@@ -22,9 +22,9 @@ from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.app.tui.widgets.listing import Listing
 from redkiln.app.tui.widgets.machine_line import MachineLine
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import GIB, size
 from redkiln.engine.settings import Overrides
-from redkiln.engine.units import GIB, size
 
 
 class QuantsScreen(Screen[Quant | None]):

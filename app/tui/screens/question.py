@@ -8,7 +8,7 @@ from textual.containers import VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Static
 
-from redkiln.app.display import printable
+from redkiln.app.common.display import printable
 from redkiln.app.tui.keys import with_keys
 
 

@@ -15,21 +15,21 @@ from textual.content import Content
 from textual.screen import Screen
 from textual.widgets import OptionList, Static
 
-from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.display import aligned, duration, printable
+from redkiln.app.common.display import aligned, duration, printable
 from redkiln.app.rates.borrowing import read_checked, same_setup
 from redkiln.app.rates.caption import device_title, engine_title, model_title, one_line
 from redkiln.app.rates.compare import compare, describe_comparison
 from redkiln.app.rates.export import copy_to_clipboard, exported, save_all
 from redkiln.app.rates.record import Record, saved_records
 from redkiln.app.rates.sweep import DEFAULT_BUDGET_S, Sweep, SweepPlan, SweepRequest, Swept
+from redkiln.app.session.session import Session
 from redkiln.app.tui.background import in_batches
 from redkiln.app.tui.keys import key_for, with_keys
 from redkiln.app.tui.widgets.activity import Activity
 from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.app.tui.widgets.rate_chart import RateChart
-from redkiln.engine.errors import RedkilnError, Stopped, from_os_error
-from redkiln.engine.events import Event, Progress
+from redkiln.engine.api.events import Event, Progress
+from redkiln.engine.common.errors import RedkilnError, Stopped, from_os_error
 
 _NO_ROW = "There is no rates row yet. Press {rates_bench} to measure one."
 _FIRST_ROW = "Measuring your first row. It shows here as it fills."
@@ -68,7 +68,7 @@ class RatesScreen(Screen[None]):
         Binding("a", "extend", "Add tiers", id="rates_extend", tooltip="Measure longer prompts for this row"),
     ]
 
-    def __init__(self, runner: ModelRunner, measure_now: bool = False) -> None:
+    def __init__(self, runner: Session, measure_now: bool = False) -> None:
         """`runner` is the chat's, which must let go of the model while another worker holds it."""
         super().__init__()
         self._runner, self._measure_now = runner, measure_now

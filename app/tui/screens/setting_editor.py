@@ -11,10 +11,10 @@ from textual.events import Key
 from textual.screen import ModalScreen
 from textual.widgets import OptionList, Static, TextArea
 
-from redkiln.app.display import printable
-from redkiln.app.setting_rows import Row
+from redkiln.app.common.display import printable
+from redkiln.app.config.setting_rows import Row
 from redkiln.app.tui.keys import key_for
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 
 class _Field(TextArea):

@@ -12,19 +12,19 @@ from textual.screen import Screen
 from textual.widgets import Input, OptionList, Static
 from textual.widgets.option_list import Option
 
-from redkiln.app.config import Config, read_config
-from redkiln.app.config_edit import save_setting
-from redkiln.app.display import printable
-from redkiln.app.library.store import spellings
-from redkiln.app.setting_rows import Row, as_text, from_text, setting_rows, stored_value
+from redkiln.app.common.display import printable
+from redkiln.app.config.edit import save_setting
+from redkiln.app.config.file import Config, read_config
+from redkiln.app.config.setting_rows import Row, as_text, from_text, setting_rows, stored_value
+from redkiln.app.library.local.store import spellings
 from redkiln.app.tui.keymap import bindings_by_id, checked_keymap
 from redkiln.app.tui.keys import key_for
 from redkiln.app.tui.screens.setting_editor import SettingEditor
 from redkiln.app.tui.widgets.key_bar import KeyBar
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.paths import config_file
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.paths import config_file
+from redkiln.engine.common.units import size
 from redkiln.engine.settings import Overrides, Sampling, spelled, value_of
-from redkiln.engine.units import size
 
 if TYPE_CHECKING:
     from redkiln.app.tui.shell import Shell

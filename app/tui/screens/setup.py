@@ -11,20 +11,20 @@ from textual.screen import Screen
 from textual.widgets import OptionList, Static
 from textual.widgets.option_list import Option
 
-from redkiln.app.config import layered_overrides
-from redkiln.app.display import printable
+from redkiln.app.common.display import printable
+from redkiln.app.config.file import layered_overrides
 from redkiln.app.setup.install import Installer, RuntimeOutcome
 from redkiln.app.setup.plan import PlannedRuntime, plan_setup, without_unworkable
 from redkiln.app.tui.background import in_batches
 from redkiln.app.tui.widgets.activity import Activity
 from redkiln.app.tui.widgets.key_bar import KeyBar
-from redkiln.engine.errors import RedkilnError, Stopped
-from redkiln.engine.events import Progress
+from redkiln.engine.api.events import Progress
+from redkiln.engine.common.errors import RedkilnError, Stopped
+from redkiln.engine.common.units import size
 from redkiln.engine.hardware.gpu import Gpu
-from redkiln.engine.placement import place
+from redkiln.engine.hardware.placement import place
 from redkiln.engine.runtimes.routes import lacks_gpu_runtime
 from redkiln.engine.settings import Overrides, parse_settings
-from redkiln.engine.units import size
 
 
 class SetupScreen(Screen[None]):

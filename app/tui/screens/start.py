@@ -12,20 +12,20 @@ from textual.screen import Screen
 from textual.widgets import OptionList, ProgressBar, Static
 from textual.widgets.option_list import Option
 
-from redkiln.app.display import describe_progress, printable
-from redkiln.app.library import wording
-from redkiln.app.library.downloads import Download, describe_download
-from redkiln.app.library.fit import Machine
-from redkiln.app.library.inventory import Stock, take_stock
-from redkiln.app.library.recommending import Recommendation, recommend
+from redkiln.app.common.display import describe_progress, printable
+from redkiln.app.library.fit import wording
+from redkiln.app.library.fit.assess import Machine
+from redkiln.app.library.fit.recommending import Recommendation, recommend
+from redkiln.app.library.hub.downloads import Download, describe_download
+from redkiln.app.library.local.inventory import Stock, take_stock
 from redkiln.app.tui.background import in_batches, on_thread
 from redkiln.app.tui.downloading import REFRESH_S, downloads_of
 from redkiln.app.tui.screens.models import ModelsScreen
 from redkiln.app.tui.widgets.key_bar import KeyBar
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.events import Progress
+from redkiln.engine.api.events import Progress
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import size
 from redkiln.engine.settings import Overrides
-from redkiln.engine.units import size
 
 
 class StartScreen(Screen[str | None]):

@@ -12,8 +12,11 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 from textual.widgets import Static
 
-from redkiln.app.chat.runner import ModelRunner
-from redkiln.app.display import printable
+from redkiln.app.common.display import printable
+from redkiln.app.config.knobs import load_catalogue
+from redkiln.app.profiles.store import Profile, describe_change
+from redkiln.app.profiles.trial import Goal, Outcome, Planned, Trial
+from redkiln.app.session.session import Session
 from redkiln.app.tui.background import in_batches
 from redkiln.app.tui.keys import key_for, with_keys
 from redkiln.app.tui.screens.question import Question
@@ -22,13 +25,10 @@ from redkiln.app.tui.widgets.activity import Activity
 from redkiln.app.tui.widgets.key_bar import KeyBar
 from redkiln.app.tui.widgets.trials import Columns, Trials
 from redkiln.app.tuner import wording
-from redkiln.app.tuner.catalogue import load_catalogue
-from redkiln.app.tuner.profiles import Profile, describe_change
 from redkiln.app.tuner.schedule import DEFAULT_BUDGET_S, Request
-from redkiln.app.tuner.trial import Goal, Outcome, Planned, Trial
 from redkiln.app.tuner.tune import Tuning
-from redkiln.engine.errors import RedkilnError, Stopped
-from redkiln.engine.events import Event, Progress
+from redkiln.engine.api.events import Event, Progress
+from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.presets.knob import Knob
 
 _INTRODUCTION = """
@@ -65,7 +65,7 @@ class TuneScreen(Screen[None]):
         Binding("escape", "leave", "Back", id="back", tooltip="Go back"),
     ]
 
-    def __init__(self, runner: ModelRunner, tuning: Tuning) -> None:
+    def __init__(self, runner: Session, tuning: Tuning) -> None:
         """`runner` is the chat's, which must let go of the model while another worker holds it."""
         super().__init__()
         self.HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (100, "-wide")]

@@ -4,8 +4,8 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal
 from textual.widgets import Label, ProgressBar
 
-from redkiln.app.display import describe_progress, printable
-from redkiln.engine.events import Progress
+from redkiln.app.common.display import describe_progress, printable
+from redkiln.engine.api.events import Progress
 
 
 class Activity(Horizontal):

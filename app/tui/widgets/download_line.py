@@ -2,8 +2,8 @@
 
 from textual.widgets import Static
 
-from redkiln.app.display import printable
-from redkiln.app.library.downloads import describe_download
+from redkiln.app.common.display import printable
+from redkiln.app.library.hub.downloads import describe_download
 from redkiln.app.tui.downloading import REFRESH_S, downloads_of
 
 

@@ -7,8 +7,8 @@ from textual.content import Content
 from redkiln.app.chat.attachments import Attachment
 from redkiln.app.chat.recorded import RecordedConversation
 from redkiln.app.chat.records import one_line
-from redkiln.app.display import printable
-from redkiln.engine.units import MISSING
+from redkiln.app.common.display import printable
+from redkiln.engine.common.units import MISSING
 
 _GAUGE_CELLS = 10
 _NEARLY_FULL = 0.7

@@ -6,8 +6,8 @@ from textual.widgets import Input
 from redkiln.app.tui.background import on_thread
 from redkiln.app.tui.model_rows import SEARCH_COLUMNS
 from redkiln.app.tui.widgets.listing import Listing, Row
-from redkiln.engine.errors import RedkilnError
-from redkiln.engine.units import MISSING
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import MISSING
 
 _HOW = (
     "Type words and press Enter to search the Hub for GGUF models.\n"
@@ -48,7 +48,7 @@ class HubSearch(Listing):
 
 
 def _found(words: str) -> list[Row]:
-    from redkiln.app.library import hub  # slow to import
+    from redkiln.app.library.hub import search as hub  # slow to import
 
     rows = []
     for hit in hub.search(words):

@@ -10,7 +10,7 @@ from textual.message import Message
 from textual.widgets import OptionList, Static
 from textual.widgets.option_list import Option
 
-from redkiln.app.display import printable
+from redkiln.app.common.display import printable
 
 Tone = Literal["", "success", "warning", "error", "muted"]
 _GAP = "  "

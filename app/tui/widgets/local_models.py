@@ -6,13 +6,13 @@ import time
 
 from textual import work
 
-from redkiln.app.library.browsing import Assessed, assess
-from redkiln.app.library.fit import Fit, Machine
-from redkiln.app.library.inventory import Entry, Stock, take_stock
+from redkiln.app.library.fit.assess import Fit, Machine
+from redkiln.app.library.fit.browsing import Assessed, assess
+from redkiln.app.library.local.inventory import Entry, Stock, take_stock
 from redkiln.app.tui.background import in_batches, on_thread
 from redkiln.app.tui.model_rows import LOCAL_COLUMNS, local_row
 from redkiln.app.tui.widgets.listing import Listing
-from redkiln.engine.errors import RedkilnError
+from redkiln.engine.common.errors import RedkilnError
 
 _LOOK_EVERY_S = 1.0
 _EMPTY = "No model is on this PC yet. The catalogue, on the next tab, has some to start with."

@@ -3,9 +3,9 @@
 from textual.content import Content
 from textual.widgets import Static
 
-from redkiln.app.display import printable
-from redkiln.app.library import wording
-from redkiln.app.library.fit import Machine
+from redkiln.app.common.display import printable
+from redkiln.app.library.fit import wording
+from redkiln.app.library.fit.assess import Machine
 
 
 class MachineLine(Static):

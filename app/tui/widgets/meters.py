@@ -6,7 +6,7 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal
 from textual.widgets import Label, ProgressBar, Sparkline
 
-from redkiln.app.display import rate
+from redkiln.app.common.display import rate
 
 
 class _Meter(Horizontal):

@@ -9,7 +9,7 @@ from textual.events import Key
 from textual.message import Message
 from textual.widgets import TextArea
 
-from redkiln.app.display import printable
+from redkiln.app.common.display import printable
 
 
 class PlainTextArea(TextArea):

@@ -6,7 +6,7 @@ from textual.widgets import Static
 from redkiln.app.rates.caption import formatted
 from redkiln.app.rates.record import Record
 from redkiln.app.rates.tiers import CLEAN_CELLS
-from redkiln.app.tuner.speed import Rate
+from redkiln.app.stats.speed import Rate
 
 _TIER_WIDTH, _FIGURE_WIDTH = 6, 10
 _CHARTS: dict[Rate, tuple[str, str]] = {

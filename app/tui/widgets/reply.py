@@ -11,9 +11,9 @@ from textual.widgets._markdown import MarkdownTable
 from textual.widgets.markdown import MarkdownBlock, MarkdownFence
 
 from redkiln.app.chat.markdown import reply_parser
-from redkiln.app.display import printable
+from redkiln.app.common.display import printable
 from redkiln.app.tui.widgets.growing_text import GrowingMarkdown, GrowingText
-from redkiln.engine.events import Fragment
+from redkiln.engine.api.events import Fragment
 
 
 @dataclass(eq=False)

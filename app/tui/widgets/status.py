@@ -4,9 +4,9 @@ from textual.app import ComposeResult
 from textual.containers import Grid
 from textual.widgets import Static
 
-from redkiln.app.display import ENGINE_TITLES, printable, rate, used_of
-from redkiln.app.monitor.telemetry import Telemetry
-from redkiln.engine.units import MISSING
+from redkiln.app.common.display import ENGINE_TITLES, printable, rate, used_of
+from redkiln.app.measure.telemetry import Telemetry
+from redkiln.engine.common.units import MISSING
 
 _REDRAW_S = 0.2
 

@@ -13,7 +13,7 @@ from textual.widget import Widget
 from textual.widgets import Static
 
 from redkiln.app.chat.records import ChatMessage
-from redkiln.app.display import describe_reply, printable
+from redkiln.app.common.display import describe_reply, printable
 from redkiln.app.tui.widgets.reply import Reply, ReplyText
 
 INTERRUPTED = "interrupted"

@@ -6,8 +6,8 @@ from textual.app import ComposeResult
 from textual.containers import HorizontalGroup, VerticalGroup, VerticalScroll
 from textual.widgets import Static
 
-from redkiln.app.display import printable
-from redkiln.app.tuner.trial import Trial
+from redkiln.app.common.display import printable
+from redkiln.app.profiles.trial import Trial
 from redkiln.app.tuner.wording import COLUMNS, trial_cells
 
 _HEADINGS = tuple(f"{name} tok/s" if name in ("Off", "On") else name for name in COLUMNS)

@@ -1,1 +1,0 @@
-"""`redkiln checkup`: test and time every runtime on this PC, for a bug report."""

@@ -1,0 +1,1 @@
+"""What every job needs: showing text and figures, and saving where a user says."""

@@ -1,0 +1,1 @@
+"""The config file, the preferences and the knobs."""

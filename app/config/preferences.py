@@ -1,0 +1,61 @@
+"""The config file's keys that concern the app and no engine. They never reach a worker or a rates record."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from redkiln.engine.common.errors import RedkilnError, quoted
+
+_Text = Annotated[str, Meta(min_length=1, pattern=r"\A[^\x00]*\Z")]
+
+
+class Preferences(msgspec.Struct, frozen=True, kw_only=True):
+    models_dir: _Text | None = None
+    model_folders: tuple[_Text, ...] = ()
+    theme: _Text = "redkiln"
+    idle_unload_minutes: Annotated[float, Meta(gt=0, le=10**6)] | None = None
+    keys: dict[str, _Text] = {}
+    """A binding's id, to its keys with commas between them."""
+
+
+PREFERENCE_FIELDS = {field.name: field for field in msgspec.structs.fields(Preferences)}
+_FIXES = {
+    "models_dir": 'Give a folder, such as "~/models".',
+    "model_folders": 'Give a list of folders, such as ["~/models", "/mnt/gguf"].',
+    "theme": 'Give a theme\'s name, such as "redkiln".',
+    "idle_unload_minutes": "Give a number of minutes above 0, or auto for never.",
+    "keys": 'Write a table [keys], with lines such as new_chat = "ctrl+t".',
+}
+
+
+def parse_preferences(table: Mapping[str, Any], beside: Path) -> Preferences:
+    """Folders come out absolute: `~` is the user's home, and a relative one starts at `beside`."""
+    chosen = {key: value for key, value in table.items() if not (isinstance(value, str) and value.lower() == "auto")}
+    given = Preferences(**{key: _parse_value(key, value) for key, value in chosen.items()})
+    return msgspec.structs.replace(
+        given,
+        theme=given.theme.lower(),
+        models_dir=given.models_dir and _absolute(given.models_dir, beside),
+        model_folders=tuple(_absolute(folder, beside) for folder in given.model_folders),
+    )
+
+
+def _parse_value(key: str, given: object) -> Any:
+    value = [given] if key == "model_folders" and isinstance(given, str) else given
+    try:
+        return msgspec.convert(value, PREFERENCE_FIELDS[key].type, strict=False)
+    except msgspec.ValidationError as error:
+        raise RedkilnError(f"Setting {key!r} cannot be {quoted(given)}.", _FIXES[key]) from error
+
+
+def _absolute(folder: str, beside: Path) -> str:
+    if min(folder) < " ":  # in double quotes, D:\temp\new holds a tab and a line end
+        fix = r"Put a path with backslashes in single quotes, such as 'D:\models'."
+        raise RedkilnError(f"The folder {quoted(folder)} holds a control character.", fix)
+    try:
+        return str(beside / Path(folder).expanduser())
+    except RuntimeError as error:
+        raise RedkilnError(f"The folder {quoted(folder)} names no known user's home.", "Give its full path.") from error

@@ -1,0 +1,1 @@
+"""How a model would run here, and which to recommend."""

@@ -1,0 +1,1 @@
+"""Timed runs, outside load and telemetry, which the tuner and the rates sweep share."""

@@ -1,0 +1,107 @@
+"""One side of a comparison: the model under one set of settings, in a fresh worker."""
+
+import threading
+from collections.abc import Generator, Iterable, Sequence
+from itertools import cycle
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from msgspec.structs import replace
+
+from redkiln.app.library.local.store import LocalModel
+from redkiln.app.measure.battery import Case
+from redkiln.app.session.session import Session
+from redkiln.app.stats.verdict import Passes
+from redkiln.engine.api.events import Event, Finished, Fragment, Loaded, Progress
+from redkiln.engine.api.messages import Message, Request
+from redkiln.engine.api.probes import Passage, Probed
+from redkiln.engine.common.errors import Stopped
+from redkiln.engine.runtimes.race import WorkerStarter
+from redkiln.engine.settings import Overrides, Sampling
+from redkiln.engine.worker.client import Worker
+from redkiln.engine.worker.messages import Adjust, Measure, Probe
+
+Last = TypeVar("Last", bound=Event)
+
+# Answers are sampled: a greedy one would flip for good at a near-tie, and so look like a reliable loss.
+_ANSWER_SAMPLING = Sampling(temperature=0.5, max_tokens=512)
+_ANSWER_CHARACTERS = 100
+_VARIANTS = cycle(range(512))  # shared by all arms, since an expert cache is warm again after a restart
+
+
+class Arm:
+    """A worker that is silent for `patience_s` is ended, and that is a failure."""
+
+    def __init__(
+        self,
+        title: str,
+        model: LocalModel,
+        overrides: Overrides,
+        start: WorkerStarter,
+        patience_s: float,
+        stop: threading.Event | None = None,
+    ) -> None:
+        def start_watched(*arguments: Any) -> Worker:
+            worker = start(*arguments)
+            worker.patience_s = patience_s
+            return worker
+
+        self.title, self._stop = title, stop
+        self.runner = Session(model, overrides, start_watched)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.runner.close()
+
+    def load(self) -> Generator[Progress, None, Loaded]:
+        return self._follow(self.runner.load(self._stop), Loaded)
+
+    def adjust(self, overrides: Overrides) -> Generator[Progress, None, Loaded]:
+        before = self.runner.loaded
+        assert before
+        after = yield from self._follow(self.runner.run(Adjust(overrides), self._stop), Loaded)
+        self.runner.loaded = replace(after, settings=replace(after.settings, runtime=before.settings.runtime))
+        return self.runner.loaded
+
+    def measure(self, prompt_tokens: int, steps: int, depth: int = 0) -> Generator[Progress, None, Finished]:
+        """Greedy, on prose, to the last step whatever the model says."""
+        assert self.runner.loaded
+        variant = next(_VARIANTS) if self.runner.loaded.settings.offloads_experts else 0
+        sampling = Sampling(temperature=0, max_tokens=steps)
+        job = Measure(prompt_tokens, sampling, prose=True, depth=depth, variant=variant)
+        return self._follow(self.runner.run(job, self._stop), Finished)
+
+    def probe(self, passages: Sequence[Passage], path: Path) -> Generator[Progress, None, Probed]:
+        return self._follow(self.runner.run(Probe(tuple(passages), str(path)), self._stop), Probed)
+
+    def answer(self, cases: Sequence[Case], seeds: int) -> Generator[Progress, None, Passes]:
+        passes = {}
+        for done, case in enumerate(cases):
+            yield Progress(f"{self.title}: Asking questions", done, len(cases))
+            passes[case.name] = [self._passes(case, seed) for seed in range(seeds)]
+        return passes
+
+    def _passes(self, case: Case, seed: int) -> bool:
+        self._check_stop()
+        job = Request((Message("user", case.question),), replace(_ANSWER_SAMPLING, seed=seed))
+        answer, enough = "", threading.Event()
+        for event in self.runner.run(job, self._stop, enough):
+            # Cut by length, not by when the stop arrives, so that a rerun reads the same text.
+            if isinstance(event, Fragment) and len(answer := answer + event.answer) >= _ANSWER_CHARACTERS:
+                enough.set()
+        self._check_stop()
+        return case.accepts(answer[:_ANSWER_CHARACTERS])
+
+    def _follow(self, events: Iterable[Event], last: type[Last]) -> Generator[Progress, None, Last]:
+        for event in events:
+            if isinstance(event, Progress):
+                yield replace(event, stage=f"{self.title}: {event.stage}")
+        self._check_stop()
+        assert isinstance(event, last)
+        return event
+
+    def _check_stop(self) -> None:
+        if self._stop and self._stop.is_set():
+            raise Stopped

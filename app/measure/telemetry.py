@@ -1,0 +1,79 @@
+"""The latest rates and sensor readings, with a short history, for whichever screen shows them."""
+
+from collections import deque
+
+from redkiln.app.session.session import Session
+from redkiln.engine.api.events import Event, Finished, Fragment, MemoryPlan, PromptRead
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.hardware.detection import detect_gpus, select_gpu
+from redkiln.engine.hardware.sensors import Reading, Sensors
+
+READING_INTERVAL_S = 1.0
+_HISTORY = 120
+
+
+class Telemetry:
+    def __init__(self, runner: Session) -> None:
+        self.runner = runner
+        self.reading: Reading | None = None
+        self.decode_tps: float | None = None
+        self.tokens_per_joule: float | None = None
+        self.decode_history: deque[float] = deque(maxlen=_HISTORY)
+        self.prefill_history: deque[float] = deque(maxlen=_HISTORY)
+        self.latest_reply: Finished | None = None
+        self._decoding = False
+        self._sensors: Sensors | None = None
+
+    def note(self, event: Event) -> None:
+        if isinstance(event, Fragment):
+            self.decode_tps, self._decoding = event.decode_tps or self.decode_tps, event.decode_tps is not None
+        elif isinstance(event, PromptRead):
+            self.prefill_history.append(event.prefill_tps)
+        elif isinstance(event, Finished):
+            self.note_idle()
+            self.latest_reply = event
+            self.decode_history.extend([event.decode_tps] if event.decode_tps else [])
+
+    def note_idle(self) -> None:
+        self._decoding = False
+
+    def read_sensors(self) -> Reading:
+        """May block for a moment, so the UI calls it on a thread and passes the result to `record`."""
+        if self._sensors is None:
+            try:
+                self._sensors = Sensors(select_gpu(detect_gpus(), self.runner.settings().gpu))
+            except RedkilnError:  # the load reports it
+                self._sensors = Sensors(None)
+        runtime = self.runner.runtime
+        return self._sensors.read(self.runner.worker_pid).seen_by(runtime.build if runtime else None)
+
+    def record(self, reading: Reading) -> None:
+        self.reading = reading
+        if self._decoding and self.decode_tps:
+            self.decode_history.append(self.decode_tps)
+            power = reading.card.power_watts
+            self.tokens_per_joule = self.decode_tps / power if power and self._on_gpu else None
+
+    @property
+    def _on_gpu(self) -> bool:
+        loaded = self.runner.loaded
+        return bool(loaded and loaded.settings.gpu_layers and self.runner.worker_pid)
+
+    @property
+    def spilled_bytes(self) -> int:
+        plan = self.runner.loaded.memory_plan if self.runner.loaded else None
+        return spilled_bytes(self.reading, plan) if self.reading and plan and self._on_gpu else 0
+
+
+def spilled_bytes(reading: Reading, plan: MemoryPlan) -> int:
+    """How much of the weights and cache the driver has moved from VRAM to RAM.
+
+    Both signs are needed, since llama.cpp keeps buffers in GTT on purpose, and not every driver counts all VRAM.
+    """
+    card = reading.card
+    per_process = card.worker_vram is not None and card.worker_gtt is not None
+    vram, gtt = (card.worker_vram, card.worker_gtt) if per_process else (card.vram_used, card.gtt_used)
+    if reading.gpu is None or reading.gpu.integrated or vram is None or gtt is None:
+        return 0
+    missing = plan.weights + plan.cache - vram
+    return missing if missing > plan.weights // 50 and gtt > missing // 2 else 0

@@ -1,1 +1,0 @@
-"""Live rates and sensors."""

@@ -1,0 +1,1 @@
+"""Tuned profiles, and the evidence that they keep."""

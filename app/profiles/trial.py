@@ -1,0 +1,103 @@
+"""What a tune reports, and keeps as evidence."""
+
+from typing import Literal
+
+import msgspec
+
+from redkiln.app.stats.speed import Effect, Rate
+from redkiln.app.stats.verdict import Grade
+from redkiln.engine.api.events import Event
+from redkiln.engine.settings import Overrides, Settings
+
+Goal = Literal["balanced", "decode", "prefill", "long"]
+Stage = Literal["screen", "confirm", "grade"]
+TrialVerdict = Literal[
+    "waiting",
+    "running",
+    "won",
+    "adopted",
+    "no gain",
+    "slower",
+    "trade-off",
+    "inconclusive",
+    "degraded",
+    "failed",
+    "no-op",
+    "void",
+    "skipped",
+    "deferred",
+]
+UNDECIDED = ("waiting", "running", "void", "deferred")
+VOID_ENDING = " Its cells are void; it will be tried again next time."
+"""Follows the cause in a void trial's reason."""
+
+
+class Speeds(msgspec.Struct, frozen=True):
+    decode: Effect
+    prefill: Effect
+    pairs: int
+    depth: int
+    void_cells: int = 0
+
+    def of(self, rate: Rate) -> Effect:
+        return self.decode if rate == "decode" else self.prefill
+
+
+class Trial(Event, frozen=True, kw_only=True):
+    """One value of one knob. It is sent again whenever it changes."""
+
+    knob: str
+    value: str
+    change: Overrides
+    verdict: TrialVerdict = "waiting"
+    reason: str = ""
+    stage: Stage = "screen"
+    """The step that comes next, or that decided."""
+    rate: Rate = "decode"
+    speeds: Speeds | None = None
+    grade: Grade | None = None
+    engaged: Literal["confirmed", "unconfirmed"] | None = None
+    fits_more_context: bool = False
+
+    @property
+    def harm_was_accepted(self) -> bool:
+        return self.verdict in ("won", "adopted") and self.grade is not None and self.grade.verdict == "degraded"
+
+    @property
+    def label(self) -> str:
+        return f"{self.knob}={self.value}"
+
+
+class Result(msgspec.Struct, frozen=True):
+    """Winners together: their speed against the tune's start, and their accuracy against no tuning at all."""
+
+    winners: tuple[str, ...]
+    change: Overrides
+    speeds: Speeds
+    grade: Grade
+    effective: Settings
+
+
+class Planned(Event, frozen=True):
+    """Sent first, and again if another engine wins."""
+
+    engine: str
+    trials: tuple[Trial, ...]
+    depth: int
+    estimate_s: float
+    within_budget: int
+    """How many of the undecided trials the estimate covers."""
+    resumed: bool
+
+
+class Outcome(Event, frozen=True):
+    trials: tuple[Trial, ...]
+    result: Result | None
+    """None where nothing won."""
+    elapsed_s: float
+    estimate_s: float
+    cancelled: bool
+
+    @property
+    def left_over(self) -> int:
+        return sum(trial.verdict in UNDECIDED for trial in self.trials)

@@ -1,0 +1,1 @@
+"""One loaded model: obtain it, choose the engine, apply its profile, and send it requests."""

@@ -1,0 +1,1 @@
+"""`redkiln checkup`: test and time every runtime, and write a report."""

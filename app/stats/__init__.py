@@ -1,0 +1,1 @@
+"""From measurements to decisions. Nothing here runs a model."""

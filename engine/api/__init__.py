@@ -1,0 +1,1 @@
+"""The contracts: requests, messages, events, and what a backend has to provide."""

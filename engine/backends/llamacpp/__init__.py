@@ -1,0 +1,1 @@
+"""The llama.cpp backend, on its low-level binding."""

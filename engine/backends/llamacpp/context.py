@@ -1,0 +1,89 @@
+"""A llama.cpp context, with its batch, its threads and any draft layer. Nothing there raises, so this checks."""
+
+import ctypes
+import time
+from typing import Any
+
+import numpy as np
+
+from redkiln.engine.api.backend import Logits
+from redkiln.engine.backends.llamacpp.draft_layer import DraftLayer
+from redkiln.engine.backends.llamacpp.library import SEQUENCE, llama, log
+from redkiln.engine.backends.llamacpp.thread_pool import ThreadPool
+from redkiln.engine.common.errors import RedkilnError
+
+
+class Context:
+    def __init__(self, model: Any, parameters: Any, has_draft_layer: bool) -> None:
+        log.clear()
+        self.handle = llama.llama_init_from_model(model, parameters)
+        if not self.handle:
+            fix = "Check context, kv_type and flash_attention."
+            raise log.failure(f"set up a context of {parameters.n_ctx:,} tokens", fix)
+        self.memory, self._batch = llama.llama_get_memory(self.handle), llama.llama_batch_init(parameters.n_batch, 0, 1)
+        self.chunk: int = min(parameters.n_batch, llama.llama_n_ubatch(self.handle))
+        self._row = ctypes.c_float * llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+        self.pools: dict[int, ThreadPool] = {}
+        self.draft_layer: DraftLayer | None = None
+        self.logit_row = -1
+        """Of the last batch: where the next token's logits are."""
+        self.decode_s = self.wait_s = 0.0
+        """All the time that was spent in llama_decode, and in waiting for the device's logits."""
+        try:
+            self.draft_layer = DraftLayer(model, self.handle, parameters) if has_draft_layer else None
+        except RedkilnError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self.handle:
+            if self.draft_layer:
+                self.draft_layer.close()
+            llama.llama_batch_free(self._batch)
+            llama.llama_free(self.handle)
+            self.handle = None
+        while self.pools:
+            self.pools.popitem()[1].close()
+
+    def set_threads(self, threads: int, has_cpu_work: bool) -> None:
+        if threads not in self.pools:
+            self.pools[threads] = ThreadPool(threads, has_cpu_work)
+        for context in (self.handle, *([self.draft_layer.context] if self.draft_layer else [])):
+            llama.llama_set_n_threads(context, threads, threads)
+            self.pools[threads].attach(context)
+
+    def decode(self, start: int, chunk: list[int], all_logits: bool = False) -> None:
+        """On a GPU it returns while the device still works."""
+        batch, begun = self._batch, time.perf_counter()
+        batch.n_tokens = len(chunk)
+        for index, token in enumerate(chunk):
+            batch.token[index] = token
+            batch.pos[index] = start + index
+            batch.n_seq_id[index] = 1
+            batch.seq_id[index][0] = SEQUENCE
+            batch.logits[index] = all_logits or index == len(chunk) - 1
+        log.clear()
+        if llama.llama_decode(self.handle, batch):
+            raise log.failure("run the model", "If memory ran out, lower context or prefill_chunk.")
+        self.logit_row = -1
+        if self.draft_layer:
+            self.draft_layer.follow(start, chunk)
+        self.decode_s += time.perf_counter() - begun
+
+    def keep(self, start: int, count: int) -> None:
+        """Of the chunk that has just run from `start`, with logits for each token."""
+        self.logit_row = count - 1
+        if self.draft_layer:
+            self.draft_layer.keep(count)
+        if not llama.llama_memory_seq_rm(self.memory, SEQUENCE, start + count, -1):
+            raise RedkilnError("llama.cpp could not take a draft back.", "Use --set speculation=off.")
+
+    def synchronize(self) -> None:
+        llama.llama_synchronize(self.handle)
+
+    def logits_at(self, row: int) -> Logits:
+        """llama.cpp's own memory, once the device has filled it."""
+        begun = time.perf_counter()
+        address = ctypes.addressof(llama.llama_get_logits_ith(self.handle, row).contents)
+        self.wait_s += time.perf_counter() - begun
+        return np.asarray(self._row.from_address(address))

@@ -1,0 +1,78 @@
+"""A model's own draft layer (MTP), in a second llama.cpp context.
+
+At each position the layer takes that token and the model's hidden state for the one before, and guesses the one after.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from redkiln.engine.api.backend import Logits
+from redkiln.engine.backends.llamacpp.library import SEQUENCE, llama, log
+
+
+class DraftLayer:
+    def __init__(self, model: Any, target: Any, parameters: Any) -> None:
+        """`parameters` are those that the `target` context was made with."""
+        parameters.ctx_type, parameters.n_rs_seq, parameters.moe_cache_size = llama.LLAMA_CONTEXT_TYPE_MTP, 0, 0
+        self._target, self.context = target, llama.llama_init_from_model(model, parameters)
+        if not self.context:
+            raise log.failure("set up the draft layer", "Use --set speculation=lookup.")
+        llama.llama_set_embeddings_nextn(target, True, False)
+        llama.llama_set_embeddings_nextn(self.context, True, True)
+        self._batch, self._memory = llama.llama_batch_ext_init(self.context), llama.llama_get_memory(self.context)
+        self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+        self._hidden = np.zeros((1, llama.llama_model_n_embd_out(model)), np.float32)
+        """The model's last states, the newest last."""
+
+    def close(self) -> None:
+        llama.llama_batch_ext_free(self._batch)
+        llama.llama_free(self.context)
+
+    def follow(self, start: int, tokens: list[int]) -> None:
+        """Take in the tokens that the model has just run."""
+        shape = len(tokens), self._hidden.shape[1]
+        states = np.ctypeslib.as_array(llama.llama_get_embeddings_nextn(self._target), shape)
+        self._hidden = np.concatenate([self._hidden[-1:], states])
+        self._run(start, tokens, self._hidden[:-1], wants_logits=False)
+
+    def keep(self, count: int) -> None:
+        """Of those that `follow` was last given."""
+        self._hidden = self._hidden[: 1 + count]
+
+    def state(self) -> NDArray[np.float32]:
+        return self._hidden[-1:].copy()
+
+    def resume(self, state: NDArray[np.float32] | None) -> None:
+        """Without one the next token gets no state, which can cost a draft and nothing more."""
+        self._hidden = np.zeros_like(self._hidden[:1]) if state is None else state
+
+    def may_draft(self, tokens: list[int]) -> bool:
+        return True
+
+    def draft(self, tokens: list[int], following: int, count: int) -> list[int]:
+        return [int(row.argmax()) for row in self.draft_logits(len(tokens), following, count)]
+
+    def draft_logits(self, start: int, token: int, count: int) -> Logits:
+        rows, state = np.empty((count, self._vocabulary), np.float32), self._hidden[-1:]
+        for index in range(count):
+            self._run(start + index, [token], state, wants_logits=True)
+            rows[index] = np.ctypeslib.as_array(llama.llama_get_logits_ith(self.context, 0), (self._vocabulary,))
+            state = np.ctypeslib.as_array(llama.llama_get_embeddings_nextn_ith(self.context, 0), state.shape).copy()
+            token = int(rows[index].argmax())
+        return rows
+
+    def _run(self, start: int, tokens: Sequence[int], states: NDArray[np.float32], wants_logits: bool) -> None:
+        llama.llama_memory_seq_rm(self._memory, SEQUENCE, start, -1)
+        llama.llama_batch_ext_clear(self._batch)
+        for position, (token, state) in enumerate(zip(tokens, states, strict=True), start):
+            index = llama.llama_batch_ext_add_token(self._batch, SEQUENCE, token)
+            llama.llama_batch_ext_set_pos(self._batch, index, (ctypes.c_int32 * 4)(*4 * [position]))
+            values = state.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+            llama.llama_batch_ext_set_embd_state(self._batch, index, llama.llama_embd(values, 1, len(state)))
+            llama.llama_batch_ext_set_output_logits(self._batch, index, wants_logits)
+        if llama.llama_process(self.context, llama.LLAMA_PROCESS_TYPE_DECODE, self._batch):
+            raise log.failure("run the draft layer", "Use --set speculation=lookup.")

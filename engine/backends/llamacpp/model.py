@@ -1,0 +1,166 @@
+"""A model that llama.cpp has loaded."""
+
+import re
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from redkiln.engine.api.backend import Model
+from redkiln.engine.api.events import Loaded, Progress, Report
+from redkiln.engine.backends.llamacpp.context import Context
+from redkiln.engine.backends.llamacpp.kv_cache import LlamaCppCache
+from redkiln.engine.backends.llamacpp.library import binding_version, llama, log
+from redkiln.engine.backends.llamacpp.loading import choose_device, context_parameters, load_weights
+from redkiln.engine.backends.llamacpp.profiler import LlamaCppProfiler
+from redkiln.engine.backends.llamacpp.runner import LlamaCppRunner
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import MIB
+from redkiln.engine.gguf.header import Header
+from redkiln.engine.gguf.metadata import suppressed_tokens
+from redkiln.engine.hardware.cpu import usable_cores
+from redkiln.engine.hardware.placement import Placement
+from redkiln.engine.hardware.variables import variables_in_effect
+from redkiln.engine.memory.planner import Choice, Planner
+from redkiln.engine.settings import TRITON_ONLY, Settings, with_speculation_of
+from redkiln.presets.preset import load_preset
+
+_WARM_UP_LENGTHS = (256, 129, 48, 17, *range(8, 0, -1))
+"""Vulkan has a pipeline for each of these kinds of batch, and compiles it when it first meets one."""
+_LARGEST_CARRIED_CACHE = 2**29
+_CONTEXT_KEYS = ("prefill_chunk", "kv_type", "flash_attention")
+
+
+class LlamaCppModel(Model):
+    _context: Context | None = None
+
+    def __init__(self, header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> None:
+        device, notes = choose_device(placement.gpu, settings)
+        # A card's defaults do not suit the CPU.
+        self._preset = load_preset("cpu") if device is None and settings.preset is None else placement.preset
+        gpu = placement.gpu.seen_by(device.api) if placement.gpu and device else placement.gpu
+        self._planner, self._on_gpu = Planner(header, "llamacpp", gpu, device is not None), device is not None
+        settings = self._with_defaults(settings)
+        self._choice = self._planner.choose(settings, self._preset)
+        settings = self._choice.with_chunk(settings)
+        self._model = load_weights(header, settings, self._choice, device, report)
+        self._header, offload = header, self._choice.offload
+
+        offloaded = re.search(r"offloaded (\d+)/(\d+) layers", log.text()) if device else None
+        mode = re.search(r"load_mode = (none|mmap)\)", log.text())
+        if offloaded and offloaded[1] != offloaded[2]:
+            notes.append(f"{offloaded[1]} of {offloaded[2]} layers are on the GPU.")
+        if unused := [key for key in (*TRITON_ONLY, "tiles") if getattr(settings, key) not in (None, {})]:
+            notes.append(f"Only the Triton engine takes {', '.join(unused)}.")
+        if (settings.expert_cache or settings.expert_cpu_share) and not (offload and offload.cache_bytes):
+            notes.append("There is no expert cache: it needs a GPU, and a mixture with experts in RAM.")
+        effective = replace(
+            settings,
+            **dict.fromkeys(TRITON_ONLY),
+            tiles={},
+            env=variables_in_effect(Path(llama._base_path)),
+            engine="llamacpp",
+            preset=self._preset.name,
+            context=self._choice.context,
+            gpu_layers=int(offloaded[1]) if offloaded else 0,
+            load_mode=mode and mode[1],
+            cpu_expert_layers=offload.layers if offload else None,
+            expert_offload=offload and ("cache" if offload.cache_bytes else "layers"),
+            expert_cache=max(offload.cache_bytes, MIB) if offload and offload.cache_bytes else None,
+            expert_cpu_share=settings.expert_cpu_share if offload and offload.cache_bytes else None,
+        )
+        label = f"{device.description} ({device.api})" if device else "CPU"
+        self.loaded = Loaded(
+            "llamacpp",
+            label,
+            reason,
+            effective,
+            device.pci if device else None,
+            (*self._choice.notes, *notes),
+            versions={"llama-cpp-python": binding_version()},
+        )
+        self.vocabulary_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
+        try:
+            self._open_context(settings, self._choice, report)
+        except BaseException:
+            self.close()
+            raise
+
+    def adjust(self, settings: Settings, report: Report, held: int) -> bool:
+        settings = self._choice.with_chunk(self._with_defaults(with_speculation_of(self.settings, settings)))
+        before = self._asked
+        if all(getattr(settings, key) == getattr(before, key) for key in _CONTEXT_KEYS):
+            self._set_threads(settings)
+            return True
+        choice = self._planner.check_kept(settings, self._preset, self._choice)
+        is_carried = held and _layout(settings) == _layout(before)
+        is_carried = is_carried and self.cache.snapshot_bytes(held, whole=True) < _LARGEST_CARRIED_CACHE
+        snapshot = self.cache.snapshot(held, whole=True) if is_carried else None
+        try:
+            self._open_context(settings, choice, report)
+        except RedkilnError:
+            self._open_context(before, self._choice, report)
+            raise
+        return snapshot is not None and self.cache.restore(snapshot)
+
+    def close(self) -> None:
+        if self._context:
+            self._context.close()
+        if self._model:
+            llama.llama_model_free(self._model)
+            self._model = None
+
+    def _with_defaults(self, settings: Settings) -> Settings:
+        if settings.flash_attention is None and self._preset.llamacpp_flash_attention != "auto":
+            return replace(settings, flash_attention=self._preset.llamacpp_flash_attention)
+        return settings
+
+    def _open_context(self, settings: Settings, choice: Choice, report: Report) -> None:
+        if self._context:
+            self._context.close()
+        chunk = min(settings.prefill_chunk or self._preset.llamacpp_prefill_chunk, choice.context)
+        chunk = max(chunk, 2 * settings.step_tokens - 1)  # llama.cpp keeps a draft in one batch, with room to spare
+        parameters = context_parameters(self._header, settings, choice, chunk, self._on_gpu)
+        self._context = context = Context(self._model, parameters, settings.speculation == "mtp")
+        self.runner = LlamaCppRunner(
+            context, self.vocabulary_size, suppressed_tokens(self._header, self.vocabulary_size)
+        )
+        self.cache = LlamaCppCache(self._model, context, _layout(settings))
+        self.profiler = LlamaCppProfiler(context, bool(self.settings.gpu_layers))
+        if self.cache.is_recurrent and llama.llama_n_rs_seq(context.handle) < settings.step_tokens - 1:
+            cause = "llama.cpp cannot take a draft back out of this model's recurrent state."
+            raise RedkilnError(cause, "Use --set speculation=off.")
+        self._asked, self._choice = settings, choice
+        effective = replace(
+            self.settings,
+            kv_type=settings.kv_type,
+            prefill_chunk=context.chunk,
+            flash_attention=settings.flash_attention is not False and not _flash_attention_refused(log.text()),
+        )
+        longest = self._planner.longest_context(settings, self._preset, choice)
+        self.loaded = replace(self.loaded, settings=effective, memory_plan=choice.plan, longest_context=longest)
+        self._set_threads(settings)
+        if self._on_gpu:
+            self._warm_up(context.chunk, report)
+
+    def _warm_up(self, chunk: int, report: Report) -> None:
+        """So that the first reply neither waits for the driver's compiler nor counts that in its rates."""
+        lengths = list(dict.fromkeys(min(length, chunk) for length in _WARM_UP_LENGTHS))
+        for done, length in enumerate(lengths):
+            report(Progress("Warming up the GPU", done, len(lengths)))
+            self.runner.forward(0, [0] * length)
+            self.cache.truncate(length, 0, None)
+
+    def _set_threads(self, settings: Settings) -> None:
+        assert self._context
+        threads = settings.threads or usable_cores()
+        all_on_gpu = (self.settings.gpu_layers or 0) > llama.llama_model_n_layer(self._model)
+        self._context.set_threads(threads, has_cpu_work=not all_on_gpu or bool(self._choice.offload))
+        self.loaded = replace(self.loaded, settings=replace(self.settings, threads=threads))
+
+
+def _layout(settings: Settings) -> tuple[str, bool | None]:
+    return settings.kv_type, settings.flash_attention
+
+
+def _flash_attention_refused(log_text: str) -> bool:
+    return bool(re.search(r"flash.att.*(set to disabled|forcing off)", log_text, re.IGNORECASE))

@@ -1,0 +1,59 @@
+"""Load a model in this process, on the first engine that takes it."""
+
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from redkiln.engine.api.backend import Model
+from redkiln.engine.api.events import Progress, Report
+from redkiln.engine.backends.choice import choose_engines, without_triton
+from redkiln.engine.common.errors import DoesNotFit, RedkilnError
+from redkiln.engine.gguf.header import Header, read_header
+from redkiln.engine.hardware.placement import Placement, place
+from redkiln.engine.hardware.variables import variables_in
+from redkiln.engine.models.refusals import Unsupported
+from redkiln.engine.settings import Settings, parse_settings
+from redkiln.presets.variables import UNSET
+
+
+def open_model(path: str | os.PathLike[str], overrides: Mapping[str, Any], report: Report) -> Model:
+    settings = parse_settings(overrides)
+    for name, value in settings.env.items():
+        if variables_in(os.environ).get(name, UNSET) != value:
+            raise RedkilnError(f"{name} is read at start-up, so it cannot change now.", "Set it before Python starts.")
+    header, placement = read_header(Path(path)), place(settings)
+    lacks_draft_layer = settings.speculation == "mtp" and not header.hyperparameter("nextn_predict_layers")
+    model = _open(header, replace(settings, speculation="off") if lacks_draft_layer else settings, placement, report)
+    if lacks_draft_layer:
+        note = "Speculation is off: this file has no draft layer for `mtp`."
+        model.loaded = replace(model.loaded, notes=(note, *model.loaded.notes))
+    return model
+
+
+def _open(header: Header, settings: Settings, placement: Placement, report: Report) -> Model:
+    choice = choose_engines(header, settings, placement)
+    if "triton" in choice.engines:
+        try:
+            return _open_triton(
+                header, settings, placement, choice.reason or "it supports this card and this model", report
+            )
+        except (Unsupported, DoesNotFit) as refusal:
+            if "llamacpp" not in choice.engines:
+                raise
+            choice = without_triton(refusal)
+    from redkiln.engine.backends.llamacpp.model import LlamaCppModel
+
+    return LlamaCppModel(header, settings, placement, choice.reason, report)
+
+
+def _open_triton(header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> Model:
+    if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
+        raise Unsupported(f"needs {' and '.join(missing)} to be installed")
+    report(Progress("Starting torch and Triton"))
+    from redkiln.engine.backends.triton.model import TritonModel
+
+    return TritonModel(header, settings, placement, reason, report)

@@ -1,0 +1,123 @@
+"""A mixture of experts. The routing never leaves the device."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import torch
+import triton.language as tl
+from msgspec.structs import replace
+
+from redkiln.engine.backends.triton.blocks.base import Chunk, LayerWeights, Norms, Step, Update, flops_of
+from redkiln.engine.backends.triton.blocks.feed_forward import FeedForwardBlock
+from redkiln.engine.backends.triton.expert_cache.cache import ExpertCache
+from redkiln.engine.backends.triton.weights import Half
+from redkiln.engine.models.spec import FeedForward, Moe
+from redkiln.kernels.elementwise.rows import Rows
+from redkiln.kernels.moe.expert_cache import admit_experts, no_moves
+from redkiln.kernels.moe.expert_gemm import grouped_down, grouped_gate_up
+from redkiln.kernels.moe.expert_matvec import expert_down, expert_gate_up
+from redkiln.kernels.moe.routing import Experts, Router, Routing, Sorted, route, sort_choices
+from redkiln.presets.preset import MatrixTile, Preset
+
+
+def expert_tile(spec: Moe, preset: Preset, tokens: int) -> MatrixTile:
+    """A tile that is taller than an expert's share of the tokens would mostly multiply padding."""
+    heights = (height for most, height in preset.expert_heights if tokens * spec.used <= most * spec.experts)
+    return replace(preset.expert_gemm, tokens=min(next(heights, preset.expert_gemm.tokens), preset.expert_gemm.tokens))
+
+
+def _read_experts(
+    spec: Moe, weights: LayerWeights, biases: list[torch.Tensor | None], which: Sequence[int] | None
+) -> Experts:
+    """With None, all of them."""
+    fused = [("ffn_gate_up_exps", Half(index, spec.width)) for index in (0, 1)]
+    names = [*(fused if spec.fused else [("ffn_gate_exps", None), ("ffn_up_exps", None)]), ("ffn_down_exps", None)]
+    if which is None:
+        gate, up, down = (weights.matrix(name, half) for name, half in names)
+    else:
+        gate, up, down = (weights.source.experts(f"{weights.prefix}{name}.weight", half, which) for name, half in names)
+        biases = [None if bias is None else bias[list(which)] for bias in biases]
+    return Experts(gate, up, down, biases[0], biases[1], biases[2], tl.constexpr(spec.gating))
+
+
+class MoeBlock:
+    def __init__(self, spec: Moe, weights: LayerWeights, expert_cache: ExpertCache | None = None) -> None:
+        self._spec, gating = spec, tl.constexpr(spec.gating)
+        self._routers = tuple(map(weights.matrix, ["ffn_gate_inp"] + ["ffn_gate_inp_shexp"] * spec.shared))
+        self._router_bias = weights.floats("ffn_gate_inp.bias", spec.biases)
+        biases = [weights.floats(f"ffn_{name}_exps.bias", spec.biases) for name in ("gate", "up", "down")]
+        read = partial(_read_experts, spec, weights, biases)
+        self._expert_cache, self._cached = expert_cache, expert_cache.add_layer(read) if expert_cache else None
+        self._experts = self._cached.cache if self._cached else read(None)
+        self._shared = (
+            FeedForwardBlock(FeedForward(spec.width, spec.gating), weights, "_shexp") if spec.shared else None
+        )
+        shared = self._shared
+        self._shared_expert = Experts(shared.gate, shared.up, shared.down, None, None, None, gating) if shared else None
+        self.uses = torch.zeros(spec.experts, dtype=torch.int32, device=weights.source.device)
+        """How often decoding has chosen each expert."""
+
+    @property
+    def flops_per_token(self) -> int:
+        return 2 * self._spec.used * flops_of(self._experts.gate)
+
+    def decode(self, step: Step, norms: Norms) -> None:
+        spec, preset, networks = self._spec, step.preset, (self._experts, self._shared_expert)
+        assert norms.own is None
+        shared_weights = step.tensor("shared weights") if spec.shared else None
+        routing = Routing(
+            step.tensor("experts", spec.used, kind=torch.int32), step.tensor("weights", spec.used), shared_weights
+        )
+        gated = (
+            step.activation("gated", spec.used * spec.width),
+            step.activation("shared", spec.width) if spec.shared else None,
+        )
+        router = Router(Rows(step.project(self._routers, preset.matvec_router), None), self._router_bias, self.uses)
+        if layer := self._cached:
+            step.run(route, routing, *router, preset.routing)
+            moves = step.buffer("moves", lambda: no_moves(routing))
+            step.run(admit_experts, routing, moves, layer.residency, preset.expert_admission)
+            layer.fetch(layer.cache, moves, step.run, preset.expert_fetch)
+        tile, unrouted = preset.matvec_expert_gate_up, None if layer else router
+        step.run(expert_gate_up, *gated, *networks, step.normed, routing, step.epsilon, tile, unrouted)
+        tiles = preset.matvec_expert_down, preset.quantise
+        step.run(expert_down, step.residual, step.normed, norms.next, *networks, *gated, routing, *tiles)
+
+    def prefill(self, chunk: Chunk, normed: Rows) -> list[Update]:
+        spec, preset, arena, count = self._spec, chunk.preset, chunk.arena, chunk.count
+        choices, tile = count * spec.used, expert_tile(spec, preset, count)
+        shared_weights = arena.take(count, kind=torch.float32) if spec.shared else None
+        routing = Routing(
+            arena.take(count, spec.used, kind=torch.int32),
+            arena.take(count, spec.used, kind=torch.float32),
+            shared_weights,
+        )
+        by_expert = Sorted(arena.take(choices, kind=torch.int32), arena.take(spec.experts, kind=torch.int32))
+        chunk.run(
+            route,
+            routing,
+            chunk.multiply(self._routers, normed, torch.float32),
+            self._router_bias,
+            None,
+            preset.routing,
+        )
+        chunk.run(sort_choices, by_expert, routing.experts, preset.rowwise)
+
+        gated, results = (
+            arena.take(choices, spec.width, kind=torch.float32),
+            arena.rows(choices, self._experts.down.rows),
+        )
+        waves: Iterable[tuple[Experts, torch.Tensor | None]] = [(self._experts, None)]
+        if self._expert_cache and self._cached:
+            waves = self._expert_cache.streamer.waves(self._cached, by_expert, chunk)
+            gated.zero_()  # all rows are rescaled after each wave
+        mark = arena.used
+        for experts, slots in waves:
+            arena.used, held = mark, by_expert._replace(slots=slots)
+            chunk.run(grouped_gate_up, gated, experts, normed, held, tile)
+            chunk.run(grouped_down, results, experts, chunk.rescaled(gated), routing.weights, held, tile)
+        if self._shared is None or shared_weights is None:
+            return [Update(results)]
+        ((shared, _),) = self._shared.prefill(chunk, normed)
+        assert shared.scales is not None
+        return [Update(results), Update(Rows(shared.scaled, shared.scales.mul_(shared_weights)))]

@@ -1,0 +1,50 @@
+"""One decode step. Its buffers are fixed and its position is on the device, so a graph can replay it."""
+
+import torch
+
+from redkiln.engine.backends.triton.blocks.base import Step
+from redkiln.engine.backends.triton.transformer import Transformer
+from redkiln.kernels.core.launch import Runner
+from redkiln.kernels.elementwise.activation import empty_activation, norm_quantise
+from redkiln.kernels.matmul.dequantise import embed
+from redkiln.kernels.matmul.matvec import project
+from redkiln.presets.preset import Preset
+
+
+def new_step(model: Transformer, preset: Preset, run: Runner, tokens: int, length: torch.Tensor) -> Step:
+    spec, device, preset = model.spec, model.device, preset.for_tokens(tokens)
+    residual = torch.zeros((tokens, spec.hidden), dtype=torch.float32, device=device)
+    return Step(run, preset, spec.epsilon, length, residual, empty_activation(tokens, spec.hidden, device), model.queue)
+
+
+class Decoder:
+    def __init__(self, model: Transformer, preset: Preset, run: Runner, tokens: int = 1) -> None:
+        spec, device, state = model.spec, model.device, model.recurrent_state
+        self._model, self._step = model, new_step(model, preset, run, tokens, model.length)
+        self._draft_step = new_step(model, preset, run, tokens, model.length) if model.draft_layer else None
+        self.snapshots = state.new_zeros((tokens - 1, len(state))) if tokens > 1 and len(state) else None
+        self._step.snapshots = self.snapshots
+        self.logits = torch.zeros((tokens, spec.vocabulary), dtype=torch.float32, device=device)
+
+    def forward(self) -> None:
+        """Run the tokens that the history holds at the model's length, into `logits`."""
+        model, step = self._model, self._step
+        tokens = model.history, model.length
+        step.run(embed, step.residual, model.embedding, *tokens, step.preset.dequantise, model.spec.embedding_scale)
+        step.run(norm_quantise, step.normed, step.residual, model.first_norm, step.preset.quantise)
+        for block, norms in model.stages:
+            block.decode(step, norms)
+        self._project_logits()
+        if model.draft_layer and self._draft_step:
+            model.draft_layer.follow_step(self._draft_step, model.history, step.residual, self.snapshots)
+
+    def logits_from(self, residual: torch.Tensor) -> None:
+        """The logits of a prompt's last position, from its final residual."""
+        step = self._step
+        step.residual.copy_(residual)
+        step.run(norm_quantise, step.normed, step.residual, self._model.output_norm, step.preset.quantise)
+        self._project_logits()
+
+    def _project_logits(self) -> None:
+        step = self._step
+        step.run(project, self.logits, (self._model.head,), step.normed, step.epsilon, step.preset.matvec_head)

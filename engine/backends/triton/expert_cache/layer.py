@@ -1,0 +1,78 @@
+"""One layer's experts: the GPU's cache of them, and where a missing one comes from."""
+
+import mmap
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from redkiln.engine.backends.triton.expert_cache.planes import as_words, laid_out, words_each
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import size
+from redkiln.engine.memory.offload import LOADING_PIECE
+from redkiln.kernels.core.launch import Runner
+from redkiln.kernels.moe.expert_cache import ABSENT, Moves, Residency, fetch_experts
+from redkiln.kernels.moe.routing import Experts
+from redkiln.presets.preset import RowTile
+
+ReadExperts = Callable[[Sequence[int]], Experts]
+"""Those experts, from the file, repacked on the device."""
+_PORTABLE_AND_MAPPED = 3
+
+
+class CachedExperts:
+    def __init__(self, read: ReadExperts, residency: Residency, slots: int, is_pinned: bool) -> None:
+        self._read, self.residency, self.device = read, residency, residency.slots.device
+        like = read([0])
+        self.words = words_each(like)
+        self.cache = laid_out(like, slots, torch.empty(slots * self.words, dtype=torch.int32, device=self.device))
+        self.records = _pinned((len(residency.slots), self.words), self.device) if is_pinned else None
+        if self.records is not None and self.device.type == "cuda":
+            weakref.finalize(self, _unpin, self.records).atexit = False
+
+    def fill(self, run: Runner, tile: RowTile) -> None:
+        """Load the pinned copy, and the cache with the hottest experts."""
+        everyone = torch.arange(len(self.residency.slots), dtype=torch.int32, device=self.device)
+        if self.records is not None:
+            for experts in self._pieces(everyone.tolist()):
+                self.records[experts[0] : experts[-1] + 1] = torch.cat(as_words(self._read(experts)), 1)
+        ranks = self.residency.frequency.argsort(descending=True, stable=True).argsort()
+        self.residency.slots.copy_(torch.where(ranks < self.cache.gate.experts, ranks, ABSENT))
+        self.fetch(self.cache, Moves(everyone, self.residency.slots), run, tile)
+
+    def fetch(self, into: Experts, moves: Moves, run: Runner, tile: RowTile) -> None:
+        """From RAM this is a launch like any other. From disk the host has to wait, to learn what is missing."""
+        if self.records is not None:
+            run(fetch_experts, as_words(into), self.records, moves, tile)
+            return
+        slot_of = {expert: slot for expert, slot in zip(*torch.stack(moves).tolist(), strict=True) if slot != ABSENT}
+        for experts in self._pieces(list(slot_of)):
+            slots = torch.tensor([slot_of[expert] for expert in experts], device=self.device)
+            for plane, arrived in zip(as_words(into), as_words(self._read(experts)), strict=True):
+                plane[slots] = arrived
+
+    def _pieces(self, experts: list[int]) -> Iterator[list[int]]:
+        step = max(LOADING_PIECE // (4 * self.words), 1)
+        return (experts[start : start + step] for start in range(0, len(experts), step))
+
+
+def _pinned(shape: tuple[int, int], device: torch.device) -> torch.Tensor:
+    """Registered by hand: torch's own pinned memory is rounded up to a power of two, which no budget would survive."""
+    if device.type == "meta":
+        return torch.empty(shape, dtype=torch.int32, device=device)
+    # Windows would charge a copy-on-write view twice.
+    access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
+    records = torch.frombuffer(mmap.mmap(-1, 4 * shape[0] * shape[1], access=access), dtype=torch.int32)
+    if device.type == "cuda" and int(
+        torch.cuda.cudart().cudaHostRegister(records.data_ptr(), records.nbytes, _PORTABLE_AND_MAPPED)
+    ):
+        cause = f"The driver would not pin a further {size(records.nbytes)} of RAM for experts."
+        raise RedkilnError(cause, "Lower ram_budget: the rest is then read from disk.")
+    return records.view(shape)
+
+
+def _unpin(records: torch.Tensor) -> None:
+    """Before the memory is freed, or the driver would go on reading it at that address."""
+    torch.cuda.synchronize()
+    torch.cuda.cudart().cudaHostUnregister(records.data_ptr())

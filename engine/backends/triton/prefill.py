@@ -1,0 +1,80 @@
+"""Reading a chunk of the prompt. All scratch is allocated once, for the largest chunk."""
+
+import torch
+
+from redkiln.engine.backends.triton.blocks.base import LAUNCH_FLOPS, Arena, Chunk, Update, longest_short_chunk
+from redkiln.engine.backends.triton.transformer import Transformer
+from redkiln.engine.models.spec import Moe
+from redkiln.kernels.core.launch import Runner
+from redkiln.kernels.elementwise.rows import Rows, add_norm_rows, norm_rows
+from redkiln.kernels.matmul.dequantise import embed
+from redkiln.kernels.matmul.gemm import gemm
+from redkiln.presets.preset import Preset
+
+
+class Prefiller:
+    def __init__(self, model: Transformer, preset: Preset, run: Runner) -> None:
+        self._model, self._preset, self._run = model, preset, run
+        self.launch_flops = LAUNCH_FLOPS
+        flops_per_token = max(block.flops_per_token for block, _ in model.stages)
+        self.longest_chunk = _halved_to_fit(min(preset.prefill_chunk, model.ring_slack), flops_per_token)
+        scratch = model.spec.scratch_bytes(self.longest_chunk, dequantises=preset.prefill_gemm == "vendor")
+        self._arena = Arena(torch.empty(scratch, dtype=torch.uint8, device=model.device))
+
+    def warm_up_lengths(self) -> list[int]:
+        """A chunk for each way to multiply."""
+        lengths = {3, longest_short_chunk(self._preset) + 1}
+        for mixture in {part for part in self._model.spec.parts if isinstance(part, Moe)}:
+            lengths |= {most * mixture.experts // mixture.used + 1 for most, _ in self._preset.expert_heights}
+        return sorted({min(length, self.longest_chunk) for length in lengths})
+
+    def chunk_size(self, start: int) -> int:
+        """The most tokens that one chunk at position `start` may take."""
+        if self._preset.prefill_attention != "vendor":
+            return self.longest_chunk
+        width = max((block.width for block in self._model.attentions), default=0)
+        return _halved_to_fit(self.longest_chunk, 4 * width * (start + self.longest_chunk))
+
+    def forward(self, start: int, count: int) -> tuple[torch.Tensor, Rows]:
+        """Run `count` tokens of the history from `start`, the model's length. Return the residual and its norm."""
+        chunk = Chunk(self._run, self._preset, self._arena, start, count, self.launch_flops)
+        model, spec, arena, run, tile = self._model, self._model.spec, chunk.arena, chunk.run, self._preset.rowwise
+        arena.used = 0
+        residual, normed = (
+            arena.take(chunk.count, spec.hidden, kind=torch.float32),
+            arena.rows(chunk.count, spec.hidden),
+        )
+        lasting = arena.used
+        run(
+            embed, residual, model.embedding, model.history, model.length, self._preset.dequantise, spec.embedding_scale
+        )
+        run(add_norm_rows, normed, residual, None, model.first_norm, spec.epsilon, tile)
+        for block, norms in model.stages:
+            arena.used = lasting
+            updates = block.prefill(chunk, normed)
+            if norms.own is not None:
+                (raw,), updates = updates, [Update(arena.rows(chunk.count, spec.hidden))]
+                run(norm_rows, updates[0].rows, raw.rows, norms.own, spec.epsilon, tile)
+            for update in updates:
+                run(add_norm_rows, normed, residual, update.rows, norms.next, spec.epsilon, tile, update.bias)
+        if model.draft_layer:
+            arena.used = lasting
+            model.draft_layer.follow_chunk(chunk, model.history, model.length, residual)
+        return residual, normed
+
+    def all_logits(self, normed: Rows) -> torch.Tensor:
+        """On the CPU, and made a few rows at a time: a chunk's logits can be a gigabyte."""
+        assert normed.scales is not None
+        head, tile = self._model.head, self._preset.short_gemm
+        parts = []
+        for values in normed.scaled.split(longest_short_chunk(self._preset)):
+            logits = torch.empty((len(values), head.rows), dtype=torch.float32, device=values.device)
+            self._run(gemm, logits, head, values, tile)
+            parts.append(logits.cpu())
+        return torch.cat(parts) * normed.scales.cpu()[:, None]
+
+
+def _halved_to_fit(chunk: int, flops_per_token: int) -> int:
+    while chunk > 1 and chunk * flops_per_token > LAUNCH_FLOPS:
+        chunk //= 2
+    return chunk

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, paths, units, and files that are written safely."""

@@ -1,0 +1,41 @@
+"""Files as people save them. Every text that a user hands us, by name or through a pipe, is read here."""
+
+import codecs
+from pathlib import Path
+from typing import BinaryIO
+
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import MIB, size
+
+LARGEST_TEXT = 16 * MIB
+_PIECE_BYTES = 1 << 16
+_SAVE_AS_UTF8 = "Save it as UTF-8."
+
+
+def read_text(path: Path, limit: int = LARGEST_TEXT) -> str:
+    with path.open("rb") as file:
+        return read_stream(file, str(path), limit)
+
+
+def read_stream(stream: BinaryIO, name: str, limit: int = LARGEST_TEXT) -> str:
+    """UTF-8 with or without a BOM, or UTF-16 with one, and any kind of line end. Stops reading past `limit`."""
+    data = bytearray()
+    while piece := stream.read(_PIECE_BYTES):
+        data += piece
+        if len(data) > limit:
+            raise RedkilnError(f"{name} is too large: the limit is {size(limit)}.")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        encoding = "UTF-16" if is_utf16 else "UTF-8"
+        raise RedkilnError(f"{name} is not valid {encoding} text, at line {line}.", _SAVE_AS_UTF8) from error
+    if "\0" in text:
+        raise RedkilnError(f"{name} is not a text file, or is UTF-32, or UTF-16 with no BOM.", _SAVE_AS_UTF8)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def files_ending(folder: Path, suffix: str) -> list[Path]:
+    """Sorted, and in any letter case. Hidden ones are editors' locks and other systems' side files."""
+    return sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() == suffix)

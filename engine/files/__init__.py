@@ -1,1 +1,0 @@
-"""Model files: reading headers, converting checkpoints, writing synthetic models."""

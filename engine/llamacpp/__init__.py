@@ -1,1 +1,0 @@
-"""The backend on llama-cpp-python's low-level binding."""

@@ -1,0 +1,1 @@
+"""What a worker measures: probes, profiles, timings and bandwidth."""

@@ -1,0 +1,18 @@
+"""The architectures that the Triton engine runs. Each reads a header's keys, and says which parts its layers have."""
+
+from collections.abc import Callable
+
+from redkiln.engine.models import gemma3, gpt_oss, llama, qwen3moe, qwen35, qwen35moe
+from redkiln.engine.models.keys import Keys
+from redkiln.engine.models.spec import ModelSpec
+
+ARCHITECTURES: dict[str, Callable[[Keys], ModelSpec]] = {
+    "llama": llama.describe,
+    "qwen2": llama.describe,
+    "qwen3": llama.describe,
+    "qwen3moe": qwen3moe.describe,
+    "qwen35": qwen35.describe,
+    "qwen35moe": qwen35moe.describe,
+    "gpt-oss": gpt_oss.describe,
+    "gemma3": gemma3.describe,
+}

@@ -1,1 +1,0 @@
-"""The backend on torch and our Triton kernels."""

@@ -1,0 +1,1 @@
+"""Attention, RoPE and the KV cache."""

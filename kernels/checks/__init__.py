@@ -1,0 +1,1 @@
+"""Holding a kernel against its reference."""

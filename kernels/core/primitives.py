@@ -1,0 +1,138 @@
+"""Everything vendor-specific, and small helpers that several kernels share."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language import target_info
+
+from redkiln.kernels.core.launch import Block, Record, compile_time, jit
+
+
+@compile_time
+def _vendor() -> str:
+    return "interpreter" if triton.knobs.runtime.interpret else str(target_info.current_target().backend)
+
+
+@compile_time
+def threads(warps: int, at_most: int) -> int:
+    """How many threads a program has. The interpreter has none, and is fastest with all work in one block."""
+    if triton.knobs.runtime.interpret:
+        return at_most
+    return min(at_most, warps * int(target_info.current_target().warp_size))
+
+
+@compile_time
+def log2_up(count: int) -> int:
+    return (count - 1).bit_length()
+
+
+@tl.core.extern  # type: ignore[untyped-decorator]
+def _amd_dot4(a: Block, b: Block, total: Block, clamp: Block, _semantic: object = None) -> Block:
+    # An intrinsic, not inline assembly: on gfx950 the assembly lost a wait state that it needs.
+    symbols = {(tl.int32, tl.int32, tl.int32, tl.int1): ("llvm.amdgcn.sdot4", tl.int32)}
+    return tl.core.extern_elementwise("", "", [a, b, total, clamp], symbols, is_pure=True, _semantic=_semantic)
+
+
+@jit
+def signed_byte(words: Block, INDEX: tl.constexpr) -> Block:
+    return (words << (24 - 8 * INDEX)) >> 24
+
+
+@jit
+def dot4(a: Block, b: Block, total: Block) -> Block:
+    """`total` plus the dot product of the four signed bytes in each pair of int32."""
+    a, b = tl.broadcast(a, b)
+    if _vendor() == "hip":
+        total = _amd_dot4(a, b, total, tl.full(a.shape, 0, tl.int1))
+    elif _vendor() == "cuda":
+        total = tl.inline_asm_elementwise("dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, total], tl.int32, True, 1)
+    else:
+        for index in tl.static_range(4):
+            total += signed_byte(a, index) * signed_byte(b, index)
+    return total
+
+
+@tl.core.extern  # type: ignore[untyped-decorator]
+def _amd_permute(high: Block, low: Block, places: Block, _semantic: object = None) -> Block:
+    symbols = {(tl.int32, tl.int32, tl.int32): ("llvm.amdgcn.perm", tl.int32)}
+    return tl.core.extern_elementwise("", "", [high, low, places], symbols, is_pure=True, _semantic=_semantic)
+
+
+@jit
+def choose_bytes(places: Block, LOW: tl.constexpr, HIGH: tl.constexpr) -> Block:
+    """Replace each byte of `places`, 0 to 7, by that byte of the two words."""
+    low, high = tl.full(places.shape, LOW, tl.int32), tl.full(places.shape, HIGH, tl.int32)
+    if _vendor() == "hip":
+        chosen = _amd_permute(high, low, places)
+    elif _vendor() == "cuda":  # its selectors are nibbles
+        PERMUTE: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+        pairs, gather = places | (places >> 4), tl.full(places.shape, 0x20, tl.int32)
+        nibbles = tl.inline_asm_elementwise(PERMUTE, "=r,r,r,r", [pairs, pairs, gather], tl.int32, True, 1)
+        chosen = tl.inline_asm_elementwise(PERMUTE, "=r,r,r,r", [low, high, nibbles], tl.int32, True, 1)
+    else:
+        chosen = tl.zeros_like(places)
+        for index in tl.static_range(4):
+            place = signed_byte(places, index)
+            chosen |= ((tl.where(place < 4, low, high) >> (place & 3) * 8) & 0xFF) << 8 * index
+    return chosen
+
+
+@compile_time
+def _one_output_from(inputs: int) -> str:
+    return "=v" + ",v" * inputs
+
+
+@jit
+def keep_loads_ahead(loaded: Record) -> Block:
+    """Have all of `loaded` in flight together. Pass each through `after_loads`, with the result, before using it.
+
+    Both vendors' compilers move a load down to its use, to save registers, and then wait for each in turn.
+    NVIDIA's stops at a barrier. AMD's moves a read-only load across anything but a use of its value.
+    """
+    gate = 0
+    if _vendor() == "cuda":
+        tl.inline_asm_elementwise("bar.warp.sync -1; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
+    elif _vendor() == "hip" and len(loaded) > 0:
+        words: Record = ()
+        for index in tl.static_range(len(loaded)):
+            if len(loaded[index].shape) == 1:
+                words += (loaded[index],)
+            else:  # four words come in one load, so the first stands for all
+                words += (tl.split(tl.split(tl.reshape(loaded[index], (loaded[index].shape[0], 2, 2)))[0])[0],)
+        # These hold no instruction, so no wait state can be lost.
+        gate = tl.inline_asm_elementwise("", _one_output_from(len(words)), words, tl.int32, True, 1)
+    return gate
+
+
+@jit
+def after_loads(loaded: Block, gate: Block) -> Block:
+    if _vendor() == "hip":
+        gate = gate if len(loaded.shape) == 1 else gate[:, None]
+        loaded = tl.inline_asm_elementwise("", "=v,0,v", [loaded, gate], loaded.dtype, True, 1)
+    return loaded
+
+
+@jit
+def clamped(indices: Block, COUNT: tl.constexpr, STEP: tl.constexpr) -> Block:
+    """Indices past the end repeat the last one, which spares every load its mask."""
+    if COUNT % STEP != 0:
+        indices = tl.minimum(indices, COUNT - 1)
+    return indices
+
+
+@jit
+def computed_once(halves: Block) -> Block:
+    """For a matrix product's float16 operand that every wave needs: have the waves share the work that leads to it.
+
+    AMD's backend would repeat that work in each wave, and spill.
+    """
+    if _vendor() == "hip":
+        halves = tl.inline_asm_elementwise("", "=v,0", [halves], tl.float16, False, 2)
+    return halves
+
+
+def plain_address(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, said to be too large for an AMD buffer: its pointer takes two scalar registers, not four."""
+    alias = tensor.detach()
+    alias.ptr_range = lambda: 2**32  # type: ignore[attr-defined]
+    return alias

@@ -1,0 +1,1 @@
+"""What happens between the matrix products: norms, gating and quantised activations."""

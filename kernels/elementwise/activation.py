@@ -1,0 +1,165 @@
+"""The input of a matrix-vector product: quantised to int8 once, by the kernel that makes it.
+
+RMS norm is split in two. Its weight is applied before quantising. Its division is by one number, so the
+product applies that to its results. No program then needs to see a whole vector in order to write part of it.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from redkiln.kernels.core.launch import GROUP, Block, Pointer, Record, Scalar, ceil_div, jit, launch, with_reference
+from redkiln.kernels.core.primitives import log2_up
+from redkiln.kernels.formats.matrix import FLOAT_TYPES
+from redkiln.presets.preset import RowTile
+
+
+class Activation(NamedTuple):
+    floats: torch.Tensor
+    """float32 [tokens, columns], for float weights."""
+    codes: torch.Tensor
+    """int8 [tokens, half, groups, 16]."""
+    statistics: torch.Tensor
+    """float32 [tokens, groups, 4]: the scale, each half's quantised sum, and the sum of squares before the weight."""
+
+
+def empty_activation(tokens: int, columns: int, device: torch.device | str) -> Activation:
+    return Activation(
+        torch.zeros((tokens, columns), dtype=torch.float32, device=device),
+        torch.zeros((tokens, 2, columns // GROUP, 16), dtype=torch.int8, device=device),
+        torch.zeros((tokens, columns // GROUP, 4), dtype=torch.float32, device=device),
+    )
+
+
+def quantised_values(activation: Activation) -> torch.Tensor:
+    return (activation.codes.transpose(1, 2).flatten(2) * activation.statistics[..., :1]).flatten(1)
+
+
+def normed_values(x: Activation, format_name: str, epsilon: float | None) -> torch.Tensor:
+    """What weights of that format are multiplied by. With no `epsilon` there is no norm."""
+    values = x.floats if format_name in FLOAT_TYPES else quantised_values(x)
+    if epsilon is None:
+        return values
+    return values * (x.statistics[..., 3].sum(-1, keepdim=True) / values.shape[1] + epsilon).rsqrt()
+
+
+def store_activation_reference(out: Activation, values: torch.Tensor, weight: torch.Tensor | None) -> None:
+    squares = values.unflatten(1, (-1, GROUP)).square().sum(-1)
+    out.floats.copy_(values if weight is None else values * weight)
+    groups = out.floats.unflatten(1, (-1, GROUP))
+    scale = groups.abs().amax(-1, keepdim=True) / 127
+    codes = (groups / scale.clamp(min=1e-30) + 0.5).floor().unflatten(2, (2, 16))
+    out.codes.copy_(codes.transpose(1, 2))
+    out.statistics.copy_(torch.cat([scale, codes.sum(-1) * scale, squares[..., None]], dim=-1))
+
+
+@jit
+def of_token(x: Record, token: Scalar, COLUMNS: tl.constexpr) -> Record:
+    """The same activation, with `token` as its first."""
+    return Activation(x.floats + token * COLUMNS, x.codes + token * COLUMNS, x.statistics + token * (COLUMNS // 8))
+
+
+@jit
+def inverse_rms(x: Record, token: Scalar, COLUMNS: tl.constexpr, EPSILON: tl.constexpr) -> Block:
+    GROUPS: tl.constexpr = COLUMNS // 32
+    groups = tl.arange(0, 1 << log2_up(GROUPS))
+    squares = tl.load(x.statistics + (token * GROUPS + groups) * 4 + 3, groups < GROUPS, 0.0)
+    return tl.rsqrt(tl.sum(squares) / COLUMNS + EPSILON)
+
+
+@jit
+def store_activation(
+    out: Record, token: Scalar, start: Scalar, values: Block, weight: Block, COLUMNS: tl.constexpr
+) -> None:
+    """Quantise `values`, whole groups from column `start` on. `weight` is None or the norm's for those columns."""
+    SHAPE: tl.constexpr = (values.shape[0] // 32, 32)
+    GROUPS: tl.constexpr = COLUMNS // 32
+    squares = tl.sum(tl.reshape(values * values, SHAPE), 1)
+    if weight is not None:
+        values *= weight
+    values = tl.reshape(values, SHAPE)
+    group, lane = start // 32 + tl.arange(0, SHAPE[0]), tl.arange(0, 32)[None, :]
+    live = (group < GROUPS)[:, None]
+    scale = tl.max(tl.abs(values), 1) / 127.0
+    codes = tl.floor(values / tl.maximum(scale, 1e-30)[:, None] + 0.5)
+    first, second = tl.sum(tl.where(lane < 16, codes, 0.0), 1), tl.sum(tl.where(lane < 16, 0.0, codes), 1)
+    statistics = tl.reshape(tl.join(tl.join(scale, second * scale), tl.join(first * scale, squares)), (SHAPE[0], 4))
+    tl.store(out.floats + token * COLUMNS + group[:, None] * 32 + lane, values, live)
+    tl.store(
+        out.codes + token * COLUMNS + (lane // 16 * GROUPS + group[:, None]) * 16 + lane % 16, codes.to(tl.int8), live
+    )
+    tl.store(out.statistics + (token * GROUPS + group[:, None]) * 4 + tl.arange(0, 4)[None, :], statistics, live)
+
+
+@jit
+def _quantise(out: Record, source: Pointer, weight: Pointer, COLUMNS: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    start, token = tl.program_id(0) * WIDTH, tl.program_id(1)
+    columns = start + tl.arange(0, WIDTH)
+    values = tl.load(source + token * COLUMNS + columns, columns < COLUMNS, 0.0)
+    if weight is not None:
+        store_activation(out, token, start, values, tl.load(weight + columns, columns < COLUMNS, 0.0), COLUMNS)
+    else:
+        store_activation(out, token, start, values, None, COLUMNS)
+
+
+def _quantise_reference(out: Activation, source: torch.Tensor, weight: torch.Tensor | None, tile: RowTile) -> None:
+    store_activation_reference(out, source, weight)
+
+
+@with_reference(_quantise_reference)
+def norm_quantise(out: Activation, source: torch.Tensor, weight: torch.Tensor | None, tile: RowTile) -> None:
+    """Quantise float32 `source`, with the norm's `weight` if there is one."""
+    tokens, columns = source.shape
+    grid = (ceil_div(columns, tile.columns), tokens)
+    launch(_quantise, grid, out, source, weight, columns, tile.columns, num_warps=tile.warps)
+
+
+@jit
+def _add_normed(
+    residual: Pointer,
+    out: Record,
+    weight: Pointer,
+    update: Pointer,
+    update_weight: Pointer,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EPSILON: tl.constexpr,
+) -> None:
+    start, token = tl.program_id(0) * WIDTH, tl.program_id(1)
+    everything, columns = tl.arange(0, 1 << log2_up(COLUMNS)), start + tl.arange(0, WIDTH)
+    whole, live = tl.load(update + token * COLUMNS + everything, everything < COLUMNS, 0.0), columns < COLUMNS
+    own = tl.load(update + token * COLUMNS + columns, live, 0.0) * tl.load(update_weight + columns, live, 0.0)
+    values = tl.load(residual + token * COLUMNS + columns, live, 0.0)
+    values += own * tl.rsqrt(tl.sum(whole * whole) / COLUMNS + EPSILON)
+    tl.store(residual + token * COLUMNS + columns, values, live)
+    store_activation(out, token, start, values, tl.load(weight + columns, live, 0.0), COLUMNS)
+
+
+def _add_normed_reference(
+    residual: torch.Tensor,
+    out: Activation,
+    weight: torch.Tensor,
+    update: torch.Tensor,
+    update_weight: torch.Tensor,
+    epsilon: float,
+    tile: RowTile,
+) -> None:
+    residual += torch.nn.functional.rms_norm(update, update_weight.shape, update_weight, epsilon)
+    store_activation_reference(out, residual, weight)
+
+
+@with_reference(_add_normed_reference)
+def add_normed(
+    residual: torch.Tensor,
+    out: Activation,
+    weight: torch.Tensor,
+    update: torch.Tensor,
+    update_weight: torch.Tensor,
+    epsilon: float,
+    tile: RowTile,
+) -> None:
+    """Add the RMS norm of `update` to `residual`, and quantise the sum into `out` with the next norm's `weight`."""
+    tokens, columns = residual.shape
+    arguments = residual, out, weight, update, update_weight, columns, tile.columns, epsilon
+    launch(_add_normed, (ceil_div(columns, tile.columns), tokens), *arguments, num_warps=tile.warps)

@@ -1,0 +1,1 @@
+"""Products with dense weights, for decode and for prefill."""

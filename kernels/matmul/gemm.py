@@ -1,0 +1,66 @@
+"""Prefill's matrix product, on weights that are dequantised in registers."""
+
+import torch
+import triton.language as tl
+
+from redkiln.kernels.core.launch import Pointer, Record, Scalar, ceil_div, jit_any_length, launch, with_reference
+from redkiln.kernels.core.primitives import clamped
+from redkiln.kernels.formats.decoders import load_values
+from redkiln.kernels.formats.matrix import Matrix, dequantise_rows
+from redkiln.presets.preset import MatrixTile
+
+_TWIN_ROWS = 4096
+
+
+@jit_any_length("count")
+def _gemm(
+    out: Pointer,
+    matrix: Record,
+    x: Pointer,
+    count: Scalar,
+    row_count: Scalar,
+    out_stride: Scalar,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    # Neighbouring programs share a tile of weights, which then comes from the cache.
+    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    inputs = x + tl.minimum(tokens, count - 1)[None, :] * matrix.COLUMNS
+    total = tl.zeros((ROWS, TOKENS), tl.float32)
+    for start in range(0, matrix.COLUMNS, DEPTH):
+        groups = clamped(start // 32 + tl.arange(0, DEPTH // 32), matrix.COLUMNS // 32, DEPTH // 32)
+        weights = load_values(matrix, tl.minimum(rows, row_count - 1), groups, tl.float16, "")
+        columns = start + tl.arange(0, DEPTH)[:, None]
+        if matrix.COLUMNS % DEPTH == 0:
+            values = tl.load(inputs + columns)
+        else:
+            values = tl.load(inputs + columns, columns < matrix.COLUMNS, 0.0)
+        total = tl.dot(weights, values, total)
+    live = (tokens < count)[None, :] & (rows < row_count)[:, None]
+    tl.store(out + tokens[None, :] * out_stride + rows[:, None], total.to(out.dtype.element_ty), live)
+
+
+def _gemm_reference(out: torch.Tensor, matrix: Matrix, x: torch.Tensor, tile: MatrixTile) -> None:
+    for row in range(0, matrix.rows, _TWIN_ROWS):
+        rows = slice(row, row + _TWIN_ROWS)
+        out[:, rows] = x.float() @ dequantise_rows(matrix, rows).T
+
+
+@with_reference(_gemm_reference)
+def gemm(out: torch.Tensor, matrix: Matrix, x: torch.Tensor, tile: MatrixTile) -> None:
+    """float16 `x` [tokens, columns] times `matrix`. `out` may be some columns of a wider tensor."""
+    grid = (ceil_div(len(x), tile.tokens), ceil_div(matrix.rows, tile.rows))
+    sizes = matrix.rows, out.stride(0), tile.tokens, tile.rows, tile.depth
+    launch(_gemm, grid, out, matrix.any_rows(), x, len(x), *sizes, num_warps=tile.warps, num_stages=tile.stages)
+
+
+def _vendor_gemm_reference(out: torch.Tensor, weights: torch.Tensor, x: torch.Tensor) -> None:
+    out.copy_(x.float() @ weights.float().T)
+
+
+@with_reference(_vendor_gemm_reference)
+def vendor_gemm(out: torch.Tensor, weights: torch.Tensor, x: torch.Tensor) -> None:
+    """The same through rocBLAS or cuBLAS, on weights that were dequantised to float16."""
+    torch.mm(x, weights.T, out=out)

@@ -1,0 +1,1 @@
+"""Mixtures of experts: routing, their products and the expert cache."""

@@ -1,0 +1,186 @@
+"""Experts outside VRAM: the same logits, within the budgets."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+from redkiln.engine import open_backend
+from redkiln.engine.backends.triton.dummy_model import _RandomWeights
+from redkiln.engine.backends.triton.expert_cache.planes import as_words
+from redkiln.engine.backends.triton.transformer import Transformer
+from redkiln.engine.common.errors import DoesNotFit
+from redkiln.engine.common.units import GIB, MIB
+from redkiln.engine.convert.shapes import SHAPES
+from redkiln.engine.convert.synthetic import synthetic_header
+from redkiln.engine.memory import planner
+from redkiln.engine.memory.needs import Footprint
+from redkiln.engine.memory.offload import Offload
+from redkiln.engine.memory.planner import Planner
+from redkiln.engine.memory.room import Room
+from redkiln.engine.models.reading import read_spec
+from redkiln.engine.settings import Sampling, parse_settings
+from redkiln.presets.preset import load_preset
+from support.models import write_qwen4exp, write_tiny
+
+TOKENS = [int(token) for token in np.random.default_rng(2).integers(3, 500, 70)]
+TRITON = {"engine": "triton", "context": 128, "threads": 1}
+LARGE = synthetic_header(SHAPES["qwen35-35b-a3b"], "Q4_K_M")
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("mixture"), "qwen35moe", "Q4_K_M", experts=24, experts_used=3)
+
+
+def logits(backend):
+    """A chunk that streams every expert, one that fetches only the chosen, and decode steps."""
+    rows = [backend.prefill(TOKENS[:50]), backend.prefill(TOKENS[50:55])]
+    return np.stack([*rows, *backend.replay(TOKENS[55:63])])
+
+
+def with_pinned_layers(monkeypatch, count):
+    chosen = planner.expert_cache
+
+    def forced(experts, *rest):
+        offload = chosen(experts, *rest)
+        return Offload(count, offload.layers - count, offload.cache_bytes, offload.slots, offload.staged)
+
+    monkeypatch.setattr(planner, "tiers", forced)
+
+
+def device_bytes(tiers):
+    return tiers.streamer.memory.nbytes + sum(plane.nbytes for one in tiers.layers for plane in as_words(one.cache))
+
+
+@pytest.fixture(scope="module")
+def all_in_vram(mixture):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("TRITON_INTERPRET", raising=False)
+        with open_backend(mixture, TRITON) as backend:
+            return logits(backend)
+
+
+@pytest.mark.parametrize(("budget", "pinned"), [(1.0, 2), (1.0, 0), (2.5, 1), (5, 2), (64, 0)])
+def test_tiers_give_the_logits_of_the_run_in_vram(mixture, all_in_vram, monkeypatch, budget, pinned):
+    with_pinned_layers(monkeypatch, pinned)
+    with open_backend(mixture, TRITON | {"expert_cache": f"{budget}MiB"}) as backend:
+        assert np.array_equal(logits(backend), all_in_vram)
+        tiers, traffic = backend._model.expert_cache, backend.take_expert_traffic()
+        assert device_bytes(tiers) <= backend.settings.expert_cache <= budget * MIB
+        assert sum(layer.records is not None for layer in tiers.layers) == pinned
+        assert traffic.needed == 8 * 2 * 3 and bool(traffic.missed) == (budget < 64)
+        assert budget > 1 or tiers.layers[0].cache.gate.experts == 3
+
+
+@pytest.mark.parametrize(("kind", "format_name"), [("gpt-oss", "MXFP4"), ("qwen3moe", "Q4_K")])
+def test_biases_travel_with_their_experts_and_drafts_fit(tmp_path, kind, format_name):
+    path, settings = write_tiny(tmp_path, kind, format_name, experts=12), {"speculation": "lookup", "draft_tokens": 1}
+    with open_backend(path, TRITON | settings) as backend:
+        whole = logits(backend)
+    with open_backend(path, TRITON | settings | {"expert_cache": "2MiB"}) as backend:
+        assert np.array_equal(logits(backend), whole) and backend.take_expert_traffic().missed
+
+
+def test_the_kernels_too_give_the_same_logits(real_kernels, tmp_path):
+    path, results = write_tiny(tmp_path, "qwen3moe", "Q4_K", layers=1, experts=12, hidden=256), []
+    for cache in ("auto", "1MiB"):
+        with open_backend(path, TRITON | {"expert_cache": cache}) as backend:
+            results.append([backend.prefill(TOKENS[:3]), backend.step(TOKENS[3]), backend.step(TOKENS[4])])
+            assert cache == "auto" or backend.take_expert_traffic().missed
+    assert np.array_equal(*results)
+
+
+def test_a_closed_model_frees_its_tiers_at_once(mixture):
+    gc.disable()
+    try:
+        with open_backend(mixture, TRITON | {"expert_cache": "2MiB"}) as backend:
+            backend.prefill(TOKENS[:3])
+            layer = weakref.ref(backend._model.expert_cache.layers[0])
+        assert layer() is None
+    finally:
+        gc.enable()
+
+
+def test_a_cache_too_small_for_one_step_is_refused_with_the_size_that_would_do(mixture):
+    with pytest.raises(DoesNotFit, match="3MiB at least"):
+        open_backend(mixture, TRITON | {"expert_cache": "1MiB", "speculation": "lookup", "draft_tokens": 2})
+
+
+def test_the_cache_adapts_and_is_warm_after_a_restart(mixture):
+    def misses(backend):
+        backend.reset()
+        backend.take_expert_traffic()
+        for token in TOKENS[:3]:
+            backend.step(token)
+        return backend.take_expert_traffic().missed
+
+    with open_backend(mixture, TRITON | {"expert_cache": "3.5MiB"}) as backend:
+        cold, _, warm = (misses(backend) for _ in range(3))
+        list(backend.generate(Sampling(max_tokens=1)))
+    with open_backend(mixture, TRITON | {"expert_cache": "3.5MiB"}) as backend:
+        assert cold > 5 and warm == misses(backend) == 0
+
+
+def test_tail_skip_lowers_misses_and_changes_the_logits(mixture, all_in_vram):
+    missed = []
+    for share in (0, 0.3, 1):
+        with open_backend(mixture, TRITON | {"expert_cache": "1.5MiB", "tail_skip": share}) as backend:
+            assert np.array_equal(logits(backend), all_in_vram) == (share == 0)
+            assert any("changes answers" in note for note in backend.loaded.notes) == (share > 0)
+            missed.append(backend.take_expert_traffic().missed)
+    assert missed[0] > missed[1] > missed[2] > 0
+
+
+def choose(monkeypatch, engine, room, is_apu=False, **settings):
+    monkeypatch.setattr(planner, "measure_room", lambda *_: room)
+    planning = Planner(LARGE, engine, None, on_gpu=True)
+    if is_apu:
+        monkeypatch.setattr(planner, "tiers", lambda *given, tiers=planner.expert_cache: tiers(*given[:-1], True))
+    return planning.choose(parse_settings(settings), load_preset("rx9000"))
+
+
+@pytest.mark.parametrize(("vram", "ram"), [(4.5, 64), (12, 64), (12, 12), (15, 3)])
+def test_the_plan_fills_the_budgets_and_the_engine_stays_within_the_plan(monkeypatch, vram, ram):
+    room = Room(int(vram * GIB), ram * GIB, False)
+    choice = choose(monkeypatch, "triton", room)
+    assert room.holds(choice.plan) and room.gpu - choice.plan.total < 100 * MIB
+    assert choice.prefill_chunk == 4096
+    assert (choice.offload.mapped_layers > 0) == (ram < 24) and "experts" in choice.notes[-1]
+
+    spec, meta = read_spec(LARGE), torch.device("meta")
+    tiers = Transformer(spec, _RandomWeights(LARGE, range(40), meta), 16, offload=choice.offload).expert_cache
+    assert 0 <= choice.offload.cache_bytes - device_bytes(tiers) < MIB
+    plain = Footprint(LARGE, "triton", parse_settings(), load_preset("rx9000")).plan(choice.context, 41)
+    assert (
+        sum(layer.records.nbytes for layer in tiers.layers if layer.records is not None)
+        <= choice.plan.host - plain.host + 100
+    )
+
+
+def test_an_apu_holds_nothing_twice(monkeypatch):
+    offload = choose(monkeypatch, "triton", Room(12 * GIB, 100 * GIB, True), is_apu=True).offload
+    assert (offload.pinned_layers, offload.mapped_layers) == (0, 40)
+
+
+def test_llamacpp_offloads_the_fewest_layers_or_fills_the_card_with_its_cache(monkeypatch):
+    room = Room(12 * GIB, 64 * GIB, False)
+    by_layer = choose(monkeypatch, "llamacpp", room)
+    assert by_layer.gpu_layers == 41 and room.gpu - 550 * MIB < by_layer.plan.total <= room.gpu
+    assert by_layer.offload.pinned_layers and not by_layer.offload.mapped_layers
+    cached = choose(monkeypatch, "llamacpp", room, expert_offload="cache")
+    assert cached.offload.pinned_layers == 40 and cached.plan.total == room.gpu
+    assert choose(monkeypatch, "llamacpp", Room(12 * GIB, 6 * GIB, False)).offload.mapped_layers
+    assert choose(monkeypatch, "llamacpp", Room(40 * GIB, 64 * GIB, False)).offload is None
+
+
+def test_a_model_that_only_llamacpp_has_runs_with_its_experts_offloaded(tmp_path):
+    path, results = write_qwen4exp(tmp_path), []
+    for layers in ("auto", 2):
+        with open_backend(path, {"context": 128, "cpu_expert_layers": layers}) as backend:
+            results.append(logits(backend))
+            effective = backend.settings
+    assert (effective.engine, effective.cpu_expert_layers, effective.load_mode) == ("llamacpp", 2, "none")
+    assert results[0].std() > 0.1 and np.abs(results[0] - results[1]).max() < 0.05
