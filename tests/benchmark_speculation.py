@@ -44,7 +44,7 @@ def measure(backend, tokenizer):
     figures = {"copying, tok/s": copying.decode_tps, "copying, tokens a step": copying.tokens_per_step}
     figures["never matching, tok/s"] = reply("Hello", NEVER_REPEATING).decode_tps
     width = backend.settings.step_tokens
-    with backend._decoding(NEVER_REPEATING) as decoding:
+    with backend.model.runner.sampler(backend.tokens, NEVER_REPEATING, None) as decoding:
         decoding.next_token()
         started = time.perf_counter()
         for _ in range(STEPS):

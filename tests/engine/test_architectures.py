@@ -78,7 +78,7 @@ def test_a_quantised_cache_stays_close_and_takes_half(tmp_path):
     plain, quantised = (trace(path, TOKENS, {"engine": "triton", "kv_type": kind}) for kind in ("f16", "q8_0"))
     assert 0 < np.median(divergences(plain, quantised)) < 1e-3
     with open_backend(path, {"engine": "triton", "kv_type": "q8_0", "context": 1024}) as backend:
-        layer = backend._model.attentions[0].layer
+        layer = backend.model.transformer.attentions[0].layer
         assert (
             backend.loaded.memory_plan.cache == 2 * (layer.key_cache.nbytes + layer.key_scales.nbytes) == 1024 * 2 * 136
         )
@@ -103,7 +103,7 @@ def test_a_windows_ring_wraps_and_a_rewind_past_it_starts_over(tmp_path, monkeyp
     monkeypatch.setattr(spec, "RING_SLACK", 40)
     assert np.array_equal(trace(path, TOKENS, settings), whole)
     with open_backend(path, settings | {"context": 512}) as backend:
-        assert backend._model.attentions[0].layer.capacity == 64
+        assert backend.model.transformer.attentions[0].layer.capacity == 64
         backend.prefill(TOKENS)
         assert backend.rewind(71) == 71 and np.allclose(backend.step(TOKENS[71]), whole[0], atol=0.01)
         assert backend.rewind(63) == 0

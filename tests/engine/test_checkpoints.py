@@ -27,15 +27,15 @@ def hybrid(tmp_path_factory):
 class Chat:
     def __init__(self, path, backend):
         self.backend, self.tokenizer, self.chunks = backend, Tokenizer(path), []
-        append = backend._append
+        forward = backend.model.runner.forward
 
-        def noting_the_chunk(chunk):
+        def noting_the_chunk(held, chunk):
             self.chunks = [(start, size) for start, size in self.chunks if start < len(backend.tokens)]
             self.chunks.append((len(backend.tokens), len(chunk)))
-            append(chunk)
-            self.logits = backend._last_logits()
+            forward(held, chunk)
+            self.logits = backend.model.runner.last_logits()
 
-        backend._append = noting_the_chunk
+        backend.model.runner.forward = noting_the_chunk
 
     def send(self, turns, cancel_at=None):
         """Return how many tokens were read."""
@@ -85,7 +85,7 @@ def test_a_wrong_state_fails_that_comparison(hybrid, settings, fault):
         if fault == "stale":  # as it is two tokens later, but at this position, or llama.cpp would refuse it
             backend.reset()
             backend.prefill(chat.prompt.token_ids[2 : length + 2])
-            other = backend._copy_state()
+            other = backend.model.cache.snapshot(len(backend.tokens), whole=False)
             chat.send(FIRST)
         backend.checkpoints.add(length, other)
         chat.send(SECOND)

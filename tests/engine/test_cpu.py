@@ -41,10 +41,10 @@ def test_llamacpps_threads_soon_sleep_while_they_wait_unless_told_to_spin(given,
 
 def test_llamacpp_gets_one_thread_pool_for_each_count_and_computes_the_same(tiny_model):
     with open_backend(tiny_model, {"engine": "llamacpp", "gpu": "none", "threads": 1}) as backend:
-        first, pools = backend.prefill([1, 2, 3]), dict(backend._pools)
+        first, pools = backend.prefill([1, 2, 3]), dict(backend.model.runner.context.pools)
         for threads in (2, 1):
             backend.adjust(parse_settings({"threads": threads}), ignore_progress)
             backend.reset()
             assert backend.prefill([1, 2, 3]) == pytest.approx(first, abs=1e-4)
-        assert set(backend._pools) == {1, 2} and backend._pools[1] is pools[1]
-    assert not backend._pools
+        assert set(backend.model.runner.context.pools) == {1, 2} and backend.model.runner.context.pools[1] is pools[1]
+    assert not backend.model.runner.context.pools

@@ -42,13 +42,13 @@ def logits(backend):
 
 
 def with_pinned_layers(monkeypatch, count):
-    chosen = planner.expert_cache
+    chosen = planner.triton_offload
 
     def forced(experts, *rest):
         offload = chosen(experts, *rest)
         return Offload(count, offload.layers - count, offload.cache_bytes, offload.slots, offload.staged)
 
-    monkeypatch.setattr(planner, "tiers", forced)
+    monkeypatch.setattr(planner, "triton_offload", forced)
 
 
 def device_bytes(tiers):
@@ -64,11 +64,11 @@ def all_in_vram(mixture):
 
 
 @pytest.mark.parametrize(("budget", "pinned"), [(1.0, 2), (1.0, 0), (2.5, 1), (5, 2), (64, 0)])
-def test_tiers_give_the_logits_of_the_run_in_vram(mixture, all_in_vram, monkeypatch, budget, pinned):
+def test_cached_experts_give_the_logits_of_the_run_in_vram(mixture, all_in_vram, monkeypatch, budget, pinned):
     with_pinned_layers(monkeypatch, pinned)
     with open_backend(mixture, TRITON | {"expert_cache": f"{budget}MiB"}) as backend:
         assert np.array_equal(logits(backend), all_in_vram)
-        tiers, traffic = backend._model.expert_cache, backend.take_expert_traffic()
+        tiers, traffic = backend.model.transformer.expert_cache, backend.model.profiler.take_expert_traffic()
         assert device_bytes(tiers) <= backend.settings.expert_cache <= budget * MIB
         assert sum(layer.records is not None for layer in tiers.layers) == pinned
         assert traffic.needed == 8 * 2 * 3 and bool(traffic.missed) == (budget < 64)
@@ -81,7 +81,7 @@ def test_biases_travel_with_their_experts_and_drafts_fit(tmp_path, kind, format_
     with open_backend(path, TRITON | settings) as backend:
         whole = logits(backend)
     with open_backend(path, TRITON | settings | {"expert_cache": "2MiB"}) as backend:
-        assert np.array_equal(logits(backend), whole) and backend.take_expert_traffic().missed
+        assert np.array_equal(logits(backend), whole) and backend.model.profiler.take_expert_traffic().missed
 
 
 def test_the_kernels_too_give_the_same_logits(real_kernels, tmp_path):
@@ -89,7 +89,7 @@ def test_the_kernels_too_give_the_same_logits(real_kernels, tmp_path):
     for cache in ("auto", "1MiB"):
         with open_backend(path, TRITON | {"expert_cache": cache}) as backend:
             results.append([backend.prefill(TOKENS[:3]), backend.step(TOKENS[3]), backend.step(TOKENS[4])])
-            assert cache == "auto" or backend.take_expert_traffic().missed
+            assert cache == "auto" or backend.model.profiler.take_expert_traffic().missed
     assert np.array_equal(*results)
 
 
@@ -98,7 +98,7 @@ def test_a_closed_model_frees_its_tiers_at_once(mixture):
     try:
         with open_backend(mixture, TRITON | {"expert_cache": "2MiB"}) as backend:
             backend.prefill(TOKENS[:3])
-            layer = weakref.ref(backend._model.expert_cache.layers[0])
+            layer = weakref.ref(backend.model.transformer.expert_cache.layers[0])
         assert layer() is None
     finally:
         gc.enable()
@@ -112,10 +112,10 @@ def test_a_cache_too_small_for_one_step_is_refused_with_the_size_that_would_do(m
 def test_the_cache_adapts_and_is_warm_after_a_restart(mixture):
     def misses(backend):
         backend.reset()
-        backend.take_expert_traffic()
+        backend.model.profiler.take_expert_traffic()
         for token in TOKENS[:3]:
             backend.step(token)
-        return backend.take_expert_traffic().missed
+        return backend.model.profiler.take_expert_traffic().missed
 
     with open_backend(mixture, TRITON | {"expert_cache": "3.5MiB"}) as backend:
         cold, _, warm = (misses(backend) for _ in range(3))
@@ -130,7 +130,7 @@ def test_tail_skip_lowers_misses_and_changes_the_logits(mixture, all_in_vram):
         with open_backend(mixture, TRITON | {"expert_cache": "1.5MiB", "tail_skip": share}) as backend:
             assert np.array_equal(logits(backend), all_in_vram) == (share == 0)
             assert any("changes answers" in note for note in backend.loaded.notes) == (share > 0)
-            missed.append(backend.take_expert_traffic().missed)
+            missed.append(backend.model.profiler.take_expert_traffic().missed)
     assert missed[0] > missed[1] > missed[2] > 0
 
 
@@ -138,7 +138,9 @@ def choose(monkeypatch, engine, room, is_apu=False, **settings):
     monkeypatch.setattr(planner, "measure_room", lambda *_: room)
     planning = Planner(LARGE, engine, None, on_gpu=True)
     if is_apu:
-        monkeypatch.setattr(planner, "tiers", lambda *given, tiers=planner.expert_cache: tiers(*given[:-1], True))
+        monkeypatch.setattr(
+            planner, "triton_offload", lambda *given, tiers=planner.triton_offload: tiers(*given[:-1], True)
+        )
     return planning.choose(parse_settings(settings), load_preset("rx9000"))
 
 

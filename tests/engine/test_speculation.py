@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 from redkiln.engine import open_backend
-from redkiln.engine.api import backend as contract
 from redkiln.engine.backends.llamacpp.runner import HostSampler
 from redkiln.engine.backends.triton.draft_layer import DraftLayer
 from redkiln.engine.backends.triton.graphs import Verifier
 from redkiln.engine.backends.triton.sampler import DeviceSampler
-from redkiln.engine.generation import speculation
+from redkiln.engine.generation import sequence, speculation
 from redkiln.engine.generation.speculation import DraftCounts, Lookup, Pace, drafted_steps
 from redkiln.engine.settings import Sampling
 from support.models import write_tiny
@@ -42,7 +41,7 @@ def drafting_with(monkeypatch, guess):
         def draft(self, tokens, following, count):
             return guess([*tokens, following], count)
 
-    monkeypatch.setattr(contract, "Lookup", Scripted)
+    monkeypatch.setattr(sequence, "Lookup", Scripted)
 
 
 def reply(backend, sampling):
@@ -159,10 +158,10 @@ def test_sampling_is_unbiased(engine, decoding, tmp_path, monkeypatch, always_dr
 
 def draft_logits(backend, token):
     if backend.loaded.engine == "llamacpp":
-        return backend._drafter.draft_logits(len(backend.tokens), token, 3)
-    backend._stage([token])
-    backend._stepper.drafter.step()
-    return backend._stepper.drafter.logits[:, 0].cpu().numpy().copy()
+        return backend.model.runner.drafter.draft_logits(len(backend.tokens), token, 3)
+    backend.model.runner.stage(len(backend.tokens), [token])
+    backend.model.runner.stepper.drafter.step()
+    return backend.model.runner.stepper.drafter.logits[:, 0].cpu().numpy().copy()
 
 
 def drafts_along_a_chat(path, engine):
@@ -208,15 +207,12 @@ def test_a_draft_never_passes_the_end_of_the_context(engine, tiny_model, monkeyp
         assert len(backend.tokens) == 48
 
 
-def test_a_warm_up_leaves_the_chat_as_it_was(hybrid, monkeypatch):
+def test_a_warm_up_leaves_the_chat_as_it_was(hybrid):
     """Only a GPU needs one, so this is all that runs it elsewhere."""
     settings = {"engine": "triton", "speculation": "mtp", "expert_cache": "16MiB", "prefill_chunk": 16}
     with open_backend(hybrid, settings | EXACT) as backend:
         backend.prefill(PROMPT)
         before = draft_logits(backend, 7), backend.step(7)
         backend.rewind(len(PROMPT))
-        backend._on_gpu = True
-        monkeypatch.setattr(backend, "_wait", lambda: None)
-        backend._warm_up(print)
-        backend._on_gpu = False
+        backend.model.runner.warm_up(len(PROMPT), captures=False, report=print)
         assert np.array_equal(draft_logits(backend, 7), before[0]) and np.array_equal(backend.step(7), before[1])

@@ -16,7 +16,7 @@ from redkiln.engine.hardware.gpu import Gpu, GpuReading
 from redkiln.engine.runtimes import routes
 from redkiln.engine.runtimes.installed import Runtime
 from redkiln.engine.worker.jobs import Jobs
-from redkiln.engine.worker.messages import Cards, ListCards, encode, request_decoder, response_decoder
+from redkiln.engine.worker.messages import Cards, ListCards, encode, job_decoder, response_decoder
 
 GIB = 2**30
 # Name, vendor, device, revision, dedicated, shared, LUID, PCI bus
@@ -204,8 +204,8 @@ def test_a_worker_lists_torchs_cards_in_torchs_order(monkeypatch):
     monkeypatch.setattr("torch.cuda.get_device_properties", cards.__getitem__)
     monkeypatch.setattr("redkiln.engine.backends.llamacpp.library.log.echo", False)
     sent = []
-    Jobs()(request_decoder.decode(encode(ListCards("triton"))), sent.append, None)
-    assert [response_decoder.decode(encode(event)) for event in sent] == [Cards(("0000:13:00.0", "0000:03:00.0"))]
+    Jobs()(job_decoder.decode(encode(1, ListCards("triton")))[1], sent.append, None)
+    assert [response_decoder.decode(encode(1, event))[1] for event in sent] == [Cards(("0000:13:00.0", "0000:03:00.0"))]
 
 
 @pytest.mark.parametrize(("refusals", "kept"), [(3, "new"), (99, "old")])

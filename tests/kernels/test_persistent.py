@@ -41,6 +41,6 @@ def test_a_time_out_ends_the_reply_with_an_error(real_kernels, tiny_model, monke
     settings = {"engine": "triton", "persistent_kernel": True, "graph": False, "context": 64}
     with open_backend(tiny_model, settings) as backend:
         backend.step(5)
-        backend._model.queue[1] = -1
+        backend.model.transformer.queue[1] = -1
         with pytest.raises(EngineFailure, match="persistent kernel"):
             list(backend.generate(Sampling(max_tokens=3)))

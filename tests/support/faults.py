@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from redkiln.engine.backends.triton import model as backend
-from redkiln.engine.backends.triton.blocks import delta_net
-from redkiln.engine.backends.triton.blocks import moe as mixture
+from redkiln.engine.backends.triton import model
+from redkiln.engine.backends.triton.blocks import delta_net, moe
 from redkiln.engine.models.reading import read_spec
 from redkiln.engine.models.spec import Attention, Moe
 from redkiln.kernels.attention import decode as attention_decode
@@ -19,7 +18,7 @@ def _change_parts(monkeypatch, kind, change):
         spec = read_spec(*arguments)
         return replace(spec, layers=tuple(tuple(map(changed, layer)) for layer in spec.layers))
 
-    monkeypatch.setattr(backend, "read_spec", read_changed)
+    monkeypatch.setattr(model, "read_spec", read_changed)
 
 
 def _follow_with(monkeypatch, module, name, spoil):
@@ -69,10 +68,8 @@ def leave_out_the_clamp(monkeypatch):
 
 
 def swap_routing_weights(monkeypatch):
-    _follow_with(monkeypatch, mixture, "route", lambda out, *_: out.weights.copy_(out.weights.flip(1)))
-    _follow_with(
-        monkeypatch, mixture, "expert_gate_up", lambda *given: given[5].experts.copy_(given[5].experts.flip(1))
-    )
+    _follow_with(monkeypatch, moe, "route", lambda out, *_: out.weights.copy_(out.weights.flip(1)))
+    _follow_with(monkeypatch, moe, "expert_gate_up", lambda *given: given[5].experts.copy_(given[5].experts.flip(1)))
 
 
 def fade_the_state_too_fast(monkeypatch):

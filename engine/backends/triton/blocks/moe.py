@@ -109,7 +109,7 @@ class MoeBlock:
         )
         waves: Iterable[tuple[Experts, torch.Tensor | None]] = [(self._experts, None)]
         if self._expert_cache and self._cached:
-            waves = self._expert_cache.streamer.waves(self._cached, by_expert, chunk)
+            waves = self._expert_cache.streamer.waves(self._cached, by_expert, chunk.run, preset.expert_streaming)
             gated.zero_()  # all rows are rescaled after each wave
         mark = arena.used
         for experts, slots in waves:

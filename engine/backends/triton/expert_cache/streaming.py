@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from redkiln.engine.backends.triton.blocks.base import Chunk
 from redkiln.engine.backends.triton.expert_cache.layer import CachedExperts
 from redkiln.engine.backends.triton.expert_cache.planes import laid_out
-from redkiln.kernels.core.launch import ceil_div
+from redkiln.kernels.core.launch import Runner, ceil_div
 from redkiln.kernels.moe.expert_cache import ABSENT, Moves
 from redkiln.kernels.moe.routing import Experts, Sorted
+from redkiln.presets.preset import RowTile
 
 _FEW_CHOICES = 4
 """With fewer than this many choices an expert, it pays to wait for the routing and copy only what it names."""
@@ -41,14 +41,14 @@ class Streamer:
         self._turn = 0
         self._ahead: Wave | None = None
 
-    def waves(self, layer: CachedExperts, by_expert: Sorted, chunk: Chunk) -> Iterator[Wave]:
+    def waves(self, layer: CachedExperts, by_expert: Sorted, run: Runner, tile: RowTile) -> Iterator[Wave]:
         """Between them they hold each chosen expert once. Finish with one before asking for the next."""
         choices, index = len(by_expert.order), self._layers.index(layer)
         is_short = choices < _FEW_CHOICES * len(self._everyone)
         wanted = by_expert.counts > 0 if is_short else None
         count = ceil_div(min(self._uncached, choices), self._staged) if self._uncached else 0
         if count and (is_short or index == 0):
-            self._ahead = self._start(layer, 0, wanted, chunk)
+            self._ahead = self._start(layer, 0, wanted, run, tile)
         yield Wave(layer.cache, layer.residency.slots)
         for wave in range(1, count + 1):
             if self._copying:
@@ -56,19 +56,19 @@ class Streamer:
             arrived = self._ahead
             assert arrived
             if wave < count:
-                self._ahead = self._start(layer, wave, wanted, chunk)
+                self._ahead = self._start(layer, wave, wanted, run, tile)
             elif not is_short and index + 1 < len(self._layers):
-                self._ahead = self._start(self._layers[index + 1], 0, None, chunk)
+                self._ahead = self._start(self._layers[index + 1], 0, None, run, tile)
             yield arrived
 
-    def _start(self, layer: CachedExperts, wave: int, wanted: torch.Tensor | None, chunk: Chunk) -> Wave:
+    def _start(self, layer: CachedExperts, wave: int, wanted: torch.Tensor | None, run: Runner, tile: RowTile) -> Wave:
         self._turn = 1 - self._turn
         experts, table = self._buffers[layer][self._turn], self._tables[self._turn]
         missing = layer.residency.slots == ABSENT if wanted is None else (layer.residency.slots == ABSENT) & wanted
         places = missing.cumsum(0) - (1 + wave * self._staged)
         table.copy_(torch.where(missing & (places >= 0) & (places < self._staged), places, ABSENT))
         with self._beside_the_products():
-            layer.fetch(experts, Moves(self._everyone, table), chunk.run, chunk.preset.expert_streaming)
+            layer.fetch(experts, Moves(self._everyone, table), run, tile)
         return Wave(experts, table)
 
     def _beside_the_products(self) -> AbstractContextManager[object]:
