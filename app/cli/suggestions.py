@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Literal, get_args, get_origin
 
 from redkiln.engine.common.errors import RedkilnError
 
@@ -46,7 +45,7 @@ def _repos(_typed: str) -> Iterator[Suggestion]:
 
 
 def _assignments(typed: str) -> Iterator[Suggestion]:
-    from redkiln.engine.settings import Settings
+    from redkiln.engine.settings import DECLARED
     from redkiln.presets.tiles import TILE_SIZES
     from redkiln.presets.variables import allowed_variables
 
@@ -58,14 +57,12 @@ def _assignments(typed: str) -> Iterator[Suggestion]:
     elif dot:
         yield from ((f"{group}.{member}=", "") for member in groups.get(group, ()))
     else:
-        yield from ((name + ("." if name in groups else "="), "") for name in Settings.__struct_fields__)
+        yield from ((name + ("." if name in groups else "="), "") for name in DECLARED)
 
 
 def _values(key: str) -> Iterable[str]:
-    import msgspec
-
     from redkiln.engine.runtimes.installed import installed_runtimes
-    from redkiln.engine.settings import Settings
+    from redkiln.engine.settings import DECLARED
     from redkiln.presets.preset import preset_files
     from redkiln.presets.variables import UNSET, allowed_variables
 
@@ -77,10 +74,7 @@ def _values(key: str) -> Iterable[str]:
         return preset_files()
     if key == "gpu":
         return ["none"]
-    declared = next((field.type for field in msgspec.structs.fields(Settings) if field.name == key), None)
-    kinds = (declared, *get_args(declared))
-    choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-    return ["on", "off"] if bool in kinds else choices
+    return DECLARED[key].choices if key in DECLARED else ()
 
 
 def _runtimes(_typed: str) -> Iterator[Suggestion]:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from redkiln.engine.common.errors import RedkilnError, quoted
-from redkiln.engine.settings import LIVE_KEYS, LLAMACPP_ONLY, SPECULATION_KEYS, nearest, parse_settings
+from redkiln.engine.settings import DECLARED, nearest, parse_settings
 from redkiln.presets.preset import preset_files
 
-SHARED_KEYS = (*LIVE_KEYS, *LLAMACPP_ONLY, *SPECULATION_KEYS, "engine", "runtime", "preset", "expert_cache", "env")
+SHARED_KEYS = tuple(key for key, declared in DECLARED.items() if declared.about.shared)
 _RUNTIMES = ("app", "cpu", "vulkan", "hip", "rocm", "cuda")
 
 

@@ -8,7 +8,7 @@ from redkiln.app.config.preferences import PREFERENCE_FIELDS, Preferences, parse
 from redkiln.engine.common.errors import RedkilnError, quoted
 from redkiln.engine.common.paths import config_file
 from redkiln.engine.common.user_files import read_text
-from redkiln.engine.settings import Overrides, Settings, flattened, nearest, parse_settings
+from redkiln.engine.settings import DECLARED, Overrides, Settings, flattened, nearest, parse_settings
 
 _FORMAT_VERSION = 1
 _OWN_KEYS = (*PREFERENCE_FIELDS, "models", "format_version")
@@ -69,7 +69,7 @@ def parse_config(text: str) -> Config:
     per_model: dict[str, Overrides] = {}
     for name, entry in models.items():
         for key, value in flattened(entry).items():
-            if isinstance(value, dict) and key.lower() not in (*Settings.__struct_fields__, *PREFERENCE_FIELDS):
+            if isinstance(value, dict) and key.lower() not in (*DECLARED, *PREFERENCE_FIELDS):
                 fix = f'A name with a dot needs quotes: [models."{name}.{key}"].'
                 raise RedkilnError(f"In {path}, {quoted(key)} is a table inside a model's table.", fix)
         per_model.setdefault(name.lower(), {}).update(flattened(entry))
@@ -91,9 +91,9 @@ def _refuse_misnamed_file() -> None:
 
 def _check_settings(*layers: Mapping[str, Any]) -> None:
     """The engine's check, which knows nothing of the app's own keys."""
-    unknown = (key for layer in layers for key in layer if key.partition(".")[0] not in Settings.__struct_fields__)
+    unknown = (key for layer in layers for key in layer if key.partition(".")[0] not in DECLARED)
     if (key := next(unknown, None)) is not None:
-        meant = nearest(key, [*Settings.__struct_fields__, *_OWN_KEYS])
+        meant = nearest(key, [*DECLARED, *_OWN_KEYS])
         if key in PREFERENCE_FIELDS:
             raise RedkilnError(f"{key!r} is a setting of the whole app.", "Put it at the top of the config file.")
         if meant in _OWN_KEYS and meant != key:

@@ -8,20 +8,47 @@ import msgspec
 from msgspec import Meta
 
 from redkiln.engine.common.errors import RedkilnError, quoted
+from redkiln.engine.settings.declaration import About, declarations
 
 _Text = Annotated[str, Meta(min_length=1, pattern=r"\A[^\x00]*\Z")]
 
 
 class Preferences(msgspec.Struct, frozen=True, kw_only=True):
-    models_dir: _Text | None = None
-    model_folders: tuple[_Text, ...] = ()
-    theme: _Text = "redkiln"
-    idle_unload_minutes: Annotated[float, Meta(gt=0, le=10**6)] | None = None
-    keys: dict[str, _Text] = {}
-    """A binding's id, to its keys with commas between them."""
+    theme: Annotated[
+        _Text,
+        About(
+            "The app",
+            "The colours: `redkiln`, `redkiln-light`, or one of Textual's, such as `nord`. `ansi-dark` and `ansi- "
+            "light` use your terminal's own.",
+        ),
+    ] = "redkiln"
+    idle_unload_minutes: Annotated[
+        Annotated[float, Meta(gt=0, le=10**6)] | None,
+        About(
+            "The app",
+            "Frees the model's memory after this many minutes with no key, click or reply. The next message loads it "
+            "again.",
+            auto="never",
+        ),
+    ] = None
+    models_dir: Annotated[
+        _Text | None,
+        About(
+            "The app",
+            "The folder that downloads and imports go into. Models in the old one are not moved.",
+            auto="`models` in the data folder",
+            see="models.md#folders-and-drives",
+        ),
+    ] = None
+    model_folders: Annotated[
+        tuple[_Text, ...], About("The app", "More folders to search for GGUF files, which are used in place.")
+    ] = ()
+    keys: Annotated[
+        dict[str, _Text], About("Keys", "One key, or several with commas between them, such as `ctrl+t` or `f9`.")
+    ] = {}
 
 
-PREFERENCE_FIELDS = {field.name: field for field in msgspec.structs.fields(Preferences)}
+PREFERENCE_FIELDS = declarations(Preferences)
 _FIXES = {
     "models_dir": 'Give a folder, such as "~/models".',
     "model_folders": 'Give a list of folders, such as ["~/models", "/mnt/gguf"].',

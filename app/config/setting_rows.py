@@ -1,20 +1,16 @@
-"""The settings screen's rows, derived from the two records, and the text that a user edits."""
+"""The settings screen's rows, derived from the settings' declarations, and the text that a user edits."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args
 
-import msgspec
-from msgspec import inspect
-
-from redkiln.app.config.explanations import SECTIONS
 from redkiln.app.config.file import Config
-from redkiln.app.config.preferences import PREFERENCE_FIELDS, Preferences, parse_preferences
+from redkiln.app.config.preferences import PREFERENCE_FIELDS, parse_preferences
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.paths import config_file
-from redkiln.engine.common.units import size
-from redkiln.engine.settings import ByteCount, Settings, parse_settings, spelled, value_of
+from redkiln.engine.settings import DECLARED, parse_settings, spelled, value_of
+from redkiln.engine.settings.declaration import ENGINE_TITLES, About, Declaration, Group
 from redkiln.presets.tiles import TILE_SIZES
 from redkiln.presets.variables import UNSET, allowed_variables
 
@@ -40,50 +36,36 @@ class Row:
 
 def setting_rows(themes: Sequence[str], keys: Mapping[str, tuple[str, str]]) -> list[Row]:
     """`keys` gives each binding's default keys and its purpose, by its id."""
-    fields = {field.name: field for record in (Preferences, Settings) for field in msgspec.structs.fields(record)}
-    notes = {name: (section, text) for section, texts in SECTIONS.items() for name, text in texts.items()}
-    notes |= {name: ("Other", "") for name in fields if name not in notes}
-    return [row for name, note in notes.items() for row in _rows_of(fields[name], *note, themes, keys)]
+    declared = (*PREFERENCE_FIELDS.values(), *DECLARED.values())
+    grouped = sorted(declared, key=lambda one: get_args(Group).index(one.about.group))
+    return [row for one in grouped for row in _rows_of(one, themes, keys)]
 
 
-def _rows_of(
-    field: msgspec.structs.FieldInfo,
-    section: str,
-    text: str,
-    themes: Sequence[str],
-    keys: Mapping[str, tuple[str, str]],
-) -> Iterator[Row]:
-    kinds = (field.type, *get_args(field.type))
-    if field.name == "keys":
-        for name, (default, purpose) in keys.items():
-            yield Row(f"keys.{name}", section, f"{purpose} {text}", default)
-    elif field.name == "tiles":
-        for name, sizes in TILE_SIZES.items():
-            yield Row(
-                f"tiles.{name}", section, f"{text} Written as {'x'.join(sizes).upper().replace('X', 'x')}.", "auto"
-            )
-    elif field.name == "env":
-        for name, variable in allowed_variables().items():
+def _rows_of(declared: Declaration, themes: Sequence[str], keys: Mapping[str, tuple[str, str]]) -> Iterator[Row]:
+    name, section, text = declared.name, declared.about.group, _explanation(declared.about)
+    if name == "keys":
+        for member, (default, purpose) in keys.items():
+            yield Row(f"keys.{member}", section, f"{purpose} {text}", default)
+    elif name == "tiles":
+        for member, sizes in TILE_SIZES.items():
+            yield Row(f"tiles.{member}", section, f"{text} Written as {'x'.join(map(str.upper, sizes))}.", "auto")
+    elif name == "env":
+        for member, variable in allowed_variables().items():
             acts_on = f"Acts on: {', '.join(variable.builds)}."
-            yield Row(f"env.{name}", section, f"{text} {acts_on}", "auto", (*variable.values, UNSET))
-    elif get_origin(field.type) is tuple:
-        yield Row(field.name, section, text, "none", kind="list")
-    elif ByteCount in kinds:
-        yield Row(field.name, section, text, size(field.default) if field.default else "auto", kind="size")
+            yield Row(f"env.{member}", section, f"{text} {acts_on}", "auto", (*variable.values, UNSET))
+    elif declared.is_list:
+        escapes = r" Write \n for a new line." if name == "stop" else ""
+        yield Row(name, section, text + escapes, declared.default_text, kind="list")
     else:
-        choices = [str(choice) for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-        choices += ["on", "off"] if bool in kinds else themes if field.name == "theme" else []
-        yield Row(field.name, section, text, spelled(field.default), tuple(choices), limits=_limits(field.type))
+        choices = tuple(themes) if name == "theme" else declared.choices
+        kind: Literal["single", "size"] = "size" if declared.is_size else "single"
+        yield Row(name, section, text, declared.default_text, choices, kind, declared.limits)
 
 
-def _limits(annotation: object) -> str:
-    whole = inspect.type_info(annotation)
-    for kind in whole.types if isinstance(whole, inspect.UnionType) else (whole,):
-        if isinstance(kind, inspect.IntType | inspect.FloatType):
-            bounds = {"from": kind.ge, "above": kind.gt, "up to": kind.le, "below": kind.lt}
-            words = [f"{word} {bound}" for word, bound in bounds.items() if bound is not None]
-            return " ".join(["a whole number" if isinstance(kind, inspect.IntType) else "a number", *words])
-    return ""
+def _explanation(about: About) -> str:
+    auto = f" auto: {about.auto}." if about.auto else ""
+    only = f" {ENGINE_TITLES[about.engine]} only." if about.engine else ""
+    return f"{about.explanation}{auto}{only}".replace("`", "")
 
 
 def stored_value(config: Config, key: str, model_names: Sequence[str] = ()) -> Any:

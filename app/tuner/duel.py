@@ -9,13 +9,11 @@ from redkiln.app.profiles.trial import Speeds
 from redkiln.app.stats.speed import RATES, Decision, Pair, effect
 from redkiln.app.tuner.lab import Cell, Lab, Workload
 from redkiln.engine.api.events import Loaded, Progress
-from redkiln.engine.settings import Overrides, is_triton_only, spelled, value_of
+from redkiln.engine.settings import Overrides, about, spelled, value_of
 
 _MOST_VOID_IN_A_ROW = 3
 _MOST_VOID = 12
 _SHORT_WARM_UP = Workload(8, 4)
-# These change what fits, so they may move layers between the GPU and RAM.
-_PLACING_KEYS = {"engine", "runtime", "preset", "gpu_layers", "kv_type", "flash_attention", "prefill_chunk"}
 
 
 class Void(Exception):
@@ -89,7 +87,7 @@ class Duel:
 
     def _note_loaded(self, arm: int, loaded: Loaded) -> None:
         first = self.loaded.setdefault(arm, loaded)
-        others = [first] + ([self.loaded[0]] if _PLACING_KEYS.isdisjoint(self._change) else [])
+        others = [first] + ([] if any(about(key).moves_layers for key in self._change) else [self.loaded[0]])
         if any((one.device, one.settings.gpu_layers) != (loaded.device, loaded.settings.gpu_layers) for one in others):
             raise Void("The model was placed differently from one load to the next: free memory is changing.")
         if arm == 1 and first is loaded:
@@ -101,6 +99,6 @@ def _check_engaged(change: Overrides, off: Loaded, on: Loaded) -> None:
         kept = ", ".join(f"{key}={spelled(value_of(on.settings, key))}" for key in change)
         is_variable = all(key.startswith("env.") for key in change)
         raise NoOp("This runtime does not read that variable." if is_variable else f"The engine still reports {kept}.")
-    only_kernels = all(is_triton_only(key) for key in change)
+    only_kernels = all(about(key).engine == "triton" for key in change)
     if only_kernels and on.launch_digest and on.launch_digest == off.launch_digest:
         raise NoOp("For this model, the very same kernels are launched.")

@@ -22,7 +22,7 @@ from redkiln.engine.gguf.header import read_header
 from redkiln.engine.hardware.placement import place
 from redkiln.engine.runtimes.installed import installed_runtimes
 from redkiln.engine.runtimes.race import WorkerStarter
-from redkiln.engine.settings import LIVE_KEYS, Overrides
+from redkiln.engine.settings import Overrides, about
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Cell:
 
 def needs_reload(one: Overrides, other: Overrides) -> bool:
     differing = (key for key in one.keys() | other.keys() if one.get(key) != other.get(key))
-    return any(key.partition(".")[0] not in LIVE_KEYS for key in differing)
+    return not all(about(key).live for key in differing)
 
 
 class Lab(Protocol):

@@ -12,7 +12,7 @@ from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.runtimes.installed import Runtime
 from redkiln.engine.runtimes.routes import drives
-from redkiln.engine.settings import LLAMACPP_ONLY, Overrides, is_triton_only, parse_settings, value_of
+from redkiln.engine.settings import Overrides, about, parse_settings, value_of
 from redkiln.presets.knob import Knob
 from redkiln.presets.preset import load_preset
 from redkiln.presets.tiles import tile_texts
@@ -57,7 +57,7 @@ def acts_on(key: str, runtime: Runtime) -> bool:
     group, _, member = key.partition(".")
     if group == "env":
         return runtime.build in allowed_variables()[member].builds
-    return group not in LLAMACPP_ONLY if runtime.engine == "triton" else not is_triton_only(key)
+    return about(key).engine in (None, runtime.engine)
 
 
 def out_of_scope(knob: Knob, situation: Situation) -> str | None:
@@ -65,7 +65,7 @@ def out_of_scope(knob: Knob, situation: Situation) -> str | None:
     facts = situation.facts()
     limits = [(field, getattr(knob.applies, field)) for field in facts]
     limits += [("runtime", allowed_variables()[name].builds) for name in knob.env]
-    limits += [("engine", ("triton",)) for key in knob.settings if is_triton_only(key)]
+    limits += [("engine", ("triton",)) for key in knob.settings if about(key).engine == "triton"]
     for field, allowed in limits:
         if allowed and facts[field].isdisjoint(allowed):
             return f"It applies only where the {field} is {' or '.join(allowed)}."

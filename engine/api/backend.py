@@ -150,7 +150,7 @@ class Model(ABC):
 
     @abstractmethod
     def adjust(self, settings: Settings, report: Report, held: int) -> bool:
-        """Take on the `LIVE_KEYS` of `settings`. The weights stay. Return whether the `held` tokens did too."""
+        """Take on the live ones of `settings`. The weights stay. Return whether the `held` tokens did too."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -4,17 +4,18 @@ import codecs
 import sys
 import tomllib
 
+import msgspec
 import pytest
 
 from redkiln.app.common.log_tail import LogTail
 from redkiln.app.config.edit import save_setting
-from redkiln.app.config.explanations import SECTIONS
 from redkiln.app.config.file import layered_overrides, machine_settings, parse_assignments, preferences
 from redkiln.app.config.preferences import Preferences
 from redkiln.app.config.setting_rows import as_text, from_text, setting_rows
 from redkiln.app.library.local.store import spellings
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import Settings
+from redkiln.engine.settings.declaration import declarations
 
 HAND_WRITTEN = """\
 # My settings
@@ -44,9 +45,16 @@ def config(home):
     return home / "config.toml"
 
 
-def test_every_setting_has_one_explanation():
-    explained = [key for texts in SECTIONS.values() for key, text in texts.items() if text]
-    assert sorted(explained) == sorted([*Settings.__struct_fields__, *Preferences.__struct_fields__])
+def test_every_setting_has_an_explained_row():
+    rows = setting_rows(["redkiln"], {"quit": ("ctrl+q", "Quits.")})
+    assert {row.key.partition(".")[0] for row in rows} == {*Settings.__struct_fields__, *Preferences.__struct_fields__}
+    assert ROWS["gpu_layers"].explanation.endswith("counts as one. auto: as many as fit. llama.cpp only.")
+    assert ROWS["draft_tokens"].limits == "a whole number from 1 up to 7"
+
+
+def test_a_setting_cannot_be_added_without_its_explanation():
+    with pytest.raises(TypeError, match=r"Declare More\.new as Annotated"):
+        declarations(msgspec.defstruct("More", [("new", int, 0)], bases=(Settings,), kw_only=True))
 
 
 def test_every_offered_choice_is_taken_by_the_parser(config):

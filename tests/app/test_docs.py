@@ -8,11 +8,11 @@ import click
 import pytest
 
 from redkiln.app.cli import main
-from redkiln.app.config.allow_list import SHARED_KEYS
 from redkiln.app.config.file import parse_assignments, parse_config
 from redkiln.app.config.knobs import parse_knobs
 from redkiln.app.config.preferences import Preferences
-from redkiln.engine.settings import LIVE_KEYS, Settings
+from redkiln.engine.settings import Settings
+from support.settings_reference import with_tables
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -27,8 +27,8 @@ def rows(text):
     return [line.strip("| ").split(" | ") for line in text.splitlines() if line.startswith("| ")]
 
 
-def keys(cell):
-    return {code.partition(".")[0] for code in re.findall(r"`(.+?)`", cell)}
+def keys(text):
+    return {code.partition(".")[0] for code in re.findall(r"`(.+?)`", text)}
 
 
 def blocks(language, *texts):
@@ -61,17 +61,16 @@ def test_the_reference_has_each_command_with_its_options():
     }
 
 
-@pytest.mark.parametrize(("title", "record"), [("Settings", Settings), ("Preferences", Preferences)])
-def test_the_reference_has_each_setting(title, record):
-    documented = {key for first, *_ in rows(section("reference.md", title)) for key in keys(first)}
-    assert documented == set(record.__struct_fields__)
-
-
-def test_the_tuners_table_has_what_a_knob_may_set():
-    _, live, reloading = next(row for row in rows(section("tuning.md", "Method")) if row[0] == "Settings")
-    triton_table = section("reference.md", "Settings").split("### The Triton engine\n")[1].split("\n### ")[0]
-    assert keys(live).union(*(keys(first) for first, *_ in rows(triton_table))) == set(LIVE_KEYS)
-    assert keys(reloading) == set(SHARED_KEYS) - set(LIVE_KEYS)
+def test_the_reference_has_the_declared_settings():
+    page = PAGES[ROOT / "docs" / "reference.md"]
+    assert page == with_tables(page), "Run: python tests/support/settings_reference.py"
+    documented = {
+        key
+        for title in ("Settings", "Preferences")
+        for first, *_ in rows(section("reference.md", title))
+        for key in keys(first)
+    }
+    assert documented == {*Settings.__struct_fields__, *Preferences.__struct_fields__}
 
 
 def test_example_commands_parse():

@@ -21,7 +21,7 @@ from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.engine.hardware.placement import Placement
 from redkiln.engine.hardware.variables import variables_in_effect
 from redkiln.engine.memory.planner import Choice, Planner
-from redkiln.engine.settings import TRITON_ONLY, Settings, with_speculation_of
+from redkiln.engine.settings import Settings, defaults_only_for, set_only_for, with_speculation_of
 from redkiln.presets.preset import load_preset
 
 _WARM_UP_LENGTHS = (256, 129, 48, 17, *range(8, 0, -1))
@@ -49,14 +49,13 @@ class LlamaCppModel(Model):
         mode = re.search(r"load_mode = (none|mmap)\)", log.text())
         if offloaded and offloaded[1] != offloaded[2]:
             notes.append(f"{offloaded[1]} of {offloaded[2]} layers are on the GPU.")
-        if unused := [key for key in (*TRITON_ONLY, "tiles") if getattr(settings, key) not in (None, {})]:
+        if unused := set_only_for("triton", settings):
             notes.append(f"Only the Triton engine takes {', '.join(unused)}.")
         if (settings.expert_cache or settings.expert_cpu_share) and not (offload and offload.cache_bytes):
             notes.append("There is no expert cache: it needs a GPU, and a mixture with experts in RAM.")
         effective = replace(
             settings,
-            **dict.fromkeys(TRITON_ONLY),
-            tiles={},
+            **defaults_only_for("triton"),
             env=variables_in_effect(Path(llama._base_path)),
             engine="llamacpp",
             preset=self._preset.name,

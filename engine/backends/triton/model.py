@@ -30,7 +30,7 @@ from redkiln.engine.hardware.variables import variables_in_effect
 from redkiln.engine.memory.offload import Offload
 from redkiln.engine.memory.planner import Choice, Planner
 from redkiln.engine.models.reading import read_spec
-from redkiln.engine.settings import LLAMACPP_ONLY, Settings, with_speculation_of
+from redkiln.engine.settings import Settings, defaults_only_for, set_only_for, with_speculation_of
 from redkiln.presets.preset import Preset, load_preset
 from redkiln.presets.tiles import tile_texts
 
@@ -56,7 +56,7 @@ class TritonModel(Model):
             engine="triton",
             context=choice.context,
             flash_attention=True,
-            **dict.fromkeys(LLAMACPP_ONLY) | {"gpu_layers": layers},
+            **defaults_only_for("llamacpp") | {"gpu_layers": layers},
             expert_cache=max(choice.offload.cache_bytes, MIB) if choice.offload else None,
         )
         notes = [*choice.notes, *_notes(settings, choice.offload, self._on_gpu, graph_is_sound)]
@@ -160,5 +160,5 @@ def _notes(settings: Settings, offload: Offload | None, on_gpu: bool, graph_is_s
         yield "tail_skip leaves experts out, which changes answers; `redkiln grade` shows by how much."
     elif settings.tail_skip:
         yield "tail_skip does nothing: no expert is outside the GPU."
-    if unused := [key for key in LLAMACPP_ONLY if getattr(settings, key) is not None]:
+    if unused := set_only_for("llamacpp", settings):
         yield f"Only llama.cpp takes {', '.join(unused)}."
