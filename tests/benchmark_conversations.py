@@ -13,7 +13,7 @@ from benchmarks import MODEL, REPLY, seconds_until
 from redkiln.app.chat.store import ChatStore
 from redkiln.app.library.hub.obtain import obtain
 from redkiln.app.tui.app import RedkilnApp
-from redkiln.app.tui.collector import collect_rarely
+from redkiln.app.tui.common.collector import collect_rarely
 from redkiln.engine.common.units import size
 from redkiln.engine.text.filler import endless_sentences
 from support.chats import chat_of
@@ -66,7 +66,7 @@ async def browse(long_chat):
     """In a new app, so that what is imported or cached on first use counts in the first run."""
     app, times = RedkilnApp(MODEL, start_worker=start_scripted_worker), {}
     async with app.run_test(size=SIZE) as pilot:
-        await waited(lambda: app.runner and app.runner.loaded)
+        await waited(lambda: app.session and app.session.loaded)
         await pilot.pause(0.5)
         times["open the long chat"] = await timed(app, lambda: app.screen.open_conversation(long_chat), "Finis.")
         await pilot.pause(0.5)
@@ -87,7 +87,7 @@ async def browse(long_chat):
 async def stream(chat_id):
     app = RedkilnApp(MODEL, start_worker=start_scripted_worker)
     async with app.run_test(size=SIZE) as pilot:
-        await waited(lambda: app.runner and app.runner.loaded)
+        await waited(lambda: app.session and app.session.loaded)
         if chat_id:
             await timed(app, lambda: app.screen.open_conversation(chat_id), "Finis.")
         screen, prompt = app.screen, app.screen.query_one("Prompt")

@@ -22,7 +22,7 @@ from redkiln.engine.runtimes.routes import start_worker
 from redkiln.engine.text.filler import endless_sentences
 from support.flatness import Gauge, report
 from support.leaks import leak, start_leaky_worker
-from support.soak_chats import in_the_app, through_a_runner
+from support.soak_chats import in_the_app, through_a_session
 
 MODELS = ["synthetic:tiny-llama", "synthetic:tiny-qwen3moe", "synthetic:tiny-qwen35moe"]
 SHARE_STOPPED = 0.4
@@ -52,7 +52,7 @@ async def soak(arguments):
     next_models, endings, reply_s = cycle(models), Counter(), 0.1
     model, series, workers = next(next_models), {"app": [], "one worker": []}, set()
     before = gauge.of_card()
-    async with (through_a_runner if arguments.no_tui else in_the_app)(model, overrides, start) as chat:
+    async with (through_a_session if arguments.no_tui else in_the_app)(model, overrides, start) as chat:
         for turn in range(arguments.turns):
             if turn in switch_turns:
                 await chat.switch(model := next(next_models))

@@ -14,7 +14,7 @@ from redkiln.app.chat.conversation import Conversation
 from redkiln.app.library.hub.obtain import obtain
 from redkiln.app.session.session import Session
 from redkiln.app.tui.app import RedkilnApp
-from redkiln.app.tui.collector import collect_rarely
+from redkiln.app.tui.common.collector import collect_rarely
 from redkiln.engine.api.events import Fragment
 from redkiln.engine.hardware.detection import detect_gpus, select_gpu
 from redkiln.engine.hardware.sensors import Sensors
@@ -43,9 +43,9 @@ def seconds_until(text, *arguments):
 
 
 def bare_client_tokens():
-    with Session(MODEL, {}, start_scripted_worker) as runner:
+    with Session(MODEL, {}, start_scripted_worker) as session:
         started = None
-        for event in Conversation(runner).send(REPLY):
+        for event in Conversation(session).send(REPLY):
             if isinstance(event, Fragment):
                 started = started or time.perf_counter()
                 if time.perf_counter() - started > SECONDS:

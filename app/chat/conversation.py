@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from msgspec.structs import asdict, replace
 
@@ -13,13 +14,21 @@ from redkiln.engine.api.messages import Message, Request
 from redkiln.engine.text.window import Fitted
 
 
+@dataclass
+class DroppedTurns:
+    """How many turns a full context has cost a chat. It holds for one load, since another may have more room."""
+
+    loaded: Loaded | None = None
+    by_length: dict[int, int] = field(default_factory=dict)
+    """By the number of turns that the chat then had."""
+
+
 class Conversation:
-    def __init__(self, runner: Session, system: str | None = None, reasoning: bool | None = None) -> None:
-        self.runner = runner
+    def __init__(self, session: Session, system: str | None = None, reasoning: bool | None = None) -> None:
+        self.session = session
         self.turns: list[Message] = [Message("system", system)] if system else []
         self.options = ChatOptions(system or "", {}, reasoning)
-        self._dropped: tuple[Loaded | None, dict[int, int]] = None, {}
-        """For one load, since another may have more room: by the length of a chat, how many turns it had lost."""
+        self.dropped = DroppedTurns()
 
     def send(self, text: str, stop: threading.Event | None = None) -> Iterator[Event]:
         """Yield the reply's events. The exchange is kept once the reply has begun, however it then ends."""
@@ -35,19 +44,19 @@ class Conversation:
                 self.turns += [asked, Message("assistant", "".join(answer))]
 
     def _reply_to(self, turns: Sequence[Message], stop: threading.Event | None) -> Iterator[Event]:
-        for event in self.runner.load(stop):
+        for event in self.session.load(stop):
             if isinstance(event, Loaded):
-                in_force = asdict(sampling_for(self.runner, self.options.sampling))
+                in_force = asdict(sampling_for(self.session, self.options.sampling))
                 event = replace(event, settings=replace(event.settings, **in_force))
             yield event
-        loaded = self.runner.loaded
-        if self._dropped[0] is not loaded:
-            self._dropped = loaded, {}
+        loaded = self.session.loaded
+        if self.dropped.loaded is not loaded:
+            self.dropped = DroppedTurns(loaded)
         # What was dropped for a later message, or for the one that this replaces, does not count.
-        by_length = self._dropped[1]
+        by_length = self.dropped.by_length
         dropped = by_length.get(max((length for length in by_length if length < len(turns)), default=0), 0)
-        job = Request(tuple(turns), sampling_for(self.runner, self.options.sampling), self.options.reasoning, dropped)
-        for event in self.runner.run(job, stop):
+        job = Request(tuple(turns), sampling_for(self.session, self.options.sampling), self.options.reasoning, dropped)
+        for event in self.session.run(job, stop):
             if isinstance(event, Fitted):
                 dropped = event.dropped_turns
             elif isinstance(event, Fragment):  # a message that is taken back must push nothing out

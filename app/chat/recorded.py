@@ -32,8 +32,8 @@ class Exchange:
 class RecordedConversation(Conversation):
     """A failure to save never ends a reply: it is kept in `save_failure`, and the next save tries all again."""
 
-    def __init__(self, runner: Session, store: ChatStore, chat: SavedChat) -> None:
-        super().__init__(runner)
+    def __init__(self, session: Session, store: ChatStore, chat: SavedChat) -> None:
+        super().__init__(session)
         self.store, self.chat = store, chat
         self.save_failure: RedkilnError | None = None
         self.was_copied = False
@@ -43,8 +43,8 @@ class RecordedConversation(Conversation):
         self.set_options(chat.options)
 
     @classmethod
-    def new(cls, runner: Session, store: ChatStore, options: ChatOptions) -> "RecordedConversation":
-        return cls(runner, store, SavedChat(runner.spec, options=options))
+    def new(cls, session: Session, store: ChatStore, options: ChatOptions) -> "RecordedConversation":
+        return cls(session, store, SavedChat(session.spec, options=options))
 
     def set_options(self, options: ChatOptions) -> None:
         self.options = self.chat.options = options
@@ -60,9 +60,9 @@ class RecordedConversation(Conversation):
         copies = [replace(one, id=None, saved_state=None) for one in earlier]
         name = f"{self.chat.title.removesuffix(' (edited)')} (edited)" if earlier else ""
         branch = RecordedConversation(
-            self.runner, self.store, SavedChat(self.chat.model, "", self.options, copies, name)
+            self.session, self.store, SavedChat(self.chat.model, "", self.options, copies, name)
         )
-        branch._dropped = self._dropped[0], dict(self._dropped[1])
+        branch.dropped = replace(self.dropped, by_length=dict(self.dropped.by_length))
         return branch
 
     def ask(self, text: str, attachments: Sequence[Attachment] = (), instead_of: ChatMessage | None = None) -> Exchange:
@@ -134,10 +134,10 @@ class RecordedConversation(Conversation):
         self.save()
 
     def save(self, durable: bool = True) -> None:
-        if model := self.runner.model:
+        if model := self.session.model:
             self.chat.model, self.chat.model_path = model.name, model.path
         else:
-            self.chat.model, self.chat.model_path = self.runner.spec, ""
+            self.chat.model, self.chat.model_path = self.session.spec, ""
         try:
             before = self.chat.id
             self.store.save(self.chat, durable)
@@ -147,8 +147,8 @@ class RecordedConversation(Conversation):
             self.save_failure = failure
 
     def _begin_reply(self, exchange: Exchange) -> ChatMessage:
-        assert self.runner.model
-        exchange.reply = ChatMessage("assistant", "", model=self.runner.model.name)
+        assert self.session.model
+        exchange.reply = ChatMessage("assistant", "", model=self.session.model.name)
         self.chat.messages = [*self.leading_to(exchange), exchange.reply]
         self.chat.discarded += exchange.replaces
         return exchange.reply

@@ -41,7 +41,7 @@ def chat(
         find_local(model)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise RedkilnError("The chat needs a terminal.", "In a script or a pipe, use `redkiln ask`.")
-    from redkiln.app.tui.collector import collect_rarely
+    from redkiln.app.tui.common.collector import collect_rarely
 
     collect_rarely()
     from redkiln.app.tui.app import RedkilnApp
@@ -84,8 +84,8 @@ def ask(
     text = with_attachments(text, files)
     if not text:
         raise RedkilnError("There is no prompt.", "Give it after the model, or pipe it in.")
-    with Session(model, overrides) as runner:
-        (print_reply_json if as_json else print_reply)(Conversation(runner, system, reasoning).send(text))
+    with Session(model, overrides) as session:
+        (print_reply_json if as_json else print_reply)(Conversation(session, system, reasoning).send(text))
 
 
 def _checked_chat_id(chat_id: int | None) -> int:

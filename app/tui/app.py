@@ -1,6 +1,5 @@
 """The application: which screen is shown, and what outlives a screen."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from redkiln.app.chat.store import ChatStore
@@ -8,10 +7,11 @@ from redkiln.app.config.file import machine_settings
 from redkiln.app.library.local.store import list_models
 from redkiln.app.library.local.suitability import kind_of_file
 from redkiln.app.session.session import Session
-from redkiln.app.tui.downloading import downloads_of, watch_downloads
-from redkiln.app.tui.first_run import first_screen
-from redkiln.app.tui.screens.chat import ChatScreen
-from redkiln.app.tui.shell import Shell
+from redkiln.app.tui.common.downloads import downloads_of, watch_downloads
+from redkiln.app.tui.common.errors import notify_error
+from redkiln.app.tui.screens.chat.screen import ChatScreen
+from redkiln.app.tui.shell.messages import ChatChosen, ModelChosen
+from redkiln.app.tui.shell.shell import Shell
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.hardware.placement import place
 from redkiln.engine.runtimes import routes
@@ -45,26 +45,27 @@ class RedkilnApp(Shell):
         else:
             self._open_first_model()
 
-    def choose_model(self, callback: Callable[[str | None], None]) -> None:
-        """Show the Models screen. `callback` gets the chosen MODEL, or None if the user went back."""
-        from redkiln.app.tui.screens.models import ModelsScreen
+    async def on_model_chosen(self, message: ModelChosen) -> None:
+        if chat := self.chat:
+            if await self._return_to(chat):
+                chat.switch_model(message.spec)
+        elif await self._may_replace_first_screen():
+            await self.switch_screen(self._new_chat_screen(message.spec))
 
-        self.push_screen(ModelsScreen(self._overrides), callback)
-
-    async def open_chat(self, chat_id: int) -> None:
+    async def on_chat_chosen(self, message: ChatChosen) -> None:
         """Also before a model is chosen: the chat names its own, and can be read without it."""
-        if self.chat:
-            await super().open_chat(chat_id)
-        elif await self._return_to(self.screen_stack[1]):
+        if chat := self.chat:
+            if await self._return_to(chat):
+                chat.open_conversation(message.chat_id)
+        elif await self._may_replace_first_screen():
             try:
-                await self.switch_screen(self._saved_chat_screen(chat_id))
+                await self.switch_screen(self._saved_chat_screen(message.chat_id))
             except RedkilnError as error:
-                self.complain(error)
+                notify_error(self, error)
 
-    def action_doctor(self) -> None:
-        from redkiln.app.tui.screens.doctor import DoctorScreen
-
-        self.push_screen(DoctorScreen(self._overrides))
+    async def _may_replace_first_screen(self) -> bool:
+        first = self.screen_stack[1]
+        return self._may_leave([first]) and await self._return_to(first)
 
     def _has_unused_radeon(self) -> bool:
         try:
@@ -78,31 +79,32 @@ class RedkilnApp(Shell):
         elif self._model:
             self._open_chat(self._model)
         else:
-            self._offer_models(take_the_only_one=True)
+            self._offer_models()
 
-    def _offer_models(self, take_the_only_one: bool = False) -> None:
-        if self.runner:
-            self.runner.close()
+    def _offer_models(self) -> None:
         models, problems = list_models()
         for problem in problems:
             self.notify(str(problem), severity="warning", markup=False)
-        if take_the_only_one and len(models := [one for one in models if not kind_of_file(Path(one.path))]) == 1:
-            self._open_chat(models[0].name)
-        else:
-            self.push_screen(first_screen(self._overrides), self._open_chat)
+        if len(for_chat := [one for one in models if not kind_of_file(Path(one.path))]) == 1:
+            self._open_chat(for_chat[0].name)
+            return
+        from redkiln.app.tui.screens.models.screen import ModelsScreen
+        from redkiln.app.tui.screens.models.start import StartScreen
+
+        first = ModelsScreen(self._overrides, may_leave=False) if models or problems else StartScreen(self._overrides)
+        self.push_screen(first, self._open_chat)
 
     def _saved_chat_screen(self, chat_id: int) -> ChatScreen:
         chat = ChatStore().load(chat_id)
-        runner = Session(chat.model, self._overrides, self._start_worker)
-        self.runner = runner.for_model(chat.model, chat.model_path)
-        return ChatScreen(self.runner, self._system, chat_id)
+        session = Session(chat.model, self._overrides, self._start_worker).for_model(chat.model, chat.model_path)
+        return ChatScreen(session, self._system, chat_id)
+
+    def _new_chat_screen(self, model: str) -> ChatScreen:
+        return ChatScreen(Session(model, self._overrides, self._start_worker), self._system)
 
     def _open_chat(self, model: str | None) -> None:
         assert model
-        self.runner = Session(model, self._overrides, self._start_worker)
-        self.push_screen(ChatScreen(self.runner, self._system), lambda _: self._offer_models())
+        self.push_screen(self._new_chat_screen(model))
 
     def on_unmount(self) -> None:
         downloads_of(self).close()
-        if self.runner:
-            self.runner.close()

@@ -47,8 +47,8 @@ def test_it_says_that_it_waits_for_a_slow_pipe_and_takes_what_comes(tiny_model):
 
 
 def test_a_cached_prompt_is_named_and_a_few_tokens_give_no_rate(tiny_model):
-    with Session(str(tiny_model), {"max_tokens": 1}) as runner:
-        first, again, longer = (list(Conversation(runner).send("word " * count)) for count in (20, 20, 40))
+    with Session(str(tiny_model), {"max_tokens": 1}) as session:
+        first, again, longer = (list(Conversation(session).send("word " * count)) for count in (20, 20, 40))
     assert "prefill" in describe_reply(first[-1]) and "cached" not in describe_reply(first[-1])
     length = again[-1].prompt_tokens
     assert f"prompt cached ({length - 1} of {length})" in describe_reply(again[-1])

@@ -25,17 +25,17 @@ from support.scripted_worker import script, start_scripted_worker
 
 
 @pytest.fixture(scope="module")
-def runner(tiny_model):
+def session(tiny_model):
     with Session(str(tiny_model), {}, start_scripted_worker) as shared:
         yield shared
 
 
 @pytest.fixture
-def window(runner, tiny_model):
+def window(session, tiny_model):
     """Call it to open chat 1."""
     saved_chat("Q0", "A0", model=tiny_model)
     with ChatStore() as store:
-        yield lambda: RecordedConversation(runner, store, store.load(1))
+        yield lambda: RecordedConversation(session, store, store.load(1))
 
 
 @pytest.fixture

@@ -10,11 +10,12 @@ from redkiln.app.chat.markdown import reply_parser
 from redkiln.app.chat.store import ChatStore
 from redkiln.app.rates import export
 from redkiln.app.tui.app import RedkilnApp
+from redkiln.app.tui.screens.chat.screen import ChatScreen
 from redkiln.app.tui.terminal.parser import InputParser
 from redkiln.app.tui.widgets.prompt import Prompt
 from redkiln.app.tui.widgets.transcript import Transcript, entry_for
 from support.chats import saved_chat
-from support.pilot import screen_text, send, until
+from support.pilot import command, screen_text, send, until
 from support.scripted_worker import script, start_scripted_worker
 
 SIZE = (80, 24)
@@ -162,7 +163,7 @@ def test_operators_are_not_emphasis():
 async def test_a_chat_whose_model_is_away_opens_asks_and_goes_on(app, tiny_model, tmp_path, monkeypatch):
     (drive := tmp_path / "drive").mkdir()
     saved_chat("old question", "old answer", model=drive / "other.gguf")
-    monkeypatch.setattr(app, "choose_model", lambda chosen: chosen(str(tiny_model)))
+    monkeypatch.setattr(ChatScreen, "choose_model", lambda screen: screen.switch_model(str(tiny_model)))
     async with app.run_test(size=SIZE) as pilot:
         app.screen.open_conversation(1)
         await until(pilot, "The model other is gone")
@@ -175,7 +176,7 @@ async def test_a_chat_whose_model_is_away_opens_asks_and_goes_on(app, tiny_model
         drive.mkdir()
         shutil.copy(tiny_model, drive / "other.gguf")
         await send(pilot, "")
-        assert texts(1)[2:] == ["still there?", "Turn 3: still there?"] and app.runner.model.name == "other"
+        assert texts(1)[2:] == ["still there?", "Turn 3: still there?"] and app.session.model.name == "other"
         await pilot.press("f9")
         await until(pilot, "Unloaded.")
         (drive / "other.gguf").unlink()
@@ -190,8 +191,8 @@ async def test_a_chat_whose_model_is_away_opens_asks_and_goes_on(app, tiny_model
 async def test_with_no_model_left_a_chat_still_opens(home):
     (home / "models").mkdir(parents=True)
     saved_chat("old question", "old answer", model=home / "models" / "owner" / "deleted.gguf")
-    async with (app := RedkilnApp()).run_test(size=SIZE) as pilot:
-        await app.open_chat(1)
+    async with RedkilnApp().run_test(size=SIZE) as pilot:
+        await command(pilot, "old question")
         await until(pilot, "The model deleted is gone")
         await pilot.press("n")
         await until(pilot, "old answer")

@@ -27,8 +27,8 @@ WRITER = """
 import sys, time
 from redkiln.app.chat.recorded import ChatOptions, ChatStore, Fragment, Session, RecordedConversation
 from support.scripted_worker import start_scripted_worker
-runner = Session(sys.argv[1], {}, start_scripted_worker)
-for event in RecordedConversation.new(runner, ChatStore(), ChatOptions()).send(sys.argv[2]):
+session = Session(sys.argv[1], {}, start_scripted_worker)
+for event in RecordedConversation.new(session, ChatStore(), ChatOptions()).send(sys.argv[2]):
     if isinstance(event, Fragment):
         print(time.monotonic(), flush=True)
 """
@@ -42,8 +42,8 @@ def store(home):
 
 @pytest.fixture
 def conversation(store, tiny_model):
-    with Session(str(tiny_model), {}, start_scripted_worker) as runner:
-        yield RecordedConversation.new(runner, store, ChatOptions())
+    with Session(str(tiny_model), {}, start_scripted_worker) as session:
+        yield RecordedConversation.new(session, store, ChatOptions())
 
 
 def texts(chat_id=1):

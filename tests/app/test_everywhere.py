@@ -1,17 +1,22 @@
 """The palette, help, settings, the log, themes and keys, with a scripted engine."""
 
+import pkgutil
 import re
+from importlib import import_module
 from pathlib import Path
 
 import psutil
 import pytest
+from textual.screen import Screen
 
 import redkiln.app.tui
 from redkiln.app.config.file import preferences
-from redkiln.app.tui import shell
+from redkiln.app.tui import screens
 from redkiln.app.tui.app import RedkilnApp
-from redkiln.app.tui.keymap import checked_keymap, places
-from redkiln.app.tui.keys import declared
+from redkiln.app.tui.keys.bindings import declared
+from redkiln.app.tui.keys.keymap import checked_keymap
+from redkiln.app.tui.shell import shell
+from redkiln.app.tui.shell.screen_keys import screen_keys
 from redkiln.engine.common.paths import worker_log
 from support.pilot import command, screen_text, send, until
 from support.scripted_worker import script, start_scripted_worker
@@ -153,19 +158,36 @@ async def test_keys_are_remapped_and_each_bad_entry_is_named(app, config):
     ],
 )
 def test_what_a_keymap_may_hold(wanted, problem):
-    keymap, problems = checked_keymap(RedkilnApp, wanted)
+    keymap, problems = checked_keymap(screen_keys(RedkilnApp), wanted)
     assert [problem in str(one) for one in problems.values()] == [True] * bool(problem)
     assert keymap.keys() == wanted.keys() - problems.keys()
 
 
 def test_moving_back_leaves_cancel_on_escape():
-    assert checked_keymap(RedkilnApp, {"back": "f10"})[0]["tune_cancel"] == "escape"
+    assert checked_keymap(screen_keys(RedkilnApp), {"back": "f10"})[0]["tune_cancel"] == "escape"
 
 
 def test_every_binding_can_be_remapped_and_says_what_it_does():
-    owners = {owner for place in places(RedkilnApp) for owner in (place.screen, *place.widgets)}
+    owners = {owner for keys in screen_keys(RedkilnApp) for owner in (keys.screen, *keys.text_fields)}
     assert len(owners) > 20
     assert [(one.__name__, key.key) for one in owners for key in declared(one) if not (key.id and key.tooltip)] == []
+
+
+def test_every_screen_is_listed_with_its_keys():
+    modules = pkgutil.walk_packages(screens.__path__, f"{screens.__name__}.")
+    classes = {one for module in modules for one in vars(import_module(module.name)).values() if isinstance(one, type)}
+    with_keys = {one for one in classes if issubclass(one, Screen) and declared(one)}
+    assert with_keys == {keys.screen for keys in screen_keys(RedkilnApp)[1:]}
+
+
+async def test_the_footer_shows_whole_keys_and_help_at_any_width_and_takes_clicks(app):
+    async with app().run_test(size=(160, 24)) as pilot:
+        await until(pilot, "F3 Doctor")
+        await pilot.resize_terminal(50, 24)
+        wanted = " ^N New  ^F Chats            ^P Commands  F1 Help "
+        await until(pilot, lambda: screen_text(pilot.app).splitlines()[-1] == wanted)
+        await pilot.click(offset=(12, 23))
+        await until(pilot, "No chat is saved yet")
 
 
 async def test_the_log_follows_the_engine_and_is_filtered_and_copied(app):
@@ -199,7 +221,7 @@ async def test_an_idle_model_is_unloaded_but_not_during_a_reply(app, config, mon
     async with app().run_test(size=SIZE) as pilot:
         await send(pilot, script(pieces=["word "], repeat=99999, rate=50), wait=False)
         await until(pilot, "word")
-        worker = psutil.Process(pilot.app.runner.worker_pid)
+        worker = psutil.Process(pilot.app.session.worker_pid)
         config.write_text("idle_unload_minutes = 0.001")
         pilot.app.apply_preferences()
         await until(pilot, lambda: screen_text(pilot.app).count("word") > 30)

@@ -42,7 +42,7 @@ async def test_a_guided_tune_is_adopted_measured_and_undone(tiny, home, monkeypa
         await until(pilot, "tuned: threads=2")
         await until(pilot, "Tune")
         await pilot.press("f4", "u", "escape")
-        await until(pilot, lambda: app.runner.loaded and app.runner.loaded.settings.threads == 1)
+        await until(pilot, lambda: app.session.loaded and app.session.loaded.settings.threads == 1)
 
 
 async def test_rows_are_charted_saved_and_compared(tiny, home):

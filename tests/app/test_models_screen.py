@@ -74,7 +74,7 @@ async def test_a_download_from_a_search_goes_on_during_a_chat_and_is_then_chosen
         await pilot.press("ctrl+o")
         await until(pilot, "on the CPU, 2K")
         await pilot.press("enter")
-        await until(pilot, lambda: app.runner.model and app.runner.model.name == "owner/new-GGUF:Q8_0")
+        await until(pilot, lambda: app.session.model and app.session.model.name == "owner/new-GGUF:Q8_0")
 
 
 async def test_a_drive_comes_back_while_the_list_is_open_and_removing_asks_first(

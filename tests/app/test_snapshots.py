@@ -12,7 +12,7 @@ import pytest
 
 from redkiln.app.library.local.store import ModelRecord, model_folder, register
 from redkiln.app.tui.app import RedkilnApp
-from redkiln.app.tui.keymap import places
+from redkiln.app.tui.shell.screen_keys import screen_keys
 from redkiln.app.tuner.journal import Journal
 from redkiln.app.tuner.schedule import Request
 from redkiln.app.tuner.search import Search
@@ -22,7 +22,7 @@ from redkiln.presets.knob import Knob
 from support.hub_models import hollow, stock_catalogue, write_sparse
 from support.pilot import screen_text, send, until
 from support.records import XTX_RECORD, saved
-from support.simulated_lab import SimulatedLab
+from support.simulated_harness import SimulatedHarness
 from support.staged import CannedWorker, save_chats, stage
 
 FOLDER = Path(__file__).with_name("snapshots")
@@ -59,17 +59,19 @@ async def looks_like(pilot, name, *keys):
     app, deadline = pilot.app, time.monotonic() + 30
     path = FOLDER / f"{name}.{app.size.width}x{app.size.height}.txt"
     if UPDATING:
-        await pilot.pause(3)
+        await pilot.pause(1.5)
         path.write_text("\n".join(lines_of(app)) + "\n", "utf-8", newline="\n")
     wanted = path.read_text("utf-8").split("\n")[:-1]
     while (shown := lines_of(app)) != wanted:
         assert time.monotonic() < deadline, "\n".join(difflib.unified_diff(wanted, shown, path.name, lineterm=""))
         await pilot.pause(0.03)
     assert type(app.screen).__name__ == name.partition("-")[0]
+    for keys in (keys for keys in screen_keys(RedkilnApp) if keys.screen is type(app.screen)):
+        assert all(isinstance(field, keys.text_fields) for field in app.screen.query("Input, TextArea"))
 
 
 def test_every_screen_has_a_snapshot():
-    screens = {place.screen.__name__ for place in places(RedkilnApp)[1:]} | {"Palette"}
+    screens = {keys.screen.__name__ for keys in screen_keys(RedkilnApp)[1:]} | {"Palette"}
     for size in ("80x24", "160x50"):
         assert {path.name.split(".")[0].partition("-")[0] for path in FOLDER.glob(f"*.{size}.txt")} == screens
 
@@ -106,8 +108,8 @@ async def test_the_tuner_the_rates_and_the_doctor(app, size, home, monkeypatch):
     def factors(change):
         return (1.2 if "env.GGML_VK_ALLOW_GRAPHICS_QUEUE" in change else 1) * (1.1 if "kv_type" in change else 1), 1
 
-    lab = SimulatedLab(factors, harm=lambda change: 0.05 if "kv_type" in change else 0.002 * bool(change))
-    monkeypatch.setattr(Tuning, "run", lambda *_: Search(lab, Request(KNOBS), Journal()).run())
+    harness = SimulatedHarness(factors, harm=lambda change: 0.05 if "kv_type" in change else 0.002 * bool(change))
+    monkeypatch.setattr(Tuning, "run", lambda *_: Search(harness, Request(KNOBS), Journal()).run())
     monkeypatch.setattr(Tuning, "has_offer", True)
     saved(XTX_RECORD, home / "rates")
     async with app.run_test(size=size) as pilot:

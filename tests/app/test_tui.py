@@ -2,10 +2,12 @@ import psutil
 import pytest
 from textual.widgets import Markdown
 
+from redkiln.app.chat.store import ChatStore
 from redkiln.app.library.hub.obtain import STARTER
 from redkiln.app.tui.app import RedkilnApp
 from redkiln.app.tui.widgets.prompt import Prompt
 from redkiln.app.tui.widgets.transcript import Transcript
+from support.chats import saved_chat
 from support.pilot import screen_text, send, until
 from support.scripted_worker import script, start_scripted_worker
 
@@ -27,8 +29,27 @@ async def test_smollm2_answers(smollm2):
         status = "\n".join(screen_text(app).splitlines()[-3:-1])
         assert all(part in status for part in ("SmolLM2-135M", "llama.cpp · CPU", "tok/s", "VRAM n/a", " GiB"))
         assert "n/a tok/s" not in status
-        worker = psutil.Process(app.runner.worker_pid)
+        worker = psutil.Process(app.session.worker_pid)
     assert not worker.is_running()
+
+
+async def test_going_back_to_a_chat_keeps_the_worker_and_reads_only_the_new_message(smollm2):
+    """The first chat has outgrown its context, so its prompt no longer starts with its first message."""
+    kilns = [f"Kiln {number} is fired to cone six, and then cools slowly over night." for number in range(40)]
+    saved_chat(*kilns, model=smollm2), saved_chat(*(text.replace("Kiln", "Oven") for text in kilns[:8]), model=smollm2)
+    app = RedkilnApp(overrides={"temperature": 0, "max_tokens": 2, "context": 512}, chat_id=1)
+    async with app.run_test(size=SIZE) as pilot:
+        replies, workers = [], set()
+        for chat_id in (1, 2, 1, 2):
+            if replies:
+                app.chat.open_conversation(chat_id)
+            await until(pilot, lambda chat_id=chat_id: app.chat.conversation.chat.id == chat_id)
+            await send(pilot, "Which of them is the hottest, and which is the first to be cool again in the morning?")
+            replies.append(ChatStore().load(chat_id).messages[-1].finished)
+            workers.add(app.session.worker_pid)
+    assert len(workers) == 1 and all(workers)
+    for first, second in zip(replies[:2], replies[2:], strict=True):
+        assert second.cached_tokens >= first.prompt_tokens > 150
 
 
 async def test_the_first_run_offers_the_starter_and_opens_the_chat(hub, tiny_model):
@@ -60,12 +81,12 @@ async def test_a_killed_worker_costs_no_turn_and_the_next_message_reloads(script
         await send(pilot, "first")
         await send(pilot, script(pieces=["partial "], repeat=9999, rate=50), wait=False)
         await until(pilot, "partial partial")
-        psutil.Process(scripted.runner.worker_pid).kill()
+        psutil.Process(scripted.session.worker_pid).kill()
         await until(pilot, lambda: not scripted.screen.replying)
         await until(pilot, "process ended")
         await send(pilot, "third")
         assert "Turn 1: first" in screen_text(scripted) and "Turn 5: third" in screen_text(scripted)
-        psutil.Process(scripted.runner.worker_pid).kill()
+        psutil.Process(scripted.session.worker_pid).kill()
         await until(pilot, "not loaded")
         await send(pilot, "fourth")
         assert "Turn 7: fourth" in screen_text(scripted)
@@ -75,8 +96,10 @@ async def test_escape_stops_a_reply_and_keeps_it_while_keys_still_type(scripted)
     async with scripted.run_test(size=SIZE) as pilot:
         await send(pilot, script(pieces=["word "], repeat=99999, rate=50), wait=False)
         await until(pilot, "word word")
+        worker = scripted.session.worker_pid
         await pilot.press("h", "ctrl+j", "i", "enter", "escape")
         await until(pilot, "stopped")
+        assert scripted.session.worker_pid == worker
         assert scripted.screen.conversation.turns[-1].content.startswith("word word")
         assert scripted.screen.query_one(Prompt).text == "h\ni"
 
@@ -87,7 +110,7 @@ async def test_escape_stops_a_prefill_and_hands_the_message_back(scripted):
         await until(pilot, "Reading the prompt: 128 of 4,096 tokens")
         await pilot.press("escape")
         await until(pilot, lambda: scripted.screen.query_one(Prompt).text == message)
-        assert scripted.screen.conversation.turns == [] and scripted.runner.worker_pid
+        assert scripted.screen.conversation.turns == [] and scripted.session.worker_pid
         await until(pilot, "context 0/4,096")
 
 

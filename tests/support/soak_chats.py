@@ -12,26 +12,26 @@ from support.pilot import until
 class _Chat:
     @property
     def worker_pid(self):
-        return self.runner.worker_pid
+        return self.session.worker_pid
 
     @property
     def loaded(self):
-        return self.runner.loaded
+        return self.session.loaded
 
 
-class _RunnerChat(_Chat):
-    def __init__(self, runner):
-        self._conversation = Conversation(runner)
-        list(runner.load())
+class _SessionChat(_Chat):
+    def __init__(self, session):
+        self._conversation = Conversation(session)
+        list(session.load())
 
     @property
-    def runner(self):
-        return self._conversation.runner
+    def session(self):
+        return self._conversation.session
 
     async def switch(self, model):
-        self.runner.close()
-        self._conversation.runner = self.runner.for_model(model)
-        list(self.runner.load())
+        self.session.close()
+        self._conversation.session = self.session.for_model(model)
+        list(self.session.load())
 
     async def turn(self, text, stop_after_s):
         timer = threading.Timer(stop_after_s, (stop := threading.Event()).set)
@@ -49,12 +49,12 @@ class _AppChat(_Chat):
         self._pilot, self._app = pilot, pilot.app
 
     @property
-    def runner(self):
-        return self._app.runner
+    def session(self):
+        return self._app.session
 
     async def ready(self, model):
         def has_loaded():
-            return self.loaded and self.runner.model.path == model and not self._app.chat.check_action("stop", ())
+            return self.loaded and self.session.model.path == model and not self._app.chat.check_action("stop", ())
 
         await until(self._pilot, has_loaded)
 
@@ -83,16 +83,16 @@ class _AppChat(_Chat):
 
 
 @asynccontextmanager
-async def through_a_runner(model, overrides, start):
-    chat = _RunnerChat(Session(model, overrides, start))
+async def through_a_session(model, overrides, start):
+    chat = _SessionChat(Session(model, overrides, start))
     yield chat
-    chat.runner.close()
+    chat.session.close()
 
 
 @asynccontextmanager
 async def in_the_app(model, overrides, start):
     from redkiln.app.tui.app import RedkilnApp
-    from redkiln.app.tui.collector import collect_rarely
+    from redkiln.app.tui.common.collector import collect_rarely
 
     collect_rarely()
     async with RedkilnApp(model, overrides, start_worker=start).run_test(size=(80, 24), notifications=True) as pilot:

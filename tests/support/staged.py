@@ -62,10 +62,10 @@ def stage(monkeypatch, machine, home):
         "redkiln.engine.runtimes.installed._own_triton": lambda: None,
         "redkiln.engine.runtimes.installed._own_llamacpp": lambda: vulkan,
         "redkiln.app.library.fit.assess._largest_child": lambda: None,
-        "redkiln.app.tui.chat_view.READING_INTERVAL_S": 3600,
+        "redkiln.app.tui.screens.chat.view.READING_INTERVAL_S": 3600,
         "redkiln.app.tui.screens.setup.plan_setup": partial(plan_setup, system="linux"),
         "redkiln.app.tui.screens.log.printable": without_our_folder,
-        "redkiln.app.tui.widgets.listing.printable": without_our_folder,
+        "redkiln.app.tui.widgets.table.printable": without_our_folder,
     }.items():
         monkeypatch.setattr(target, stand_in)
     for variable in ("NO_COLOR", "HSA_OVERRIDE_GFX_VERSION"):

@@ -1,1 +1,1 @@
-"""One module per screen."""
+"""One module or package for each screen. None imports the app or its shell."""

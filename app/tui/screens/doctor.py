@@ -14,9 +14,9 @@ from textual.widgets import Static
 from redkiln.app.common.display import printable
 from redkiln.app.config.file import machine_settings
 from redkiln.app.setup.doctor import Diagnosis, diagnose, write_report
-from redkiln.app.tui.keys import key_for
+from redkiln.app.tui.keys.bindings import key_for
 from redkiln.app.tui.screens.setup import SetupScreen
-from redkiln.app.tui.widgets.key_bar import KeyBar
+from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.paths import data_dir
 from redkiln.engine.settings import Overrides
@@ -42,7 +42,7 @@ class DoctorScreen(Screen[None]):
         self._page = VerticalScroll(Static("Looking at this machine…", classes="heading"))
 
     def compose(self) -> ComposeResult:
-        yield from (self._page, KeyBar())
+        yield from (self._page, FittedFooter())
 
     def on_screen_resume(self) -> None:
         self._examine()

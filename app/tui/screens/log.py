@@ -12,7 +12,7 @@ from textual.widgets import Input, Log, Static
 
 from redkiln.app.common.display import printable
 from redkiln.app.common.log_tail import LogTail
-from redkiln.app.tui.widgets.key_bar import KeyBar
+from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.engine.common.errors import from_os_error
 from redkiln.engine.common.paths import worker_log
 
@@ -47,7 +47,7 @@ class LogScreen(Screen[None]):
         self._sources, self._where = Static(id="sources"), Static(id="where", markup=False)
 
     def compose(self) -> ComposeResult:
-        yield from (self._sources, self._where, self._view, self._filter, KeyBar())
+        yield from (self._sources, self._where, self._view, self._filter, FittedFooter())
 
     def on_mount(self) -> None:
         self.call_after_refresh(self._open)

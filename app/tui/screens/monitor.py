@@ -12,7 +12,7 @@ from textual.widgets import Static
 
 from redkiln.app.common.display import describe_decoding, describe_plan, describe_spill, measure, used_of
 from redkiln.app.measure.telemetry import Telemetry
-from redkiln.app.tui.widgets.key_bar import KeyBar
+from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.app.tui.widgets.meters import RateMeter, UsageMeter
 from redkiln.app.tui.widgets.status import StatusBar
 from redkiln.engine.common.units import size
@@ -49,7 +49,7 @@ class MonitorScreen(Screen[None]):
         memory = VerticalGroup(*(self._usage[name] for name in ("VRAM", "GTT", "RAM")), self._texts["plan"])
         speed.border_title, memory.border_title = "Speed", "Memory"
         yield VerticalScroll(self._texts["spill"], speed, memory, self._card)
-        yield from (StatusBar(self._telemetry), KeyBar())
+        yield from (StatusBar(self._telemetry), FittedFooter())
 
     def on_mount(self) -> None:
         self.call_after_refresh(self._redraw)
@@ -57,7 +57,7 @@ class MonitorScreen(Screen[None]):
 
     def _redraw(self) -> None:
         telemetry = self._telemetry
-        prefills, loaded = telemetry.prefill_history, telemetry.runner.loaded
+        prefills, loaded = telemetry.prefill_history, telemetry.session.loaded
         self._rates["Decode"].show(telemetry.decode_tps, telemetry.decode_history)
         self._rates["Prefill"].show(prefills[-1] if prefills else None, prefills)
         self._texts["decoding"].update(decoding := _labelled(describe_decoding(telemetry.latest_reply)))
@@ -80,7 +80,7 @@ class MonitorScreen(Screen[None]):
             self._usage[name].show(used_of(used, total), used, total, f"our worker {size(ours)}")
 
     def _show_card(self, reading: Reading) -> None:
-        gpu, card, loaded = reading.gpu, reading.card, self._telemetry.runner.loaded
+        gpu, card, loaded = reading.gpu, reading.card, self._telemetry.session.loaded
         title = (
             [gpu.name, gpu.gfx, loaded and f"preset {loaded.settings.preset}", card.asleep and "asleep"]
             if gpu

@@ -9,7 +9,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Static
 
 from redkiln.app.common.display import printable
-from redkiln.app.tui.keys import with_keys
+from redkiln.app.tui.keys.bindings import with_keys
 
 
 class Question(ModalScreen[bool]):

@@ -13,21 +13,22 @@ from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.screen import Screen
-from textual.widgets import OptionList, Static
+from textual.widgets import Static
 
-from redkiln.app.common.display import aligned, duration, printable
+from redkiln.app.common.display import duration, printable
 from redkiln.app.rates.borrowing import read_checked, same_setup
-from redkiln.app.rates.caption import device_title, engine_title, model_title, one_line
+from redkiln.app.rates.caption import device_title, engine_title, model_title
 from redkiln.app.rates.compare import compare, describe_comparison
 from redkiln.app.rates.export import copy_to_clipboard, exported, save_all
 from redkiln.app.rates.record import Record, saved_records
 from redkiln.app.rates.sweep import DEFAULT_BUDGET_S, Sweep, SweepPlan, SweepRequest, Swept
 from redkiln.app.session.session import Session
-from redkiln.app.tui.background import in_batches
-from redkiln.app.tui.keys import key_for, with_keys
+from redkiln.app.tui.common.background import in_batches
+from redkiln.app.tui.keys.bindings import key_for, with_keys
 from redkiln.app.tui.widgets.activity import Activity
-from redkiln.app.tui.widgets.key_bar import KeyBar
+from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.app.tui.widgets.rate_chart import RateChart
+from redkiln.app.tui.widgets.table import Column, Row, TextTable
 from redkiln.engine.api.events import Event, Progress
 from redkiln.engine.common.errors import RedkilnError, Stopped, from_os_error
 
@@ -36,6 +37,7 @@ _FIRST_ROW = "Measuring your first row. It shows here as it fills."
 _ABOUT = """\
 A row says how fast this PC reads a prompt and writes a reply, at several prompt lengths. It names the card, \
 the model and the settings, and holds no user name or path. You see it here before you share it."""
+_COLUMNS = (Column(""),) * 5
 _TIERS = (None, ["1K"], ["1K", "4K"])
 _MARKED = "Marked as A. Move to another row to compare; {rates_mark} here clears the mark."
 _SENT = "Sent the Markdown to the terminal's clipboard. If it does not paste, press {rates_save} to save it."
@@ -44,16 +46,15 @@ _DONE = "Done. {rates_copy} copies the row, and {rates_save} saves it with its c
 
 class RatesScreen(Screen[None]):
     DEFAULT_CSS = """
-    RatesScreen OptionList {
+    RatesScreen TextTable {
         height: auto; max-height: 30%; border: round $panel-lighten-2; border-title-color: $primary;
-        background: $background; text-wrap: nowrap; text-overflow: ellipsis; scrollbar-size-vertical: 1;
     }
     RatesScreen > RateChart { padding: 0 2; }
     RatesScreen VerticalScroll {
         height: 1fr; padding: 0 1; border: round $panel-lighten-2; border-title-color: $primary;
         scrollbar-size-vertical: 1;
     }
-    RatesScreen OptionList:focus, RatesScreen VerticalScroll:focus { border: round $primary; }
+    RatesScreen TextTable:focus, RatesScreen VerticalScroll:focus { border: round $primary; }
     RatesScreen > Static { padding: 0 1; }
     RatesScreen #news.bad { color: $text-error; }
     """
@@ -68,14 +69,14 @@ class RatesScreen(Screen[None]):
         Binding("a", "extend", "Add tiers", id="rates_extend", tooltip="Measure longer prompts for this row"),
     ]
 
-    def __init__(self, runner: Session, measure_now: bool = False) -> None:
-        """`runner` is the chat's, which must let go of the model while another worker holds it."""
+    def __init__(self, session: Session, measure_now: bool = False) -> None:
+        """`session` is the chat's, which must let go of the model while another worker holds it."""
         super().__init__()
-        self._runner, self._measure_now = runner, measure_now
+        self._session, self._measure_now = session, measure_now
         self._records: list[tuple[Path, Record]] = []
         self._marked: tuple[Path, Record] | None = None
         self._stop: threading.Event | None = None
-        self._history, self._chart, self._activity = OptionList(), RateChart(), Activity()
+        self._history, self._chart, self._activity = TextTable(_COLUMNS, name_column=2), RateChart(), Activity()
         self._text, self._news = Static(markup=False), Static(id="news", markup=False)
         self._pane, self._options = VerticalScroll(self._text), Static()
         self._tier_choices = cycle(_TIERS)
@@ -83,7 +84,7 @@ class RatesScreen(Screen[None]):
 
     def compose(self) -> ComposeResult:
         yield from (self._options, self._history, self._chart, self._pane, self._news, self._activity)
-        yield KeyBar()
+        yield FittedFooter()
 
     def on_mount(self) -> None:
         self._history.border_title = "Your rows"
@@ -98,7 +99,7 @@ class RatesScreen(Screen[None]):
 
     @property
     def _selected(self) -> tuple[Path, Record] | None:
-        return None if self._history.highlighted is None else self._records[self._history.highlighted]
+        return self._records[self._history.cursor_row] if self._history.current else None
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         is_busy, has_record = bool(self._stop), bool(self._records)
@@ -111,7 +112,7 @@ class RatesScreen(Screen[None]):
         }
         return (allowed | {"copy": has_record, "save": has_record, "mark": len(self._records) > 1}).get(action, True)
 
-    def on_option_list_option_highlighted(self) -> None:
+    def on_data_table_row_highlighted(self) -> None:
         self._show_selected()
 
     def action_bench(self) -> None:
@@ -154,14 +155,14 @@ class RatesScreen(Screen[None]):
 
     @work
     async def _sweep(self, request: SweepRequest) -> None:
-        runner, self._stop = self._runner, threading.Event()
-        assert runner.model
-        runner.close()
+        session, self._stop = self._session, threading.Event()
+        assert session.model
+        session.close()
         self._show_selected()
         self.refresh_bindings()
         try:
-            overrides = (same_setup(read_checked(request.extends[0])) if request.extends else {}) | runner.command_line
-            await self._follow(Sweep(runner.model, overrides, request, runner.start).run(self._stop))
+            overrides = (same_setup(read_checked(request.extends[0])) if request.extends else {}) | session.command_line
+            await self._follow(Sweep(session.model, overrides, request, session.start).run(self._stop))
         except (OSError, Stopped, RedkilnError) as error:
             self._tell(str(error) or "Cancelled.", is_bad=not isinstance(error, Stopped))
         self._stop = None
@@ -171,14 +172,14 @@ class RatesScreen(Screen[None]):
         self.refresh_bindings()
 
     async def _follow(self, events: Iterable[Event]) -> None:
-        failures, ending = [], "No cell was finished."
+        failures, ending = [], "No run was finished."
         async for batch in in_batches(events):
             for event in batch:
                 if isinstance(event, Progress):
                     self._activity.show(Progress("Stopping") if self._stop and self._stop.is_set() else event)
                 elif isinstance(event, SweepPlan) and event.tiers:
                     plan = f"Measuring {', '.join(event.tiers)}: about {duration(event.estimate_s)}."
-                    self._tell(f"{plan} {key_for(self, 'rates_cancel')} keeps the cells that are done.")
+                    self._tell(f"{plan} {key_for(self, 'rates_cancel')} keeps the runs that are done.")
                 elif isinstance(event, SweepPlan):
                     ending = "No tier is left that fits the context."
                 elif isinstance(event, Swept) and event.news:
@@ -201,16 +202,16 @@ class RatesScreen(Screen[None]):
         self._show_records(chosen)
 
     def _show_records(self, chosen: Path | None) -> None:
-        marked = self._marked and self._marked[0]
+        marked, titles = self._marked and self._marked[0], (model_title, engine_title, device_title)
         rows = [
-            ("A" if path == marked else " ", one.created or "", model_title(one), engine_title(one), device_title(one))
+            Row(str(path), ("A" * (path == marked), one.created or "", *(title(one) for title in titles)))
             for path, one in self._records
         ]
-        self._history.set_options(Content(line) for line in aligned([list(map(one_line, row)) for row in rows]))
+        self._history.show(rows)
         self._history.display = bool(rows)
         if rows:
             paths = [path for path, _ in self._records]
-            self._history.highlighted = paths.index(chosen) if chosen in paths else 0
+            self._history.move_cursor(row=paths.index(chosen) if chosen in paths else 0)
             self._history.focus()
         self._show_selected()
         self.refresh_bindings()

@@ -15,9 +15,9 @@ from redkiln.app.common.display import printable
 from redkiln.app.config.file import layered_overrides
 from redkiln.app.setup.install import Installer, RuntimeOutcome
 from redkiln.app.setup.plan import PlannedRuntime, plan_setup, without_unworkable
-from redkiln.app.tui.background import in_batches
+from redkiln.app.tui.common.background import in_batches
 from redkiln.app.tui.widgets.activity import Activity
-from redkiln.app.tui.widgets.key_bar import KeyBar
+from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.engine.api.events import Progress
 from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.engine.common.units import size
@@ -54,7 +54,7 @@ class SetupScreen(Screen[None]):
         self._gpu: Gpu | None = None
 
     def compose(self) -> ComposeResult:
-        yield from (self._page, self._activity, self._choices, KeyBar())
+        yield from (self._page, self._activity, self._choices, FittedFooter())
 
     def on_mount(self) -> None:
         try:
@@ -80,6 +80,9 @@ class SetupScreen(Screen[None]):
     def on_unmount(self) -> None:
         if self._installer:
             self._installer.cancel()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "dismiss" or not self._installer
 
     def action_leave(self) -> None:
         if self._installer:

@@ -17,12 +17,12 @@ from redkiln.app.config.knobs import load_catalogue
 from redkiln.app.profiles.store import Profile, describe_change
 from redkiln.app.profiles.trial import Goal, Outcome, Planned, Trial
 from redkiln.app.session.session import Session
-from redkiln.app.tui.background import in_batches
-from redkiln.app.tui.keys import key_for, with_keys
+from redkiln.app.tui.common.background import in_batches
+from redkiln.app.tui.keys.bindings import key_for, with_keys
 from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.screens.rates import RatesScreen
 from redkiln.app.tui.widgets.activity import Activity
-from redkiln.app.tui.widgets.key_bar import KeyBar
+from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.app.tui.widgets.trials import Columns, Trials
 from redkiln.app.tuner import wording
 from redkiln.app.tuner.schedule import DEFAULT_BUDGET_S, Request
@@ -65,11 +65,11 @@ class TuneScreen(Screen[None]):
         Binding("escape", "leave", "Back", id="back", tooltip="Go back"),
     ]
 
-    def __init__(self, runner: Session, tuning: Tuning) -> None:
-        """`runner` is the chat's, which must let go of the model while another worker holds it."""
+    def __init__(self, session: Session, tuning: Tuning) -> None:
+        """`session` is the chat's, which must let go of the model while another worker holds it."""
         super().__init__()
         self.HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (100, "-wide")]
-        self._runner, self._tuning = runner, tuning
+        self._session, self._tuning = session, tuning
         self._goals = cycle(get_args(Goal))
         self._goal: Goal = next(self._goals)
         self._budgets = cycle(_BUDGETS_S)
@@ -84,7 +84,7 @@ class TuneScreen(Screen[None]):
     def compose(self) -> ComposeResult:
         title, options, plan, summary = self._texts.values()
         yield from (title, options, plan, self._header, self._trials, summary, self._activity)
-        yield KeyBar()
+        yield FittedFooter()
 
     async def on_mount(self) -> None:
         self._write("title", f"Tune {self._tuning.model.short_name}")
@@ -155,7 +155,7 @@ class TuneScreen(Screen[None]):
             self._write("summary", str(error), is_bad=True)
             return
         self._offer = None
-        self._runner.close()
+        self._session.close()
         self._show_profile("Undone. ")
         await self._show_trials((*self._profile.knobs, *self._profile.refused) if self._profile else ())
 
@@ -165,7 +165,7 @@ class TuneScreen(Screen[None]):
             self.notify(
                 f"A row is measured with the adopted settings. Press {key} first to include these.", markup=False
             )
-        self.app.push_screen(RatesScreen(self._runner, measure_now=not self._offer))
+        self.app.push_screen(RatesScreen(self._session, measure_now=not self._offer))
 
     def _begin(self, job: Callable[[Request, threading.Event], Iterable[Event]]) -> None:
         try:
@@ -176,7 +176,7 @@ class TuneScreen(Screen[None]):
         except (RedkilnError, OSError) as error:
             self._write("summary", str(error), is_bad=True)
             return
-        self._runner.close()
+        self._session.close()
         self._stop, self._offer = stop, None
         self._write("summary", "")
         self.refresh_bindings()

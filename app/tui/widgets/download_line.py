@@ -4,7 +4,7 @@ from textual.widgets import Static
 
 from redkiln.app.common.display import printable
 from redkiln.app.library.hub.downloads import describe_download
-from redkiln.app.tui.downloading import REFRESH_S, downloads_of
+from redkiln.app.tui.common.downloads import REFRESH_S, downloads_of
 
 
 class DownloadLine(Static):

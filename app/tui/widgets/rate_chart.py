@@ -5,7 +5,7 @@ from textual.widgets import Static
 
 from redkiln.app.rates.caption import formatted
 from redkiln.app.rates.record import Record
-from redkiln.app.rates.tiers import CLEAN_CELLS
+from redkiln.app.rates.tiers import CLEAN_RUNS
 from redkiln.app.stats.speed import Rate
 
 _TIER_WIDTH, _FIGURE_WIDTH = 6, 10
@@ -35,13 +35,13 @@ class RateChart(Static):
             lines.append(
                 Content.assemble(tier.ljust(_TIER_WIDTH), *(_bar(record, tier, rate, half) for rate in _CHARTS))
             )
-        if any(len(record.clean_cells(tier)) < CLEAN_CELLS for tier in record.measured_tiers):
-            lines.append(Content.styled(f"* from fewer than {CLEAN_CELLS} clean cells", "$foreground-muted"))
+        if any(len(record.clean_runs(tier)) < CLEAN_RUNS for tier in record.measured_tiers):
+            lines.append(Content.styled(f"* from fewer than {CLEAN_RUNS} clean runs", "$foreground-muted"))
         self.update(Content("\n").join(lines))
 
 
 def _bar(record: Record, tier: str, rate: Rate, width: int) -> Content:
     medians = {one: figure.median for one in record.measured_tiers if (figure := record.figure(one, rate))}
     length = max(round((width - _FIGURE_WIDTH) * medians[tier] / max(medians.values())), 1)
-    label = f" {formatted(medians[tier], rate)}{'*' * (len(record.clean_cells(tier)) < CLEAN_CELLS)}"
+    label = f" {formatted(medians[tier], rate)}{'*' * (len(record.clean_runs(tier)) < CLEAN_RUNS)}"
     return Content.assemble(("━" * length, _CHARTS[rate][1]), label.ljust(width - length))

@@ -7,7 +7,6 @@ from textual.app import ComposeResult
 from textual.containers import VerticalGroup
 from textual.content import Content
 from textual.widgets import Collapsible, Markdown, Static
-from textual.widgets._markdown import MarkdownTable
 from textual.widgets.markdown import MarkdownBlock, MarkdownFence
 
 from redkiln.app.chat.markdown import reply_parser
@@ -37,7 +36,7 @@ class _Fold(Collapsible):
         """Folding never moves the view."""
 
 
-class _Table(MarkdownTable):
+class _Table(Markdown.BLOCKS["table_open"]):  # type: ignore[misc, name-defined]
     def on_mount(self) -> None:
         """Textual would read a cell's tooltip as markup, and fail on [/INST]."""
         for cell in self.query(Static):

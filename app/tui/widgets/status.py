@@ -38,14 +38,14 @@ class StatusBar(Grid):
                 self._cells[name].update(text)
 
     def _texts(self) -> dict[str, str]:
-        runner, reading = self._telemetry.runner, self._telemetry.reading
-        loaded = runner.loaded if runner.worker_pid else None
+        session, reading = self._telemetry.session, self._telemetry.reading
+        loaded = session.loaded if session.worker_pid else None
         vram = ram = MISSING
         if reading:
             vram = used_of(reading.gpu_memory_used, reading.gpu.memory_budget_bytes if reading.gpu else None)
             ram = used_of(reading.ram_used, reading.ram_total)
         return {
-            "model": printable(runner.model.short_name if runner.model else runner.spec),
+            "model": printable(session.model.short_name if session.model else session.spec),
             "rate": f"{rate(self._telemetry.decode_tps)} tok/s",
             "engine": f"{ENGINE_TITLES[loaded.engine]} · {loaded.device}" if loaded else "not loaded",
             "memory": f"VRAM {vram}{' spilled' if self._telemetry.spilled_bytes else ''} · RAM {ram}",

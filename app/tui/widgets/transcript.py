@@ -84,10 +84,6 @@ class Transcript(VerticalScroll, can_focus=False, can_focus_children=False):
                 await self.mount(self._widget(entry))
         self._slide_soon()
 
-    async def add_user_message(self, text: str) -> Static:
-        await self.add(Passage(text, "user"), jump=True)
-        return self.query_children(Static).last()
-
     async def add_notice(self, text: str, kind: NoticeKind = "info") -> None:
         await self.add(Passage(text, kind))
 

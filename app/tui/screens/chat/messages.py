@@ -14,7 +14,7 @@ from textual.widgets import OptionList, Static
 from redkiln.app.chat.markdown import code_blocks
 from redkiln.app.chat.records import ChatMessage, one_line
 from redkiln.app.common.display import printable
-from redkiln.app.tui.keys import with_keys
+from redkiln.app.tui.keys.bindings import with_keys
 from redkiln.engine.common.errors import RedkilnError
 
 _PREVIEW_LENGTH = 2000

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
@@ -19,11 +19,14 @@ from redkiln.app.common.display import duration, printable
 from redkiln.app.config.file import preferences
 from redkiln.app.config.preferences import Preferences
 from redkiln.app.session.session import Session
-from redkiln.app.tui.keys import commands_on, key_for, keys_of, spelled_key, with_keys
-from redkiln.app.tui.screens.chat import ChatScreen
+from redkiln.app.tui.common.errors import notify_error
+from redkiln.app.tui.common.themes import REDKILN, REDKILN_LIGHT, show_theme
+from redkiln.app.tui.keys.bindings import commands_on, key_for, keys_of, spelled_key, use_keymap, with_keys
+from redkiln.app.tui.keys.keymap import ScreenKeys, checked_keymap
+from redkiln.app.tui.screens.chat.screen import ChatScreen
+from redkiln.app.tui.shell.messages import SettingChosen
 from redkiln.app.tui.terminal.parser import InputParser
 from redkiln.app.tui.terminal.reports import on_latin_layout
-from redkiln.app.tui.themes import REDKILN, REDKILN_LIGHT, WITHOUT_COLOUR
 from redkiln.app.tui.widgets.prompt import PlainTextArea
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.paths import config_file
@@ -57,8 +60,6 @@ class Shell(App[None]):
     def __init__(self, overrides: Overrides) -> None:
         super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
         self._overrides = overrides
-        self.runner: Session | None = None
-        self.keymap: dict[str, str] = {}
         self.notices: list[str] = []
         """Every toast so far, for the log view."""
         self._preferences = Preferences()
@@ -66,7 +67,7 @@ class Shell(App[None]):
         self._asks_to_quit = False
         for theme in (REDKILN, REDKILN_LIGHT):
             self.register_theme(theme)
-        self.show_theme(REDKILN.name)
+        show_theme(self, REDKILN.name)
 
     def get_driver_class(self) -> type[Driver]:
         usual = super().get_driver_class()
@@ -108,29 +109,30 @@ class Shell(App[None]):
     def chat(self) -> ChatScreen | None:
         return self._opened(ChatScreen)
 
+    @property
+    def session(self) -> Session | None:
+        return chat.session if (chat := self.chat) else None
+
     def apply_preferences(self) -> None:
+        keys_before = self._preferences.keys
         try:
             self._preferences = preferences()
         except (RedkilnError, OSError) as error:
-            self.complain(error)
+            notify_error(self, error)
             return
         if (theme := self._preferences.theme) in self.available_themes:
-            self.show_theme(theme)
+            show_theme(self, theme)
         else:
             hint = f"Did you mean {nearest(theme, list(self.available_themes))!r}?"
-            self.complain(RedkilnError(f"In {config_file()}: there is no theme {theme!r}.", hint))
-        if self._preferences.keys or self.keymap:
+            notify_error(self, RedkilnError(f"In {config_file()}: there is no theme {theme!r}.", hint))
+        if self._preferences.keys or keys_before:
             self.call_after_refresh(self._apply_keys)
 
-    def show_theme(self, name: str) -> None:
-        """Without saving it."""
-        self.theme = WITHOUT_COLOUR if self.no_color else name
-
-    def complain(self, error: Exception) -> None:
-        self.notify(printable(str(error)), severity="error", markup=False, timeout=15)
+    def get_key_display(self, binding: Binding) -> str:
+        return spelled_key(binding.key).replace("Ctrl+", "^")
 
     def action_command_palette(self) -> None:
-        from redkiln.app.tui.palette import Palette  # like those below, kept out of the first paint's imports
+        from redkiln.app.tui.shell.palette import Palette  # like those below, kept out of the first paint's imports
 
         if not self.screen.is_modal:
             self.push_screen(Palette())
@@ -138,33 +140,28 @@ class Shell(App[None]):
     async def action_help(self) -> None:
         from redkiln.app.tui.screens.help import HelpScreen
 
-        await self._toggle(HelpScreen, type(self.screen))
+        await self._toggle(HelpScreen, lambda: HelpScreen(self._screen_keys(), type(self.screen)))
 
     async def action_settings(self) -> None:
-        from redkiln.app.tui.screens.settings import SettingsScreen
+        from redkiln.app.tui.screens.settings.screen import SettingsScreen
 
-        await self._toggle(SettingsScreen, self, self._overrides)
+        await self._toggle(
+            SettingsScreen,
+            lambda: SettingsScreen(self._screen_keys(), self.session, self._overrides, self.apply_preferences),
+        )
 
     async def action_log(self) -> None:
         from redkiln.app.tui.screens.log import LogScreen
 
-        await self._toggle(LogScreen, self.notices)
+        await self._toggle(LogScreen, lambda: LogScreen(self.notices))
 
-    async def edit_setting(self, key: str) -> None:
-        from redkiln.app.tui.screens.settings import SettingsScreen
+    async def on_setting_chosen(self, message: SettingChosen) -> None:
+        from redkiln.app.tui.screens.settings.screen import SettingsScreen
 
         if not isinstance(self.screen, SettingsScreen):
             await self.action_settings()
         if isinstance(self.screen, SettingsScreen):
-            self.screen.edit(key)
-
-    async def use_model(self, spec: str) -> None:
-        if (chat := self.chat) and await self._return_to(chat):
-            chat.switch_model(spec)
-
-    async def open_chat(self, chat_id: int) -> None:
-        if (chat := self.chat) and await self._return_to(chat):
-            chat.open_conversation(chat_id)
+            self.screen.edit(message.key)
 
     async def action_quit(self) -> None:
         """Asks before it loses a chat or a draft that cannot be saved. A second press does not wait for the answer."""
@@ -214,36 +211,43 @@ class Shell(App[None]):
     def _opened(self, kind: type[_Screen]) -> _Screen | None:
         return next((screen for screen in self.screen_stack if isinstance(screen, kind)), None)
 
+    def _may_leave(self, screens: list[Screen[Any]]) -> bool:
+        if is_busy := any(one.is_modal or not one.check_action("dismiss", ()) for one in screens):
+            self.notify("Finish or cancel what is under way here first.")
+        return not is_busy
+
     async def _return_to(self, screen: Screen[Any]) -> bool:
         """Leaves the screens above it, unless one is at work or waits for an answer."""
         above = self.screen_stack[self.screen_stack.index(screen) + 1 :]
-        if any(one.is_modal or not one.check_action("dismiss", ()) for one in above):
-            self.notify("Finish or cancel what is under way here first.")
+        if not self._may_leave(above):
             return False
         for one in reversed(above):
             await one.dismiss()
         return True
 
-    async def _toggle(self, kind: type[Screen[Any]], *arguments: Any) -> None:
+    async def _toggle(self, kind: type[_Screen], make: Callable[[], _Screen]) -> None:
         """The key that opened a screen closes it, and never opens a second one."""
         if isinstance(self.screen, kind):
             self.screen.dismiss()
         elif opened := self._opened(kind):
             await self._return_to(opened)
         elif not isinstance(self.screen, SystemModalScreen):
-            await self.push_screen(kind(*arguments))
+            await self.push_screen(make())
+
+    def _screen_keys(self) -> tuple[ScreenKeys, ...]:
+        from redkiln.app.tui.shell.screen_keys import screen_keys
+
+        return screen_keys(type(self))
 
     def _apply_keys(self) -> None:
-        from redkiln.app.tui.keymap import checked_keymap
-
-        self.keymap, problems = checked_keymap(type(self), self._preferences.keys)
-        self.set_keymap(self.keymap)
+        keymap, problems = checked_keymap(self._screen_keys(), self._preferences.keys)
+        use_keymap(self, keymap)
         for name, problem in problems.items():
-            self.complain(RedkilnError(f"The config file's keys.{name} is not used. {problem.cause}", problem.fix))
+            notify_error(self, RedkilnError(f"The config file's keys.{name} is not used. {problem.cause}", problem.fix))
 
     def _unload_if_idle(self) -> None:
         minutes, chat = self._preferences.idle_unload_minutes, self.chat
-        if not (minutes and chat and self.runner and self.runner.loaded and chat.check_action("unload", ())):
+        if not (minutes and chat and chat.check_action("unload", ())):
             self._active_at = time.monotonic()
         elif time.monotonic() - self._active_at >= minutes * 60:
             self._active_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""Models, quants and downloads, as rows of a listing."""
+"""Models, quants and downloads, as rows of a table."""
 
 from redkiln.app.library.fit import wording
 from redkiln.app.library.fit.assess import Fit
@@ -8,7 +8,7 @@ from redkiln.app.library.hub.downloads import Download, describe_download
 from redkiln.app.library.local.elsewhere import OLLAMA
 from redkiln.app.library.local.inventory import Entry
 from redkiln.app.library.local.suitability import HUB_COPY_FIX
-from redkiln.app.tui.widgets.listing import Column, Row, Tone
+from redkiln.app.tui.widgets.table import Column, Row, Tone
 from redkiln.engine.common.units import size
 
 _FIT, _ENGINE, _ESTIMATE = wording.FIT_HEADINGS

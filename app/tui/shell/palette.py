@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple
 
 from textual.command import CommandPalette, DiscoveryHit, Hit, Hits, Provider, SearchIcon
 from textual.content import Content
@@ -13,12 +13,11 @@ from textual.worker import WorkerError
 from redkiln.app.chat.store import ChatStore
 from redkiln.app.common.display import printable
 from redkiln.app.library.local.inventory import Entry, take_stock
-from redkiln.app.tui.keys import commands_now, keys_of
+from redkiln.app.tui.common.errors import notify_error
+from redkiln.app.tui.keys.bindings import commands_now, keys_of
+from redkiln.app.tui.shell.messages import ChatChosen, ModelChosen, SettingChosen
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import size
-
-if TYPE_CHECKING:
-    from redkiln.app.tui.shell import Shell
 
 _TITLE_WIDTH, _KEY_WIDTH = 16, 8
 _MOST_CHATS = 20
@@ -60,12 +59,11 @@ class Commands(Provider):
                 yield entry.hit(_BY_PURPOSE)
 
     def _entries(self) -> Iterator[_Entry]:
-        shell = cast("Shell", self.app)
         for node, binding in commands_now(self.screen):
             if binding.description and binding.id not in _NO_COMMANDS:
-                run = partial(shell.run_action, binding.action, node)
+                run = partial(self.app.run_action, binding.action, node)
                 yield _Entry(binding.description, keys_of(node, binding)[0], binding.tooltip, run)
-        yield _Entry("Theme", "", "Choose the colours", partial(shell.edit_setting, "theme"))
+        yield _Entry("Theme", "", "Choose the colours", partial(self.app.post_message, SettingChosen("theme")))
 
 
 class ModelsAndChats(Provider):
@@ -75,20 +73,19 @@ class ModelsAndChats(Provider):
         self._models = [one for one in (await asyncio.to_thread(take_stock)).entries if one.is_available]
 
     async def search(self, query: str) -> Hits:
-        shell = cast("Shell", self.app)
-        if not shell.chat:
-            return
+        post = self.app.post_message
         for one in self._models:
             if _has_words(f"model {one.model.name} {one.title}", query):
                 details = f"{size(one.model.bytes)} · {one.model.origin}"
-                yield _Entry(one.title, "model", details, partial(shell.use_model, one.spec)).hit(_MODEL)
+                yield _Entry(one.title, "model", details, partial(post, ModelChosen(one.spec))).hit(_MODEL)
         try:
             chats = await asyncio.to_thread(ChatStore().search, query, _MOST_CHATS)
         except RedkilnError as error:
-            yield _Entry("Chats cannot be searched", "chat", error.cause, partial(shell.complain, error)).hit(_CHAT)
+            explain = partial(notify_error, self.app, error)
+            yield _Entry("Chats cannot be searched", "chat", error.cause, explain).hit(_CHAT)
             return
         for entry in chats:
-            yield _Entry(entry.title, "chat", entry.excerpt, partial(shell.open_chat, entry.id)).hit(_CHAT)
+            yield _Entry(entry.title, "chat", entry.excerpt, partial(post, ChatChosen(entry.id))).hit(_CHAT)
 
 
 class Palette(CommandPalette):

@@ -3,9 +3,9 @@
 from textual import work
 from textual.widgets import Input
 
-from redkiln.app.tui.background import on_thread
-from redkiln.app.tui.model_rows import SEARCH_COLUMNS
-from redkiln.app.tui.widgets.listing import Listing, Row
+from redkiln.app.tui.common.background import on_thread
+from redkiln.app.tui.screens.models.rows import SEARCH_COLUMNS
+from redkiln.app.tui.widgets.table import Row, TableWithDetails
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import MISSING
 
@@ -25,7 +25,7 @@ class SearchBox(Input):
         self.screen.focus_next()
 
 
-class HubSearch(Listing):
+class HubSearch(TableWithDetails):
     def __init__(self) -> None:
         super().__init__(SEARCH_COLUMNS)
 
@@ -44,7 +44,7 @@ class HubSearch(Listing):
         self.say("" if rows else f"The Hub has no GGUF repo that matches {words!r}.")
         self.show(rows)
         if rows and self.display:
-            self.options.focus()
+            self.table.focus()
 
 
 def _found(words: str) -> list[Row]:

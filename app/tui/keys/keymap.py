@@ -1,21 +1,16 @@
 """Every binding of every screen, and the check of the config file's `[keys]` against them."""
 
-import importlib
-import pkgutil
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from textual.app import App
 from textual.binding import Binding
 from textual.dom import DOMNode
 from textual.keys import KEY_ALIASES, REPLACED_KEYS, Keys, key_to_character
 from textual.screen import Screen
-from textual.widgets import Input, TextArea
 
-from redkiln.app.tui import screens
-from redkiln.app.tui.keys import declared, spelled_key
+from redkiln.app.tui.keys.bindings import declared, spelled_key
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import nearest
 
@@ -25,11 +20,11 @@ _SENT_AS = {alias: key for key, aliases in KEY_ALIASES.items() for alias in alia
 
 
 @dataclass(frozen=True)
-class Place:
-    """A screen, with the widgets that its module uses."""
+class ScreenKeys:
+    """A screen or the app, with the kinds of text field on it: those have keys of their own."""
 
     screen: type[DOMNode]
-    widgets: tuple[type[DOMNode], ...] = ()
+    text_fields: tuple[type[DOMNode], ...] = ()
 
     @property
     def title(self) -> str:
@@ -39,41 +34,21 @@ class Place:
 
     @property
     def bindings(self) -> list[Binding]:
-        return [binding for owner in (*self.widgets, self.screen) for binding in declared(owner) if binding.id]
-
-    @property
-    def text_fields(self) -> list[type[DOMNode]]:
-        return [widget for widget in self.widgets if issubclass(widget, Input | TextArea)]
+        return [binding for owner in (*self.text_fields, self.screen) for binding in declared(owner) if binding.id]
 
 
-@cache
-def places(app: type[DOMNode]) -> tuple[Place, ...]:
-    """Imports every screen, so it stays out of the first paint."""
-    found = [Place(app)]
-    for entry in pkgutil.iter_modules(screens.__path__, f"{screens.__name__}."):
-        for screen in _nodes_in(entry.name):
-            if issubclass(screen, Screen) and screen.__module__ == entry.name:
-                modules = (base.__module__ for base in screen.__mro__ if base.__module__.startswith("redkiln."))
-                nodes = dict.fromkeys(node for module in modules for node in _nodes_in(module))
-                found.append(Place(screen, tuple(node for node in nodes if not issubclass(node, Screen | App))))
-    return tuple(found)
-
-
-def _nodes_in(module: str) -> list[type[DOMNode]]:
-    names = vars(importlib.import_module(module)).values()
-    return [one for one in names if isinstance(one, type) and issubclass(one, DOMNode)]
-
-
-def bindings_by_id(app: type[DOMNode]) -> dict[str, Binding]:
+def bindings_by_id(screens: Sequence[ScreenKeys]) -> dict[str, Binding]:
     bindings: dict[str, Binding] = {}
-    for binding in (binding for place in places(app) for binding in place.bindings):
+    for binding in (binding for screen in screens for binding in screen.bindings):
         bindings.setdefault(binding.id or "", binding)
     return bindings
 
 
-def checked_keymap(app: type[DOMNode], wanted: Mapping[str, str]) -> tuple[dict[str, str], dict[str, RedkilnError]]:
+def checked_keymap(
+    screens: Sequence[ScreenKeys], wanted: Mapping[str, str]
+) -> tuple[dict[str, str], dict[str, RedkilnError]]:
     """The keymap to use, and by id what is wrong with each entry that was left out."""
-    known = bindings_by_id(app)
+    known = bindings_by_id(screens)
     keymap: dict[str, str] = {}
     problems: dict[str, RedkilnError] = {}
     for name, keys in wanted.items():
@@ -84,10 +59,10 @@ def checked_keymap(app: type[DOMNode], wanted: Mapping[str, str]) -> tuple[dict[
         except RedkilnError as problem:
             problems[name] = problem
     # One at a time, since an entry that is left out takes its default key back.
-    while clash := next(_clashes(places(app), keymap), None):
+    while clash := next(_clashes(screens, keymap), None):
         problems[clash[0]] = RedkilnError(clash[1], "Choose another key.")
         del keymap[clash[0]]
-    return _with_neighbours(places(app), keymap), problems
+    return _with_neighbours(screens, keymap), problems
 
 
 def _parse_key(text: str) -> str:
@@ -110,11 +85,11 @@ def _keys(binding: Binding, keymap: Mapping[str, str]) -> set[str]:
     return {one.key for one in Binding.make_bindings([given])}
 
 
-def _clashes(everywhere: tuple[Place, ...], keymap: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    for place in everywhere[1:]:
-        bindings = [*place.bindings, *everywhere[0].bindings]
-        where = f"on the {place.title.lower()} screen"
-        editing = [one for field in place.text_fields for base in field.__mro__ for one in _built_in(base)]
+def _clashes(screens: Sequence[ScreenKeys], keymap: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    for screen in screens[1:]:
+        bindings = [*screen.bindings, *screens[0].bindings]
+        where = f"on the {screen.title.lower()} screen"
+        editing = [one for field in screen.text_fields for base in field.__mro__ for one in _built_in(base)]
         for binding in (binding for binding in bindings if binding.id in keymap):
             assert binding.id
             defaults = _keys(binding, {})
@@ -137,13 +112,13 @@ def _is_typed(key: str) -> bool:
     return (key_to_character(REPLACED_KEYS.get(key, key)) or "\0").isprintable()
 
 
-def _with_neighbours(everywhere: tuple[Place, ...], keymap: dict[str, str]) -> dict[str, str]:
+def _with_neighbours(screens: Sequence[ScreenKeys], keymap: dict[str, str]) -> dict[str, str]:
     """Textual drops every binding on a key that one of them leaves or joins, unless the keymap names them too."""
     neighbours = {
         other.id or "": ",".join(sorted(_keys(other, {}), key=lambda key: other.key.find(key)))
-        for place in everywhere
-        for moved in place.bindings
-        for other in place.bindings
+        for screen in screens
+        for moved in screen.bindings
+        for other in screen.bindings
         if moved.id in keymap and _keys(moved, {}) & _keys(other, {})
     }
     return neighbours | keymap

@@ -18,18 +18,18 @@ from redkiln.app.library.fit.catalogue import catalogue
 from redkiln.app.library.fit.recommending import shortlist
 from redkiln.app.library.hub.downloads import Download
 from redkiln.app.library.hub.obtain import find_local, is_synthetic, names_something_local, require_local
-from redkiln.app.tui import model_rows
-from redkiln.app.tui.background import on_thread
-from redkiln.app.tui.downloading import REFRESH_S, downloads_of
-from redkiln.app.tui.keys import key_for
-from redkiln.app.tui.screens.quants import QuantsScreen
+from redkiln.app.tui.common.background import on_thread
+from redkiln.app.tui.common.downloads import REFRESH_S, downloads_of
+from redkiln.app.tui.keys.bindings import key_for
+from redkiln.app.tui.screens.models import rows as model_rows
+from redkiln.app.tui.screens.models.hub_search import HubSearch, SearchBox
+from redkiln.app.tui.screens.models.local import LocalModels
+from redkiln.app.tui.screens.models.machine_line import MachineLine
+from redkiln.app.tui.screens.models.quants import QuantsScreen
 from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.widgets.download_line import DownloadLine
-from redkiln.app.tui.widgets.hub_search import HubSearch, SearchBox
-from redkiln.app.tui.widgets.key_bar import KeyBar
-from redkiln.app.tui.widgets.listing import Listing
-from redkiln.app.tui.widgets.local_models import LocalModels
-from redkiln.app.tui.widgets.machine_line import MachineLine
+from redkiln.app.tui.widgets.footer import FittedFooter
+from redkiln.app.tui.widgets.table import TableWithDetails
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import size
 from redkiln.engine.settings import Overrides
@@ -72,7 +72,10 @@ class ModelsScreen(Screen[str | None]):
         self._tabs.can_focus = False
         self._input = SearchBox(placeholder="words, OWNER/NAME or a GGUF's path", compact=True)
         self._local, self._hub = LocalModels(), HubSearch()
-        self._catalogue, self._downloads = Listing(model_rows.CATALOGUE_COLUMNS), Listing(model_rows.DOWNLOAD_COLUMNS)
+        self._catalogue, self._downloads = (
+            TableWithDetails(model_rows.CATALOGUE_COLUMNS),
+            TableWithDetails(model_rows.DOWNLOAD_COLUMNS),
+        )
         self._panes = dict(zip(_TABS, (self._local, self._catalogue, self._hub, self._downloads), strict=True))
 
     @property
@@ -81,7 +84,7 @@ class ModelsScreen(Screen[str | None]):
 
     def compose(self) -> ComposeResult:
         yield from (self._heading, self._tabs, self._input, *self._panes.values(), self._download_line)
-        yield KeyBar()
+        yield FittedFooter()
 
     def on_mount(self) -> None:
         self._open(self._tab)
@@ -95,10 +98,7 @@ class ModelsScreen(Screen[str | None]):
         if event.tab.id == self._tabs.active != self._tab:
             self._open(self._tabs.active)
 
-    def on_listing_moved(self) -> None:
-        self.refresh_bindings()
-
-    def on_listing_chosen(self) -> None:
+    def on_data_table_row_selected(self) -> None:
         self.action_choose()
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
@@ -177,7 +177,7 @@ class ModelsScreen(Screen[str | None]):
         for name, pane in self._panes.items():
             pane.display = name == tab
         self._input.display, self._download_line.is_muted = tab == "hub", tab == "downloads"
-        self.set_focus(self._input if tab == "hub" and not self._hub.current else self._panes[tab].options)
+        self.set_focus(self._input if tab == "hub" and not self._hub.current else self._panes[tab].table)
         self._download_line.redraw()
         self._redraw()
         self.refresh_bindings()
@@ -192,7 +192,7 @@ class ModelsScreen(Screen[str | None]):
             if best and best != self._best:
                 self._best = best
                 self._redraw()
-                self._catalogue.move_to(best)
+                self._catalogue.table.move_to(best)
             await on_thread(downloads_of(self.app).find_unfinished)
         except RedkilnError as error:
             self._complain(str(error))
@@ -222,7 +222,7 @@ class ModelsScreen(Screen[str | None]):
         elif quant:
             download = downloads_of(self.app).start(quant.spec, quant.bytes)
             self._open("downloads")
-            self._downloads.move_to(download.spec)
+            self._downloads.table.move_to(download.spec)
 
     @work(exclusive=True, group="use")
     async def _use(self, spec: str) -> None:

@@ -1,8 +1,9 @@
 """Every setting, with what it does. A change is written to the config file at once."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import click
 from textual.app import ComposeResult, SuspendNotSupported
@@ -17,17 +18,18 @@ from redkiln.app.config.edit import save_setting
 from redkiln.app.config.file import Config, read_config
 from redkiln.app.config.setting_rows import Row, as_text, from_text, setting_rows, stored_value
 from redkiln.app.library.local.store import spellings
-from redkiln.app.tui.keymap import bindings_by_id, checked_keymap
-from redkiln.app.tui.keys import key_for
-from redkiln.app.tui.screens.setting_editor import SettingEditor
-from redkiln.app.tui.widgets.key_bar import KeyBar
+from redkiln.app.session.session import Session
+from redkiln.app.tui.common.errors import notify_error
+from redkiln.app.tui.common.themes import show_theme
+from redkiln.app.tui.keys.bindings import key_for
+from redkiln.app.tui.keys.keymap import ScreenKeys, bindings_by_id, checked_keymap
+from redkiln.app.tui.screens.settings.editor import SettingEditor
+from redkiln.app.tui.widgets.filter_input import FilterInput
+from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.paths import config_file
 from redkiln.engine.common.units import size
 from redkiln.engine.settings import Overrides, Sampling, spelled, value_of
-
-if TYPE_CHECKING:
-    from redkiln.app.tui.shell import Shell
 
 _KEY_WIDTH, _VALUE_WIDTH = 24, 22
 _WIDE = 120
@@ -59,25 +61,33 @@ class SettingsScreen(Screen[None]):
         Binding("pagedown", "move('page_down')", "Scroll down", show=False, id="page_down", tooltip="Scroll down"),
     ]
 
-    def __init__(self, shell: "Shell", command_line: Overrides) -> None:
+    def __init__(
+        self,
+        screens: Sequence[ScreenKeys],
+        session: Session | None,
+        command_line: Overrides,
+        apply_preferences: Callable[[], None],
+    ) -> None:
         super().__init__()
-        self._shell, self._command_line = shell, command_line
-        self._model = shell.runner.model if shell.runner else None
+        self._screens, self._session, self._command_line = screens, session, command_line
+        self._apply_preferences = apply_preferences
+        self._model = session.model if session else None
         self._scope: list[str] = []
         """The model's names, or none for all models."""
         self._config: Config | None = None
         self._saved: Row | None = None
-        self._is_wide = shell.size.width >= _WIDE
-        bindings = bindings_by_id(type(shell)).items()
+        self._searched = ""
+        self._is_wide = self.app.size.width >= _WIDE
+        bindings = bindings_by_id(screens).items()
         keys = {name: (one.key, f"{(one.tooltip or one.description).rstrip('.')}.") for name, one in bindings}
-        themes = sorted(shell.available_themes, key=lambda name: (not name.startswith("redkiln"), name))
+        themes = sorted(self.app.available_themes, key=lambda name: (not name.startswith("redkiln"), name))
         self._rows = {row.key: row for row in setting_rows(themes, keys)}
         self._title, self._list, self._about = Static(), OptionList(), Static(id="about")
-        self._search = Input(placeholder="Type to search", compact=True, select_on_focus=False)
+        self._search = FilterInput(placeholder="Type to search", compact=True, select_on_focus=False)
         self._list.can_focus = False
 
     def compose(self) -> ComposeResult:
-        yield from (self._title, self._search, self._list, self._about, KeyBar())
+        yield from (self._title, self._search, self._list, self._about, FittedFooter())
 
     def on_mount(self) -> None:
         self._reload(None)
@@ -112,11 +122,8 @@ class SettingsScreen(Screen[None]):
             self._reload(self._key)
 
     def on_input_changed(self) -> None:
-        if self._config:
+        if self._config and self._searched != self._search.value:
             self._fill(None)
-
-    def on_input_submitted(self) -> None:
-        self.action_edit()
 
     async def action_move(self, step: str) -> None:
         await self._list.run_action(step)
@@ -133,8 +140,9 @@ class SettingsScreen(Screen[None]):
         self._reload(self._key)
 
     def action_edit(self) -> None:
+        self.on_input_changed()  # a quick Enter must not take what an earlier search found
         if (row := self._row) and self.is_active:
-            preview = self._shell.show_theme if row.key == "theme" else None
+            preview = partial(show_theme, self.app) if row.key == "theme" else None
             editor = SettingEditor(row, as_text(row, self._stored(row)), partial(self._save, row), preview)
             self.app.push_screen(editor, lambda saved: self._changed(row, bool(saved)))
 
@@ -144,7 +152,7 @@ class SettingsScreen(Screen[None]):
         try:
             self._save(row, "")
         except RedkilnError as error:
-            self._shell.complain(error)
+            notify_error(self, error)
         else:
             self._changed(row, True)
 
@@ -156,8 +164,8 @@ class SettingsScreen(Screen[None]):
         except (OSError, SuspendNotSupported) as error:
             failure = str(error)
         if failure:
-            self._shell.complain(RedkilnError(f"{failure}.", f"Set EDITOR, or open {config_file()} yourself."))
-        self._shell.apply_preferences()
+            notify_error(self, RedkilnError(f"{failure}.", f"Set EDITOR, or open {config_file()} yourself."))
+        self._apply_preferences()
         self._reload(self._key)
 
     def _end_search(self, chosen: str | None) -> None:
@@ -170,15 +178,15 @@ class SettingsScreen(Screen[None]):
         if row.key.startswith("keys.") and isinstance(value, str) and self._config:
             name = row.key.removeprefix("keys.")
             wanted = self._config.preferences.keys | {name: value}
-            before = checked_keymap(type(self.app), self._config.preferences.keys)[1]
-            for other, problem in checked_keymap(type(self.app), wanted)[1].items():
+            before = checked_keymap(self._screens, self._config.preferences.keys)[1]
+            for other, problem in checked_keymap(self._screens, wanted)[1].items():
                 if other == name or other not in before:
                     raise problem
         save_setting(row.key, value, self._scope)
 
     def _changed(self, row: Row, is_saved: bool) -> None:
         if is_saved or row.key == "theme":  # a cancelled preview is taken back
-            self._shell.apply_preferences()
+            self._apply_preferences()
         self._saved = row if is_saved else None
         self._reload(row.key)
 
@@ -200,7 +208,8 @@ class SettingsScreen(Screen[None]):
             self._fill(key)
 
     def _fill(self, chosen: str | None) -> None:
-        words = self._search.value.casefold().split()
+        self._searched = self._search.value
+        words = self._searched.casefold().split()
         rows = [
             row
             for row in self._rows.values()
@@ -260,12 +269,12 @@ class SettingsScreen(Screen[None]):
         return [*remarks, self._in_force(row)]
 
     def _in_force(self, row: Row) -> str:
-        runner = self._shell.runner
+        session = self._session
         if row.key in Sampling.__struct_fields__:
-            advised = runner.recommended_sampling.get(row.key) if runner else None
+            advised = session.recommended_sampling.get(row.key) if session else None
             advice = "" if advised is None else f"Unless you set it, this model uses its own {advised}. "
             return f"{advice}A chat's own value wins."
-        value = value_of(runner.loaded.settings, row.key) if runner and runner.loaded else None
+        value = value_of(session.loaded.settings, row.key) if session and session.loaded else None
         return "" if value is None else f"Loaded now: {size(value) if row.kind == 'size' else spelled(value)}."
 
 

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from textual import actions
+from textual.app import App
 from textual.binding import Binding
 from textual.dom import DOMNode
 from textual.keys import format_key
 from textual.screen import Screen
 
 _NAMES = {"escape": "Esc", "enter": "Enter", "pageup": "PageUp", "pagedown": "PageDown", "delete": "Del"}
+_keymaps: WeakKeyDictionary[App[Any], dict[str, str]] = WeakKeyDictionary()
 
 
 class Command(NamedTuple):
@@ -36,9 +39,15 @@ def spelled_key(key: str) -> str:
     return "+".join([*map(str.capitalize, modifiers), name.upper() if modifiers and len(name) == 1 else name])
 
 
+def use_keymap(app: App[Any], keymap: dict[str, str]) -> None:
+    """Textual takes a keymap, but has no way to read it back."""
+    _keymaps[app] = keymap
+    app.set_keymap(keymap)
+
+
 def keys_of(node: DOMNode, binding: Binding) -> list[str]:
     """As the user has mapped them."""
-    keymap: dict[str, str] = getattr(node.app, "keymap", {})
+    keymap = _keymaps.get(node.app, {})
     return [spelled_key(key) for key in keymap.get(binding.id or "", binding.key).split(",")]
 
 

@@ -11,15 +11,16 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.screen import Screen
-from textual.widgets import Input, OptionList, Static
+from textual.widgets import OptionList, Static
 
 from redkiln.app.chat.records import ChatSummary
 from redkiln.app.chat.search import search_terms
 from redkiln.app.chat.store import ChatStore, WordsRemain
 from redkiln.app.common.display import printable
-from redkiln.app.tui.screens.chat_dialogs import LineDialog, ask_where_to_export
+from redkiln.app.tui.screens.chat.dialogs import LineDialog, ask_where_to_export
 from redkiln.app.tui.screens.question import Question
-from redkiln.app.tui.widgets.key_bar import KeyBar
+from redkiln.app.tui.widgets.filter_input import FilterInput
+from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.engine.common.errors import RedkilnError
 
 _PAGE = 60
@@ -59,34 +60,33 @@ class ChatListScreen(Screen[ChatSummary | None]):
         self._store, self._note_change = store, note_change
         self.found: list[ChatSummary] = []
         self.searched: str | None = None
-        self._input = Input(placeholder="Search all chats", select_on_focus=False)
+        self._input = FilterInput(placeholder="Search all chats", select_on_focus=False)
         self._input.border_title = "Chats"
         self._list, self._note = OptionList(), Static(id="note", markup=False)
         self._list.can_focus = False
 
     def compose(self) -> ComposeResult:
-        yield from (self._input, self._note, self._list, KeyBar())
+        yield from (self._input, self._note, self._list, FittedFooter())
 
     def on_mount(self) -> None:
         self._search()
         self.watch(self._list, "scroll_y", self._list_more, init=False)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "open" and self.searched != self._input.value:
+            return True
         return action not in ("open", "rename", "export", "delete") or bool(self.found)
 
     def on_input_changed(self) -> None:
         self._search()
 
-    async def on_input_submitted(self) -> None:
+    async def on_option_list_option_selected(self) -> None:
+        await self.action_open()
+
+    async def action_open(self) -> None:
         if self.searched != self._input.value:  # a quick Enter must not take what an earlier search found
             await self._find()
-        self.action_open()
-
-    def on_option_list_option_selected(self) -> None:
-        self.action_open()
-
-    def action_open(self) -> None:
-        if self.found:
+        if self.found and self.is_active:
             self.dismiss(self._chosen)
 
     def action_move(self, rows: int) -> None:

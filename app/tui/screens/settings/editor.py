@@ -13,7 +13,7 @@ from textual.widgets import OptionList, Static, TextArea
 
 from redkiln.app.common.display import printable
 from redkiln.app.config.setting_rows import Row
-from redkiln.app.tui.keys import key_for
+from redkiln.app.tui.keys.bindings import key_for
 from redkiln.engine.common.errors import RedkilnError
 
 

@@ -1,5 +1,8 @@
 """The app's own colours. Screens use only theme variables, so any of Textual's themes works too."""
 
+from typing import Any
+
+from textual.app import App
 from textual.theme import Theme
 
 REDKILN = Theme(
@@ -29,5 +32,10 @@ REDKILN_LIGHT = Theme(
     panel="#e2d8cd",
     dark=False,
 )
-WITHOUT_COLOUR = "ansi-dark"
+_WITHOUT_COLOUR = "ansi-dark"
 """Under NO_COLOR. It paints no backgrounds, so the terminal's own shows."""
+
+
+def show_theme(app: App[Any], name: str) -> None:
+    """Without saving it."""
+    app.theme = _WITHOUT_COLOUR if app.no_color else name

@@ -18,10 +18,10 @@ from redkiln.app.library.fit.assess import Machine
 from redkiln.app.library.fit.recommending import Recommendation, recommend
 from redkiln.app.library.hub.downloads import Download, describe_download
 from redkiln.app.library.local.inventory import Stock, take_stock
-from redkiln.app.tui.background import in_batches, on_thread
-from redkiln.app.tui.downloading import REFRESH_S, downloads_of
-from redkiln.app.tui.screens.models import ModelsScreen
-from redkiln.app.tui.widgets.key_bar import KeyBar
+from redkiln.app.tui.common.background import in_batches, on_thread
+from redkiln.app.tui.common.downloads import REFRESH_S, downloads_of
+from redkiln.app.tui.screens.models.screen import ModelsScreen
+from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.engine.api.events import Progress
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import size
@@ -69,7 +69,7 @@ class StartScreen(Screen[str | None]):
         with VerticalScroll(can_focus=False):
             yield Static("Welcome to redkiln", id="title")
             yield from (self._card, self._advice, self._choices, self._bar, self._state)
-        yield KeyBar()
+        yield FittedFooter()
 
     def on_mount(self) -> None:
         self._offer()

@@ -14,7 +14,7 @@ from textual.widgets import Input, Label, Static
 from redkiln.app.chat.records import ChatOptions
 from redkiln.app.common.display import printable
 from redkiln.app.session.sampling import SAMPLING_KEYS, checked_sampling
-from redkiln.app.tui.keys import with_keys
+from redkiln.app.tui.keys.bindings import with_keys
 from redkiln.app.tui.widgets.prompt import PlainTextArea
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import spelled

@@ -9,16 +9,16 @@ from textual import work
 from redkiln.app.library.fit.assess import Fit, Machine
 from redkiln.app.library.fit.browsing import Assessed, assess
 from redkiln.app.library.local.inventory import Entry, Stock, take_stock
-from redkiln.app.tui.background import in_batches, on_thread
-from redkiln.app.tui.model_rows import LOCAL_COLUMNS, local_row
-from redkiln.app.tui.widgets.listing import Listing
+from redkiln.app.tui.common.background import in_batches, on_thread
+from redkiln.app.tui.screens.models.rows import LOCAL_COLUMNS, local_row
+from redkiln.app.tui.widgets.table import TableWithDetails
 from redkiln.engine.common.errors import RedkilnError
 
 _LOOK_EVERY_S = 1.0
 _EMPTY = "No model is on this PC yet. The catalogue, on the next tab, has some to start with."
 
 
-class LocalModels(Listing):
+class LocalModels(TableWithDetails):
     def __init__(self) -> None:
         super().__init__(LOCAL_COLUMNS)
         self.stock: Stock | None = None
@@ -31,8 +31,8 @@ class LocalModels(Listing):
 
     @property
     def chosen(self) -> tuple[Entry, Fit | None] | None:
-        index = self.options.highlighted
-        return None if index is None or not self.entries else (self.entries[index], self._fits.get(self.entries[index]))
+        entry = self.entries[self.table.cursor_row] if self.current and self.entries else None
+        return entry and (entry, self._fits.get(entry))
 
     def on_unmount(self) -> None:
         self._stop.set()

@@ -11,11 +11,11 @@ from textual.binding import Binding, BindingType
 
 from redkiln.app.chat.recorded import RecordedConversation
 from redkiln.app.chat.records import ChatOptions, ChatSummary
-from redkiln.app.common.display import printable
 from redkiln.app.session.remembered import find_again
 from redkiln.app.session.session import Session
-from redkiln.app.tui.chat_view import ChatView
-from redkiln.app.tui.keys import with_keys
+from redkiln.app.tui.common.errors import notify_error
+from redkiln.app.tui.keys.bindings import with_keys
+from redkiln.app.tui.screens.chat.view import ChatView
 from redkiln.app.tui.screens.monitor import MonitorScreen
 from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.widgets.prompt import Prompt
@@ -39,7 +39,7 @@ class ChatScreen(ChatView):
         Binding("f4", "tune", "Tune", id="tune", tooltip="Find faster settings for this model on this card"),
         Binding("f5", "rates", "Rates", id="rates", tooltip="Measure, compare and share rates rows"),
         Binding("f2", "monitor", "Monitor", id="monitor", tooltip="Watch speed, memory and the card's sensors"),
-        Binding("f3", "app.doctor", "Doctor", id="doctor", tooltip="Check the card, its driver and the runtimes"),
+        Binding("f3", "doctor", "Doctor", id="doctor", tooltip="Check the card, its driver and the runtimes"),
         Binding("ctrl+r", "regenerate", "Regenerate", show=False, id="regenerate",
                 tooltip="Answer the last message again"),
         Binding("ctrl+g", "messages", "Copy or edit", show=False, id="messages",
@@ -59,8 +59,8 @@ class ChatScreen(ChatView):
         Binding("pagedown", "page(1)", "Scroll down", priority=True, show=False, id="page_down", tooltip="Scroll down"),
     ]  # fmt: skip
 
-    def __init__(self, runner: Session, system: str | None, conversation_id: int | None = None) -> None:
-        super().__init__(runner, system)
+    def __init__(self, session: Session, system: str | None, conversation_id: int | None = None) -> None:
+        super().__init__(session, system)
         self._first_id = conversation_id
 
     def on_mount(self) -> None:
@@ -75,11 +75,11 @@ class ChatScreen(ChatView):
         allowed = {
             "stop": is_busy,
             "cancel_draft": not is_busy and bool(self.editing or self.attachments),
-            "unload": not is_busy and self.runner.loaded is not None,
+            "unload": not is_busy and self.session.loaded is not None,
             **dict.fromkeys(("new_chat", "chats", "models"), not self.replying),
             **dict.fromkeys(("regenerate", "edit_last"), has_messages and not self.replying and not self.editing),
             **dict.fromkeys(("messages", "export"), has_messages),
-            **dict.fromkeys(("tune", "rates"), not is_busy and self.runner.model is not None),
+            **dict.fromkeys(("tune", "rates"), not is_busy and self.session.model is not None),
         }
         return allowed.get(action, True)
 
@@ -110,6 +110,7 @@ class ChatScreen(ChatView):
             return
         replaced = self.editing
         if replaced and replaced is not self.conversation.latest_question:
+            self._remember_dropped()
             self.conversation, replaced = self.conversation.branch_before(replaced), None
             self.notify("The edit goes on as a new chat. The old one is kept.")
         exchange = self.conversation.ask(message.text, self.attachments, replaced)
@@ -135,7 +136,7 @@ class ChatScreen(ChatView):
         self._leave(self._start_anew)
 
     def action_chats(self) -> None:
-        from redkiln.app.tui.screens.chat_list import ChatListScreen
+        from redkiln.app.tui.screens.chat.saved_chats import ChatListScreen
 
         self.app.push_screen(ChatListScreen(self.store, self._note_change), self._open_found)
 
@@ -147,7 +148,7 @@ class ChatScreen(ChatView):
             self._begin(exchange)
 
     def action_messages(self) -> None:
-        from redkiln.app.tui.screens.chat_messages import MessagePicker
+        from redkiln.app.tui.screens.chat.messages import MessagePicker
 
         self.app.push_screen(MessagePicker(self.conversation.chat.messages, may_edit=not self.replying), self._edit)
 
@@ -155,23 +156,23 @@ class ChatScreen(ChatView):
         self._edit(self.conversation.latest_question)
 
     def action_attach(self) -> None:
-        from redkiln.app.tui.screens.chat_dialogs import ask_for_attachment
+        from redkiln.app.tui.screens.chat.dialogs import ask_for_attachment
 
         self.app.push_screen(ask_for_attachment(self._add_file))
 
     def action_export(self) -> None:
-        from redkiln.app.tui.screens.chat_dialogs import ask_where_to_export
+        from redkiln.app.tui.screens.chat.dialogs import ask_where_to_export
 
         self.app.push_screen(ask_where_to_export(self.conversation.chat))
 
     def action_options(self) -> None:
         from redkiln.app.session.sampling import starting_values
-        from redkiln.app.tui.screens.chat_options import ChatOptionsDialog
+        from redkiln.app.tui.screens.chat.options import ChatOptionsDialog
 
         try:
-            starting = starting_values(self.conversation.runner)
+            starting = starting_values(self.conversation.session)
         except (RedkilnError, OSError) as error:
-            self._complain(error)
+            notify_error(self, error)
         else:
             self.app.push_screen(ChatOptionsDialog(self.conversation.options, starting), self._set_options)
 
@@ -184,40 +185,42 @@ class ChatScreen(ChatView):
 
     async def action_unload(self) -> None:
         async with self._engine:
-            await asyncio.to_thread(self.runner.close)
+            await asyncio.to_thread(self.session.close)
         await self._transcript.add_notice("Unloaded. The next message loads the model.")
         self._draft_changed()
 
     def action_monitor(self) -> None:
         self.app.push_screen(MonitorScreen(self.telemetry))
 
+    def action_doctor(self) -> None:
+        from redkiln.app.tui.screens.doctor import DoctorScreen
+
+        self.app.push_screen(DoctorScreen(self.session.command_line))
+
     def action_tune(self) -> None:
         from redkiln.app.tui.screens.tune import TuneScreen
         from redkiln.app.tuner.tune import Tuning
 
-        runner = self.runner
-        assert runner.model
+        session = self.session
+        assert session.model
         try:
-            tuning = Tuning(runner.model, runner.command_line, runner.start)
+            tuning = Tuning(session.model, session.command_line, session.start)
         except (RedkilnError, OSError) as error:
-            self._complain(error)
+            notify_error(self, error)
         else:
-            self.app.push_screen(TuneScreen(runner, tuning), self._take_the_model_back)
+            self.app.push_screen(TuneScreen(session, tuning), self._take_the_model_back)
 
     def action_rates(self) -> None:
         from redkiln.app.tui.screens.rates import RatesScreen
 
-        self.app.push_screen(RatesScreen(self.runner), self._take_the_model_back)
+        self.app.push_screen(RatesScreen(self.session), self._take_the_model_back)
 
     def action_page(self, direction: int) -> None:
         self._transcript.turn_page(direction)
 
     def _take_the_model_back(self, _: None) -> None:
-        if self.conversation.runner is self.runner:
+        if self.conversation.session is self.session:
             self._load()
-
-    def _complain(self, error: Exception) -> None:
-        self.notify(printable(str(error)), severity="error", markup=False)
 
     async def _set_options(self, options: ChatOptions | None) -> None:
         if options is not None:
@@ -236,7 +239,7 @@ class ChatScreen(ChatView):
     @work
     async def _start_anew(self) -> None:
         if self._is_free():
-            await self._present(RecordedConversation.new(self.runner, self.store, self._first_options))
+            await self._present(RecordedConversation.new(self.session, self.store, self._first_options))
 
     def _open_found(self, found: ChatSummary | None) -> None:
         if found:
@@ -266,7 +269,7 @@ class ChatScreen(ChatView):
                     chat = await asyncio.to_thread(self.store.load, chat_id)
                     is_idle = self.is_active and not (self.replying or self.editing or shown.save_failure)
                     if is_idle and shown is self.conversation and shown.chat.revision == revision:
-                        await self._present(RecordedConversation(shown.runner, self.store, chat))
+                        await self._present(RecordedConversation(shown.session, self.store, chat))
                         await self._transcript.add_notice("Another window went on with this chat.")
 
     @work
@@ -274,21 +277,21 @@ class ChatScreen(ChatView):
         try:
             chat = await asyncio.to_thread(self.store.load, chat_id)
         except RedkilnError as error:
-            self._complain(error)
+            notify_error(self, error)
             return
         if not self._is_free():
             return
-        runner = self.runner.for_model(chat.model, chat.model_path)
-        await self._present(RecordedConversation(runner, self.store, chat), message_id)
+        session = self.session.for_model(chat.model, chat.model_path)
+        await self._present(RecordedConversation(session, self.store, chat), message_id)
         if chat.messages and chat.messages[-1].role == "user":
             await self._transcript.add_notice(with_keys(self, _UNANSWERED))
         try:
-            if chat.model_path and not runner.worker_pid:
+            if chat.model_path and not session.worker_pid:
                 await asyncio.to_thread(find_again, chat.model, chat.model_path)
         except (RedkilnError, OSError) as error:
             await self._report(error)
         else:
             if loads:
                 self._load()
-            elif runner is not self.runner:
+            elif session is not self.session:
                 await self._transcript.add_notice(f"This chat is with {chat.model}. The next message loads it.")

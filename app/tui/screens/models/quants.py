@@ -15,13 +15,13 @@ from redkiln.app.library.fit.assess import Machine
 from redkiln.app.library.fit.browsing import Quant, browse
 from redkiln.app.library.fit.wording import ESTIMATE_NOTE
 from redkiln.app.library.local.store import free_bytes
-from redkiln.app.tui.background import in_batches, on_thread
-from redkiln.app.tui.downloading import downloads_of
-from redkiln.app.tui.model_rows import QUANT_COLUMNS, quant_row
+from redkiln.app.tui.common.background import in_batches, on_thread
+from redkiln.app.tui.common.downloads import downloads_of
+from redkiln.app.tui.screens.models.machine_line import MachineLine
+from redkiln.app.tui.screens.models.rows import QUANT_COLUMNS, quant_row
 from redkiln.app.tui.screens.question import Question
-from redkiln.app.tui.widgets.key_bar import KeyBar
-from redkiln.app.tui.widgets.listing import Listing
-from redkiln.app.tui.widgets.machine_line import MachineLine
+from redkiln.app.tui.widgets.footer import FittedFooter
+from redkiln.app.tui.widgets.table import TableWithDetails
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import GIB, size
 from redkiln.engine.settings import Overrides
@@ -31,10 +31,10 @@ class QuantsScreen(Screen[Quant | None]):
     """Dismissed with the quant to download, or to use if it is here."""
 
     DEFAULT_CSS = """
-    QuantsScreen Listing { margin-top: 1; }
+    QuantsScreen TableWithDetails { margin-top: 1; }
     QuantsScreen #note { height: 1; padding: 0 1; color: $text-muted; }
     """
-    AUTO_FOCUS = "OptionList"
+    AUTO_FOCUS = "TextTable"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "choose", "Download", priority=True, id="download_quant", tooltip="Download this quant"),
         Binding("enter", "use", "Chat", priority=True, id="use_quant", tooltip="Chat with this quant, which is here"),
@@ -49,10 +49,10 @@ class QuantsScreen(Screen[Quant | None]):
         self._quants: dict[str, Quant] = {}
         self._has_failed = False
         self._stop = threading.Event()
-        self._heading, self._listing = MachineLine(spec.partition(":")[0]), Listing(QUANT_COLUMNS)
+        self._heading, self._list = MachineLine(spec.partition(":")[0]), TableWithDetails(QUANT_COLUMNS)
 
     def compose(self) -> ComposeResult:
-        yield from (self._heading, self._listing, Static(id="note"), KeyBar())
+        yield from (self._heading, self._list, Static(id="note"), FittedFooter())
 
     def on_mount(self) -> None:
         self._read()
@@ -60,14 +60,11 @@ class QuantsScreen(Screen[Quant | None]):
     def on_unmount(self) -> None:
         self._stop.set()
 
-    def on_listing_moved(self) -> None:
-        self.refresh_bindings()
-
-    def on_listing_chosen(self) -> None:
+    def on_data_table_row_selected(self) -> None:
         self.action_choose()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        quant = self._quants.get(self._listing.current or "")
+        quant = self._quants.get(self._list.current or "")
         allowed = {
             "choose": bool(quant and not quant.here),
             "use": bool(quant and quant.here),
@@ -82,7 +79,7 @@ class QuantsScreen(Screen[Quant | None]):
         self.action_choose()
 
     def action_choose(self) -> None:
-        quant = self._quants[self._listing.current or ""]
+        quant = self._quants[self._list.current or ""]
         notes = "\n".join(quant.fit.notes if quant.fit else ())
         if quant.fit and quant.fit.verdict == "not_chat":
             self.notify(printable(notes), severity="warning", markup=False)
@@ -98,7 +95,7 @@ class QuantsScreen(Screen[Quant | None]):
     @work(exclusive=True)
     async def _read(self) -> None:
         self._has_failed = False
-        self._listing.say("Asking the Hub…")
+        self._list.say("Asking the Hub…")
         try:
             machine = await on_thread(partial(Machine, self._overrides))
             self._heading.show(machine)
@@ -107,19 +104,19 @@ class QuantsScreen(Screen[Quant | None]):
             async for batch in in_batches(browse(self._spec, machine, self._stop)):
                 if quants := {one.spec: one for one in batch if isinstance(one, Quant)}:
                     before = next((one.spec for one in self._quants.values() if one.is_default), None)
-                    has_moved = before is not None and self._listing.current != before
+                    has_moved = before is not None and self._list.current != before
                     self._quants |= quants
-                    self._listing.say("")
+                    self._list.say("")
                     self._redraw()
                     for quant in (one for one in quants.values() if one.is_default and not has_moved):
-                        self._listing.move_to(quant.spec)
+                        self._list.table.move_to(quant.spec)
         except RedkilnError as error:
             self._has_failed = True
-            self._listing.say(f"{error}\n", is_problem=True)
+            self._list.say(f"{error}\n", is_problem=True)
             self._redraw()
         self.refresh_bindings()
 
     def _redraw(self) -> None:
         downloads = downloads_of(self.app)
         rows = [quant_row(one, downloads.get(one.spec), not self._has_failed) for one in self._quants.values()]
-        self._listing.show(rows)
+        self._list.show(rows)

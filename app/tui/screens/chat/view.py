@@ -3,11 +3,11 @@
 import asyncio
 import threading
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, cast
 
 from textual import work
 from textual.app import ComposeResult
 
+from redkiln.app.chat.conversation import DroppedTurns
 from redkiln.app.chat.drafts import Draft
 from redkiln.app.chat.recorded import Exchange, RecordedConversation
 from redkiln.app.chat.records import ChatMessage, ChatOptions
@@ -16,25 +16,22 @@ from redkiln.app.common.display import describe_engine, describe_reply, describe
 from redkiln.app.measure.telemetry import READING_INTERVAL_S, Telemetry
 from redkiln.app.session.remembered import ModelGone
 from redkiln.app.session.session import Session
-from redkiln.app.tui.background import in_batches
-from redkiln.app.tui.collector import collect_if_due
-from redkiln.app.tui.draft_view import DraftView
-from redkiln.app.tui.first_run import TUNE_OFFER, take_tune_offer
-from redkiln.app.tui.keys import with_keys
+from redkiln.app.tui.common.background import in_batches
+from redkiln.app.tui.common.collector import collect_if_due
+from redkiln.app.tui.keys.bindings import with_keys
+from redkiln.app.tui.screens.chat.draft import DraftView
+from redkiln.app.tui.screens.chat.prompt_border import context_gauge, frame_title
+from redkiln.app.tui.screens.chat.tune_offer import TUNE_OFFER, take_tune_offer
 from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.widgets.activity import Activity
 from redkiln.app.tui.widgets.download_line import DownloadLine
-from redkiln.app.tui.widgets.draft_frame import context_gauge, frame_title
-from redkiln.app.tui.widgets.key_bar import KeyBar
+from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.app.tui.widgets.reply import Reply
 from redkiln.app.tui.widgets.status import StatusBar
 from redkiln.app.tui.widgets.transcript import INTERRUPTED, Transcript, entry_for
 from redkiln.engine.api.events import Event, Finished, Fragment, Loaded, Progress
 from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.engine.text.window import Fitted
-
-if TYPE_CHECKING:
-    from redkiln.app.tui.app import RedkilnApp
 
 _HINTS = {
     "new": "{new_line} new line · {attach} attach · {chat_options} system prompt · Up earlier prompts",
@@ -46,13 +43,13 @@ _NO_SWITCH = "This model reasoned all the same: its chat template cannot turn th
 
 
 class ChatView(DraftView):
-    def __init__(self, runner: Session, system: str | None) -> None:
+    def __init__(self, session: Session, system: str | None) -> None:
         super().__init__()
         self.store = ChatStore()
         self._first_options = ChatOptions(system or "")
-        self.conversation = RecordedConversation.new(runner, self.store, self._first_options)
+        self.conversation = RecordedConversation.new(session, self.store, self._first_options)
         self.replying = False
-        self.telemetry = Telemetry(runner)
+        self.telemetry = Telemetry(session)
         self._engine = asyncio.Lock()  # one job at a time: a message sent during the load waits for it
         self._stops: set[threading.Event] = set()
         self._transcript, self._activity = Transcript(), Activity()
@@ -62,14 +59,16 @@ class ChatView(DraftView):
         self._used_tokens: int | None = 0
         """Unknown in a chat that a crash cut off, until its next reply."""
         self._told_of_saving: str | None = None
+        self._dropped_by_chat: dict[int, DroppedTurns] = {}
+        """Of the chats that were left. One that came back with other turns dropped would miss the KV cache."""
 
     @property
-    def runner(self) -> Session:
+    def session(self) -> Session:
         """The one that may hold the GPU. A chat that is only being read may name another model."""
-        return self.telemetry.runner
+        return self.telemetry.session
 
     def compose(self) -> ComposeResult:
-        yield from (self._transcript, self._activity, self._prompt, self._status, DownloadLine(), KeyBar())
+        yield from (self._transcript, self._activity, self._prompt, self._status, DownloadLine(), FittedFooter())
 
     def on_mount(self) -> None:
         self._redraw()
@@ -83,16 +82,19 @@ class ChatView(DraftView):
         if self.replying or self.conversation.save_failure:
             self.conversation.save()
         self.store.close()
+        self.session.close()
 
     def switch_model(self, spec: str | None) -> None:
         """The chat goes on with that model. None changes nothing."""
         if spec and self._is_free():
-            self.conversation.runner = self.runner.for_model(spec)
+            self.conversation.session = self.session.for_model(spec)
             self._stop_jobs()
             self._load()
 
     def choose_model(self) -> None:
-        cast("RedkilnApp", self.app).choose_model(self.switch_model)
+        from redkiln.app.tui.screens.models.screen import ModelsScreen  # kept out of the first paint's imports
+
+        self.app.push_screen(ModelsScreen(self.session.command_line), self.switch_model)
 
     def _is_free(self) -> bool:
         if self.replying:
@@ -105,7 +107,7 @@ class ChatView(DraftView):
 
     def _redraw(self) -> None:
         conversation, prompt = self.conversation, self._prompt
-        loaded = conversation.runner.loaded
+        loaded = conversation.session.loaded
         title = frame_title(conversation, self.attachments, bool(self.editing))
         gauge = context_gauge(self._used_tokens, loaded.settings.context if loaded else None, self._dropped)
         if (title.markup, gauge.markup) != (prompt.border_title, prompt.border_subtitle):
@@ -114,7 +116,13 @@ class ChatView(DraftView):
         state = "editing" if self.editing else "begun" if conversation.chat.messages else "new"
         self._activity.show_hint("" if self.replying else with_keys(prompt, _HINTS[state]))
 
+    def _remember_dropped(self) -> None:
+        if chat_id := self.conversation.chat.id:
+            self._dropped_by_chat[chat_id] = self.conversation.dropped
+
     async def _present(self, conversation: RecordedConversation, message_id: int | None = None) -> None:
+        self._remember_dropped()
+        conversation.dropped = self._dropped_by_chat.pop(conversation.chat.id or 0, conversation.dropped)
         self.conversation, messages = conversation, conversation.chat.messages
         last = messages[-1].finished if messages else None
         self._used_tokens = last.prompt_tokens + last.generated_tokens if last else None if messages else 0
@@ -144,7 +152,8 @@ class ChatView(DraftView):
 
     async def _report(self, failure: Exception) -> None:
         if isinstance(failure, Stopped):
-            await self._transcript.add_notice(f"{str(failure) or 'Stopped.'} The next message loads the model.")
+            reloads = "" if self.session.worker_pid else " The next message loads the model."
+            await self._transcript.add_notice(f"{str(failure) or 'Stopped.'}{reloads}")
             return
         await self._transcript.add_notice(str(failure), "error")
         if isinstance(failure, ModelGone) and self.is_active:
@@ -173,9 +182,9 @@ class ChatView(DraftView):
 
     @work
     async def _load(self) -> None:
-        runner = self.conversation.runner
-        failure = await self._follow(runner, runner.load, self._new_stop())
-        if failure and runner is self.conversation.runner and not self.replying:
+        session = self.conversation.session
+        failure = await self._follow(session, session.load, self._new_stop())
+        if failure and session is self.conversation.session and not self.replying:
             await self._report(failure)
         elif not failure and not self.replying:
             await self._save()
@@ -197,7 +206,7 @@ class ChatView(DraftView):
         was_edit, self.editing = self.editing, None
         await self._tell_of_saving()
         before = self._used_tokens, self._dropped
-        failure = await self._follow(conversation.runner, lambda stop: conversation.answer(exchange, stop), stop)
+        failure = await self._follow(conversation.session, lambda stop: conversation.answer(exchange, stop), stop)
         if reply := exchange.reply:
             assert self._reply
             await self._reply.finish(describe_reply(reply.finished) if reply.finished else INTERRUPTED)
@@ -206,7 +215,7 @@ class ChatView(DraftView):
                 await self._transcript.add_notice(_COPIED, "warning")
             if reply.reasoning and conversation.options.reasoning is False:
                 await self._transcript.add_notice(with_keys(self, _NO_SWITCH), "warning")
-            if not (failure or stop.is_set() or self.runner.tuned) and take_tune_offer():
+            if not (failure or stop.is_set() or self.session.tuned) and take_tune_offer():
                 await self._transcript.add_notice(with_keys(self, TUNE_OFFER))
         else:
             self._used_tokens, self._dropped = before
@@ -239,14 +248,14 @@ class ChatView(DraftView):
         return stop
 
     async def _follow(
-        self, runner: Session, job: Callable[[threading.Event], Iterable[Event]], stop: threading.Event
+        self, session: Session, job: Callable[[threading.Event], Iterable[Event]], stop: threading.Event
     ) -> Exception | None:
         """Show a job's events. Return what ended it early."""
         async with self._engine:
             try:
-                if runner is not self.runner:
-                    await asyncio.to_thread(self.runner.close)
-                    cast("RedkilnApp", self.app).runner = self.telemetry.runner = runner
+                if session is not self.session:
+                    await asyncio.to_thread(self.session.close)
+                    self.telemetry.session = session
                     self.telemetry.decode_tps = None
                 async for batch in in_batches(job(stop)):
                     await self._show(batch, stop)
@@ -265,7 +274,7 @@ class ChatView(DraftView):
         for event in batch:
             self.telemetry.note(event)
             if isinstance(event, Loaded):
-                self._dropped, chat, model = 0, self.conversation.chat, self.runner.model
+                self._dropped, chat, model = 0, self.conversation.chat, self.session.model
                 if chat.messages and chat.model_path and model and model.path != chat.model_path:
                     await self._transcript.add_notice(f"The chat goes on with {model.name}.")
                 await self._transcript.add_notice(describe_engine(event))

@@ -1,0 +1,1 @@
+"""What screens and widgets share, apart from keys."""

@@ -1,0 +1,1 @@
+"""The chat, its dialogs and the list of saved chats."""

@@ -1,0 +1,1 @@
+"""Choosing a model: on the first run, from this PC, or from the Hub."""

@@ -1,0 +1,1 @@
+"""What every screen has around it: the palette, the keys that work everywhere, and the theme."""
