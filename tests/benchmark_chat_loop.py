@@ -15,15 +15,15 @@ PAIRS, PROMPT_TOKENS, STEPS = 9, 16, 128
 
 def main(model, *pairs):
     settings = {"engine": "llamacpp", "context": 1024, "profile": False} | dict(pair.split("=", 1) for pair in pairs)
-    with Session(model, settings) as runner:
-        list(runner.load())
+    with Session(model, settings) as session:
+        list(session.load())
 
         def run(bare, variant):
             sampling = Sampling(max_tokens=STEPS, seed=variant)
-            return list(runner.run(Measure(PROMPT_TOKENS, sampling, bare, variant=variant)))[-1]
+            return list(session.run(Measure(PROMPT_TOKENS, sampling, bare, variant=variant)))[-1]
 
         first = run(False, 0)
-        print(f"{model} {' '.join(pairs)} on {runner.loaded.device}: the first reply began after {first.ttft_s:.3f} s")
+        print(f"{model} {' '.join(pairs)} on {session.loaded.device}: the first reply began after {first.ttft_s:.3f} s")
         rates = [{bare: run(bare, n).decode_tps for bare in (n % 2 == 0, n % 2 == 1)} for n in range(1, PAIRS + 1)]
     chat, bare = (statistics.median(pair[kind] for pair in rates) for kind in (False, True))
     ratios = sorted(pair[False] / pair[True] for pair in rates)

@@ -1,6 +1,6 @@
 """Hold a real sweep's rates against an outside stopwatch, and against llama.cpp's C API called directly.
 
-A machine's speed drifts by more than the difference that is sought. So the C API does a cell's work during that cell,
+A machine's speed drifts by more than the difference that is sought. So the C API does a run's work during that run,
 and the two processes run in turns of a tenth of a second. That halves both rates, and leaves their ratio.
 Exits with 1 if a median ratio is more than 5% from one.
 """
@@ -37,7 +37,7 @@ TOLERANCE = 0.05
 
 @cache
 def direct_context(path, threads, chunk):
-    """In a process of its own for each sweep, and kept from cell to cell, as the sweep's is."""
+    """In a process of its own for each sweep, and kept from run to run, as the sweep's is."""
     model = llama.llama_model_load_from_file(path.encode(), llama.llama_model_default_params())
     parameters = llama.llama_context_default_params()
     parameters.n_ctx, parameters.n_batch, parameters.n_ubatch = 4096 + GENERATED_TOKENS, chunk, chunk
@@ -86,12 +86,12 @@ def taking_turns(*pids):
 
 def sweep(model):
     *_, swept = Sweep(model, {"engine": "llamacpp", "gpu": "none"}, SweepRequest(["1K", "4K", "32K"])).run()
-    assert all(cell.prompt_tokens == tier_tokens(cell.tier) for cell in swept.record.cells)
+    assert all(run.prompt_tokens == tier_tokens(run.tier) for run in swept.record.runs)
     return swept.record
 
 
 def beside_a_stopwatch(model):
-    """Return the record, and each cell's rates by the times at which its events reached the app."""
+    """Return the record, and each run's rates by the times at which its events reached the app."""
     rates, follow = [], Arm._follow
 
     def stamped(events):
@@ -109,16 +109,16 @@ def beside_a_stopwatch(model):
 
 
 def beside_the_c_api(model):
-    """Return the record, and the C API's rates during each cell."""
+    """Return the record, and the C API's rates during each run."""
     rates, measure = [], Arm.measure
 
     def shared(arm, prompt_tokens, steps):
         if steps != GENERATED_TOKENS:
             return (yield from measure(arm, prompt_tokens, steps))
-        settings, tokens = arm.runner.loaded.settings, Prose(Tokenizer(Path(model.path))).tokens(prompt_tokens)
+        settings, tokens = arm.session.loaded.settings, Prose(Tokenizer(Path(model.path))).tokens(prompt_tokens)
         setup = model.path, settings.threads, settings.prefill_chunk
         process.submit(direct_rates, *setup, tokens[: settings.prefill_chunk], 4).result()
-        with taking_turns(arm.runner.worker_pid, process.submit(os.getpid).result()):
+        with taking_turns(arm.session.worker_pid, process.submit(os.getpid).result()):
             direct = process.submit(direct_rates, *setup, tokens, steps)
             finished = yield from measure(arm, prompt_tokens, steps)
             rates.append(direct.result())
@@ -134,11 +134,11 @@ def main(rounds):
     for name, beside in [("stopwatch", beside_a_stopwatch), *[("C API", beside_the_c_api)] * rounds]:
         record, others = beside(model)
         print(f"Beside the {name}. Left out: {record.left_out}")
-        for cell, (prefill_tps, decode_tps) in zip(record.cells, others, strict=True):
-            ours, theirs = f"{cell.prefill_tps:.1f}, {cell.decode_tps:.2f}", f"{prefill_tps:.1f}, {decode_tps:.2f}"
-            print(f"  {cell.tier}: {ours} tok/s against {theirs}", flush=True)
-            ratios[name, "prefill", cell.tier].append(cell.prefill_tps / prefill_tps)
-            ratios[name, "decode", cell.tier].append(cell.decode_tps / decode_tps)
+        for run, (prefill_tps, decode_tps) in zip(record.runs, others, strict=True):
+            ours, theirs = f"{run.prefill_tps:.1f}, {run.decode_tps:.2f}", f"{prefill_tps:.1f}, {decode_tps:.2f}"
+            print(f"  {run.tier}: {ours} tok/s against {theirs}", flush=True)
+            ratios[name, "prefill", run.tier].append(run.prefill_tps / prefill_tps)
+            ratios[name, "decode", run.tier].append(run.decode_tps / decode_tps)
     for (name, rate, tier), each in sorted(ratios.items()):
         print(f"{tier} {rate} over the {name}: {statistics.median(each):.3f} ({min(each):.3f} to {max(each):.3f})")
     return any(abs(statistics.median(each) - 1) > TOLERANCE for each in ratios.values())

@@ -129,10 +129,10 @@ def _(count):
     return lambda: parse_knobs("k.toml", text)
 
 
-@case("Record, read, exported, compared: cells", 99)
+@case("Record, read, exported, compared: runs", 99)
 def _(count):
-    cells = tuple(replace(XTX_RECORD.cells[at % 3], tier=f"{at // 3 + 1}K") for at in range(count))
-    path = written("r.json", exported([replace(XTX_RECORD, cells=cells)], "json").encode())
+    runs = tuple(replace(XTX_RECORD.runs[at % 3], tier=f"{at // 3 + 1}K") for at in range(count))
+    path = written("r.json", exported([replace(XTX_RECORD, runs=runs)], "json").encode())
     return lambda: (exported([read_rates(path)], "markdown"), compare(read_rates(path), read_rates(path)))
 
 

@@ -137,7 +137,7 @@ def compare_(first: Path, second: Path, as_json: bool) -> None:
 def reproduce(
     path: Path, model: str | None, yes: bool, out: Path | None, force: bool, assignments: tuple[str, ...], as_json: bool
 ) -> None:
-    """Run a record's cells here, and show both."""
+    """Run a record's runs here, and show both."""
     from msgspec.structs import asdict
 
     from redkiln.app.cli.output import obtained, print_aside, print_json

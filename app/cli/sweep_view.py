@@ -18,13 +18,13 @@ def follow_sweep(sweep: Sweep, on_plan: Callable[[SweepPlan], None] = lambda _: 
                 on_plan(event)
                 if event.tiers:
                     plan = f"{', '.join(event.tiers)} will take about {duration(event.estimate_s)}."
-                    print_aside(f"{plan} Ctrl+C keeps the cells that are done.")
+                    print_aside(f"{plan} Ctrl+C keeps the runs that are done.")
             elif isinstance(event, Swept) and event.news:
                 print_aside(event.news)
     assert isinstance(event, Swept)
-    if not event.record.cells:
+    if not event.record.runs:
         reasons = "; ".join(f"{tier}: {why}" for tier, why in event.record.left_out.items())
-        raise RedkilnError(f"No cell was finished ({reasons}).")
+        raise RedkilnError(f"No run was finished ({reasons}).")
     if not event.unsaved_because:
         print_aside(f"Saved as {event.path}")
     return event

@@ -1,13 +1,15 @@
 """Figures and foreign text, as both views show them."""
 
+import re
+import sys
 from collections.abc import Sequence
 
 from redkiln.engine.api.events import Finished, Loaded, Progress
 from redkiln.engine.common.units import GIB, MIB, MISSING, size
+from redkiln.engine.settings.declaration import ENGINE_TITLES as ENGINE_TITLES
 from redkiln.engine.text.caching import is_mostly_overhead
 
 NOT_RECORDED = "not recorded"
-ENGINE_TITLES: dict[str, str] = {"llamacpp": "llama.cpp", "triton": "Triton"}
 _STOP_WORDS = {
     "end_of_turn": "",
     "stop_string": "stop string",
@@ -27,11 +29,21 @@ def printable(text: str) -> str:
     return text.replace("\r\n", "\n").translate(_CONTROL_SYMBOLS)
 
 
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """A table's lines."""
-    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]
+    """A table's lines. None is wrapped or cut, so that a path can be copied and a pipe gets every character."""
+    from rich.console import Console  # slow to import
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table.grid(padding=(0, 2))
+    for row in rows:
+        table.add_row(*(Text(re.sub(r"[\n\t\u2028\u2029]", " ", printable(cell))) for cell in row))
+    lines = Console(width=sys.maxsize, legacy_windows=False).render_lines(table, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]
 
 
 def used_of(used: int | None, total: int | None) -> str:

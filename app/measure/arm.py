@@ -47,34 +47,34 @@ class Arm:
             return worker
 
         self.title, self._stop = title, stop
-        self.runner = Session(model, overrides, start_watched)
+        self.session = Session(model, overrides, start_watched)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_exception: object) -> None:
-        self.runner.close()
+        self.session.close()
 
     def load(self) -> Generator[Progress, None, Loaded]:
-        return self._follow(self.runner.load(self._stop), Loaded)
+        return self._follow(self.session.load(self._stop), Loaded)
 
     def adjust(self, overrides: Overrides) -> Generator[Progress, None, Loaded]:
-        before = self.runner.loaded
+        before = self.session.loaded
         assert before
-        after = yield from self._follow(self.runner.run(Adjust(overrides), self._stop), Loaded)
-        self.runner.loaded = replace(after, settings=replace(after.settings, runtime=before.settings.runtime))
-        return self.runner.loaded
+        after = yield from self._follow(self.session.run(Adjust(overrides), self._stop), Loaded)
+        self.session.loaded = replace(after, settings=replace(after.settings, runtime=before.settings.runtime))
+        return self.session.loaded
 
     def measure(self, prompt_tokens: int, steps: int, depth: int = 0) -> Generator[Progress, None, Finished]:
         """Greedy, on prose, to the last step whatever the model says."""
-        assert self.runner.loaded
-        variant = next(_VARIANTS) if self.runner.loaded.settings.offloads_experts else 0
+        assert self.session.loaded
+        variant = next(_VARIANTS) if self.session.loaded.settings.offloads_experts else 0
         sampling = Sampling(temperature=0, max_tokens=steps)
         job = Measure(prompt_tokens, sampling, prose=True, depth=depth, variant=variant)
-        return self._follow(self.runner.run(job, self._stop), Finished)
+        return self._follow(self.session.run(job, self._stop), Finished)
 
     def probe(self, passages: Sequence[Passage], path: Path) -> Generator[Progress, None, Probed]:
-        return self._follow(self.runner.run(Probe(tuple(passages), str(path)), self._stop), Probed)
+        return self._follow(self.session.run(Probe(tuple(passages), str(path)), self._stop), Probed)
 
     def answer(self, cases: Sequence[Case], seeds: int) -> Generator[Progress, None, Passes]:
         passes = {}
@@ -87,7 +87,7 @@ class Arm:
         self._check_stop()
         job = Request((Message("user", case.question),), replace(_ANSWER_SAMPLING, seed=seed))
         answer, enough = "", threading.Event()
-        for event in self.runner.run(job, self._stop, enough):
+        for event in self.session.run(job, self._stop, enough):
             # Cut by length, not by when the stop arrives, so that a rerun reads the same text.
             if isinstance(event, Fragment) and len(answer := answer + event.answer) >= _ANSWER_CHARACTERS:
                 enough.set()

@@ -41,7 +41,7 @@ def _awake_s() -> float:
     return time.monotonic()
 
 
-class Vigil:
+class DisturbanceMonitor:
     """Each check returns a sentence on what is wrong, or None."""
 
     def __init__(self, header: Header, gpu: Gpu | None) -> None:

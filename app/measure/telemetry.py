@@ -13,8 +13,8 @@ _HISTORY = 120
 
 
 class Telemetry:
-    def __init__(self, runner: Session) -> None:
-        self.runner = runner
+    def __init__(self, session: Session) -> None:
+        self.session = session
         self.reading: Reading | None = None
         self.decode_tps: float | None = None
         self.tokens_per_joule: float | None = None
@@ -41,11 +41,11 @@ class Telemetry:
         """May block for a moment, so the UI calls it on a thread and passes the result to `record`."""
         if self._sensors is None:
             try:
-                self._sensors = Sensors(select_gpu(detect_gpus(), self.runner.settings().gpu))
+                self._sensors = Sensors(select_gpu(detect_gpus(), self.session.settings().gpu))
             except RedkilnError:  # the load reports it
                 self._sensors = Sensors(None)
-        runtime = self.runner.runtime
-        return self._sensors.read(self.runner.worker_pid).seen_by(runtime.build if runtime else None)
+        runtime = self.session.runtime
+        return self._sensors.read(self.session.worker_pid).seen_by(runtime.build if runtime else None)
 
     def record(self, reading: Reading) -> None:
         self.reading = reading
@@ -56,12 +56,12 @@ class Telemetry:
 
     @property
     def _on_gpu(self) -> bool:
-        loaded = self.runner.loaded
-        return bool(loaded and loaded.settings.gpu_layers and self.runner.worker_pid)
+        loaded = self.session.loaded
+        return bool(loaded and loaded.settings.gpu_layers and self.session.worker_pid)
 
     @property
     def spilled_bytes(self) -> int:
-        plan = self.runner.loaded.memory_plan if self.runner.loaded else None
+        plan = self.session.loaded.memory_plan if self.session.loaded else None
         return spilled_bytes(self.reading, plan) if self.reading and plan and self._on_gpu else 0
 
 

@@ -28,8 +28,8 @@ TrialVerdict = Literal[
     "deferred",
 ]
 UNDECIDED = ("waiting", "running", "void", "deferred")
-VOID_ENDING = " Its cells are void; it will be tried again next time."
-"""Follows the cause in a void trial's reason."""
+DISTURBED_ENDING = " Its runs were discarded; it will be tried again next time."
+"""Follows the cause in the reason of a trial whose runs were disturbed. Its verdict is `void` in JSON."""
 
 
 class Speeds(msgspec.Struct, frozen=True):
@@ -37,7 +37,7 @@ class Speeds(msgspec.Struct, frozen=True):
     prefill: Effect
     pairs: int
     depth: int
-    void_cells: int = 0
+    disturbed_runs: int = msgspec.field(default=0, name="void_cells")
 
     def of(self, rate: Rate) -> Effect:
         return self.decode if rate == "decode" else self.prefill

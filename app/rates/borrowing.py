@@ -44,7 +44,7 @@ def same_setup(record: Record) -> Overrides:
 
 def context_of(record: Record) -> Overrides:
     """The context, where it was so short that the last tier was trimmed."""
-    last = record.clean_cells(record.measured_tiers[-1])[0] if record.measured_tiers else None
+    last = record.clean_runs(record.measured_tiers[-1])[0] if record.measured_tiers else None
     if last and last.prompt_tokens and last.prompt_tokens < tier_tokens(last.tier):
         return {"context": max(last.prompt_tokens + GENERATED_TOKENS, tier_tokens(last.tier))}
     return {}

@@ -3,22 +3,18 @@
 import shlex
 import statistics
 
-from redkiln.app.common.display import ENGINE_TITLES, NOT_RECORDED, printable
+from redkiln.app.common.display import ENGINE_TITLES, NOT_RECORDED, one_line
 from redkiln.app.config.allow_list import check_shared
 from redkiln.app.profiles.store import describe_change
 from redkiln.app.rates.borrowing import chosen_settings, context_of, same_setup, source_of
 from redkiln.app.rates.record import AdoptedKnob, Record
-from redkiln.app.rates.tiers import CLEAN_CELLS, GENERATED_TOKENS, tier_tokens
+from redkiln.app.rates.tiers import CLEAN_RUNS, GENERATED_TOKENS, tier_tokens
 from redkiln.app.stats.speed import Rate
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import size
 from redkiln.engine.settings import parse_settings, spelled, value_of
 
 _BUILD_TITLES = {"cpu": "CPU", "vulkan": "Vulkan", "hip": "HIP", "rocm": "ROCm", "cuda": "CUDA"}
-
-
-def one_line(text: str) -> str:
-    return printable(" ".join(text.split()))
 
 
 def model_title(record: Record) -> str:
@@ -44,10 +40,10 @@ def formatted(tokens_per_second: float, rate: Rate) -> str:
 
 
 def figure_text(record: Record, tier: str, rate: Rate) -> str:
-    figure, clean = record.figure(tier, rate), len(record.clean_cells(tier))
+    figure, clean = record.figure(tier, rate), len(record.clean_runs(tier))
     if figure is None:
         return "-"
-    return formatted(figure.median, rate) + (f" ({clean} of {CLEAN_CELLS} clean cells)" if clean < CLEAN_CELLS else "")
+    return formatted(figure.median, rate) + (f" ({clean} of {CLEAN_RUNS} clean runs)" if clean < CLEAN_RUNS else "")
 
 
 def accuracy_text(record: Record) -> str:
@@ -79,7 +75,7 @@ def caption(record: Record) -> dict[str, str]:
         "Machine": ", ".join(machine),
         "Model": f"{model.source or model_title(record)}, "
         f"revision {_told(model.revision)}, SHA-256 {_told(model.sha256)}",
-        "Method": f"median of {CLEAN_CELLS} cells on an empty cache; {GENERATED_TOKENS} greedy tokens after prose that "
+        "Method": f"median of {CLEAN_RUNS} runs on an empty cache; {GENERATED_TOKENS} greedy tokens after prose that "
         f"does not repeat; measured {_told(record.created)}",
         "Settings": describe_change({key: record.settings.get(key, NOT_RECORDED) for key in shown}),
         "Ranges (prompt, output)": "; ".join(_ranges(record, tier) for tier in record.measured_tiers),
@@ -88,7 +84,7 @@ def caption(record: Record) -> dict[str, str]:
         "Expert cache hits": _by_tier(record, "expert_hit_rate", ".0%"),
         "Stalls": _stalls(record),
         "Disturbed": "; ".join(
-            dict.fromkeys(f"{cell.tier}: {cell.disturbance.rstrip('.')}" for cell in record.cells if cell.disturbance)
+            dict.fromkeys(f"{run.tier}: {run.disturbance.rstrip('.')}" for run in record.runs if run.disturbance)
         ),
         "Left out": "; ".join(f"{tier} {record.left_out[tier]}" for tier in sorted(record.left_out, key=tier_tokens)),
         "Knobs and accuracy": accuracy_text(record),
@@ -123,23 +119,21 @@ def _ranges(record: Record, tier: str) -> str:
     rates: tuple[Rate, Rate] = ("prefill", "decode")
     figures = {rate: figure for rate in rates if (figure := record.figure(tier, rate))}
     ranges = (f"{formatted(one.lowest, rate)} to {formatted(one.highest, rate)}" for rate, one in figures.items())
-    cell = record.clean_cells(tier)[0]
-    remarks = [f"trimmed to {cell.prompt_tokens:,}"] if cell.prompt_tokens not in (None, tier_tokens(tier)) else []
-    if cell.gpu_layers not in (None, record.settings.get("gpu_layers")):
-        remarks.append(f"{cell.gpu_layers} GPU layers")
+    run = record.clean_runs(tier)[0]
+    remarks = [f"trimmed to {run.prompt_tokens:,}"] if run.prompt_tokens not in (None, tier_tokens(tier)) else []
+    if run.gpu_layers not in (None, record.settings.get("gpu_layers")):
+        remarks.append(f"{run.gpu_layers} GPU layers")
     return f"{tier} {', '.join([*ranges, *remarks])}"
 
 
 def _by_tier(record: Record, field: str, form: str) -> str:
     figures = {
-        tier: [figure for cell in record.clean_cells(tier) if (figure := getattr(cell, field)) is not None]
+        tier: [figure for run in record.clean_runs(tier) if (figure := getattr(run, field)) is not None]
         for tier in record.measured_tiers
     }
     return "; ".join(f"{tier} {statistics.median(each):{form}}" for tier, each in figures.items() if each)
 
 
 def _stalls(record: Record) -> str:
-    counts = {
-        tier: sum(cell.stall for cell in record.cells_of(tier)) for tier in {cell.tier: 0 for cell in record.cells}
-    }
+    counts = {tier: sum(run.stall for run in record.runs_of(tier)) for tier in {run.tier: 0 for run in record.runs}}
     return "; ".join(f"{count} at {tier}, left out" for tier, count in counts.items() if count) or "none"

@@ -5,6 +5,7 @@ import re
 import textwrap
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from redkiln.app.common.display import one_line
 from redkiln.app.rates.caption import (
     accuracy_text,
     caption,
@@ -12,10 +13,9 @@ from redkiln.app.rates.caption import (
     engine_title,
     formatted,
     model_title,
-    one_line,
 )
 from redkiln.app.rates.record import Record
-from redkiln.app.rates.tiers import CLEAN_CELLS
+from redkiln.app.rates.tiers import CLEAN_RUNS
 from redkiln.app.stats.speed import Rate
 
 _WIDTH, _HEIGHT, _MARGIN = 960, 540, 40
@@ -38,11 +38,9 @@ def to_svg(record: Record) -> str:
         _chart(card, record, rate, _MARGIN + index * (_WIDTH - 2 * _MARGIN - _CHART_WIDTH))
 
     facts = caption(record)
-    is_short = any(len(record.clean_cells(tier)) < CLEAN_CELLS for tier in record.measured_tiers)
-    method = (
-        f"Median of {CLEAN_CELLS} cells, with their range{'; * marks fewer' * is_short}. Stalls: {facts['Stalls']}."
-    )
-    disturbed = " Some cells ran beside other load." * ("Disturbed" in facts)
+    is_short = any(len(record.clean_runs(tier)) < CLEAN_RUNS for tier in record.measured_tiers)
+    method = f"Median of {CLEAN_RUNS} runs, with their range{'; * marks fewer' * is_short}. Stalls: {facts['Stalls']}."
+    disturbed = " Some runs ran beside other load." * ("Disturbed" in facts)
     footer = [*textwrap.wrap(one_line(f"Knobs and accuracy: {accuracy_text(record)}"), 135, max_lines=2)]
     for number, line in enumerate([*footer, method + disturbed, facts["Software"]]):
         _text(card, _MARGIN, 462 + 19 * number, _cut(line, 140), 12.5, _MUTED if number >= len(footer) else _TEXT)
@@ -72,7 +70,7 @@ def _chart(card: Element, record: Record, rate: Rate, left: int) -> None:
         x, top = xs[tier], y_of(figure.highest)
         _shape(card, "line", x1=x, x2=x, y1=y_of(figure.lowest), y2=top, stroke=_TEXT, stroke_width=2)
         _shape(card, "circle", cx=x, cy=y_of(figure.median), r=5, fill=colour, stroke=_BACKGROUND, stroke_width=2)
-        label = formatted(figure.median, rate) + "*" * (len(record.clean_cells(tier)) < CLEAN_CELLS)
+        label = formatted(figure.median, rate) + "*" * (len(record.clean_runs(tier)) < CLEAN_RUNS)
         _text(card, x + 6, top - 13, label, 14, text_anchor="middle", font_weight=600)
         _text(card, x, _CHART_BOTTOM + 20, tier, 13, _MUTED, text_anchor="middle")
     _text(card, left, _CHART_BOTTOM + 20, "Context", 12, _MUTED)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import msgspec
 
 from redkiln.app.common.display import NOT_RECORDED, aligned
+from redkiln.app.measure.wording import with_spread
 from redkiln.app.rates.record import Record, columns_of
 from redkiln.app.stats.speed import Rate, Spread
-from redkiln.app.tuner.wording import with_spread
 from redkiln.engine.common.units import size
 from redkiln.engine.settings import spelled
 
@@ -25,7 +25,7 @@ class Change(msgspec.Struct, frozen=True):
     second: Spread | None
     change: float | None = None
     lowest: float | None = None
-    """With `highest`, the range that any two of the cells give."""
+    """With `highest`, the range that any two of the runs give."""
     highest: float | None = None
 
     @property
@@ -94,7 +94,7 @@ def _tier_differences(first: Record, second: Record) -> list[Difference]:
     found = []
     for tier in first.measured_tiers:
         for field in ("prompt_tokens", "gpu_layers") if tier in second.measured_tiers else ():
-            one, other = (getattr(record.clean_cells(tier)[0], field) for record in (first, second))
+            one, other = (getattr(record.clean_runs(tier)[0], field) for record in (first, second))
             if one != other and (field == "prompt_tokens" or first.settings.get(field) == second.settings.get(field)):
                 found.append(
                     Difference(f"{tier}.{field}", *(NOT_RECORDED if n is None else str(n) for n in (one, other)))

@@ -50,17 +50,17 @@ def describe_model(model: LocalModel, stop: threading.Event | None = None) -> Ge
     )
 
 
-def describe_setup(runner: Session, model: Model) -> Record:
-    """A record with no cells yet."""
-    loaded, runtime = runner.loaded, runner.runtime
+def describe_setup(session: Session, model: Model) -> Record:
+    """A record with no runs yet."""
+    loaded, runtime = session.loaded, session.runtime
     assert loaded and runtime
     on_gpu = bool(loaded.settings.gpu_layers)
-    gpu = place(runner.settings()).gpu if on_gpu else None
+    gpu = place(session.settings()).gpu if on_gpu else None
     effective = {key: value for key, value in flattened(asdict(loaded.settings)).items() if is_shared(key)}
     settings = {key: value for key, value in effective.items() if value is not None} | {"runtime": runtime.build}
-    asked = {key for key, value in runner.overrides().items() if value != "auto"}
+    asked = {key for key, value in session.overrides().items() if value != "auto"}
     asked |= {key for key in settings if key.startswith("env.")}  # those that the shell passed on, too
-    tuned = runner.tuned
+    tuned = session.tuned
     in_force = tuned.knobs_in_force if tuned else []
     together = tuned.profile.result if tuned and not tuned.overridden else None
     return Record(
@@ -87,7 +87,7 @@ def describe_setup(runner: Session, model: Model) -> Record:
         chosen=tuple(key for key in settings if key in asked and key not in ("engine", "runtime")),
         adopted=tuple(_graded(trial.knob, trial.change, trial.grade) for trial in in_force),
         grade=_graded("together", {}, together.grade) if together and len(in_force) > 1 else None,
-        cells=(),
+        runs=(),
     )
 
 

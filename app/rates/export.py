@@ -13,7 +13,7 @@ from redkiln.app.common.display import NOT_RECORDED, printable
 from redkiln.app.rates.caption import accuracy_text, device_title, engine_title
 from redkiln.app.rates.card import to_svg
 from redkiln.app.rates.markdown import to_markdown
-from redkiln.app.rates.record import FORMAT_VERSION, Cell, Record
+from redkiln.app.rates.record import FORMAT_VERSION, Record, Run
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.paths import rates_dir
 from redkiln.engine.common.storage import require_not_newer
@@ -38,10 +38,10 @@ def format_of(path: Path, otherwise: str) -> str:
 
 
 def to_csv(records: Sequence[Record]) -> str:
-    """A line for each cell, stalls too."""
+    """A line for each run, stalls too."""
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
-    writer.writerow(["model", "quant", "device", "engine", *Cell.__struct_fields__, "knobs_and_accuracy"])
+    writer.writerow(["model", "quant", "device", "engine", *Run.__struct_fields__, "knobs_and_accuracy"])
     for record in records:
         setup = (
             record.model.name or NOT_RECORDED,
@@ -49,8 +49,8 @@ def to_csv(records: Sequence[Record]) -> str:
             device_title(record),
             engine_title(record),
         )
-        for cell in record.cells:
-            writer.writerow(map(_as_csv_text, [*setup, *msgspec.structs.astuple(cell), accuracy_text(record)]))
+        for run in record.runs:
+            writer.writerow(map(_as_csv_text, [*setup, *msgspec.structs.astuple(run), accuracy_text(record)]))
     return table.getvalue()
 
 

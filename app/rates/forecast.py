@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from redkiln.app.rates.tiers import CLEAN_CELLS, GENERATED_TOKENS
+from redkiln.app.rates.tiers import CLEAN_RUNS, GENERATED_TOKENS
 from redkiln.engine.api.events import Finished
 from redkiln.engine.memory.traffic import Traffic
 
@@ -23,7 +23,7 @@ class Forecast:
             (known.prefill_tps or 1) * self._prefill_work(known.prompt_tokens) / self._prefill_work(prompt_tokens)
         )
         decode_tps = (known.decode_tps or 1) * self._decode_work(known.prompt_tokens) / self._decode_work(prompt_tokens)
-        return CLEAN_CELLS * (prompt_tokens / prefill_tps + GENERATED_TOKENS / decode_tps)
+        return CLEAN_RUNS * (prompt_tokens / prefill_tps + GENERATED_TOKENS / decode_tps)
 
     @property
     def _attention_cost(self) -> float:

@@ -1,29 +1,21 @@
 """Records as the tables that the community pastes."""
 
-import re
 from collections.abc import Sequence
 
 from redkiln.app.common.display import NOT_RECORDED
+from redkiln.app.common.markdown import escaped
 from redkiln.app.rates.caption import (
     caption,
     device_title,
     engine_title,
     figure_text,
     model_title,
-    one_line,
     reproduce_command,
 )
 from redkiln.app.rates.record import Record, columns_of
 from redkiln.app.stats.speed import Rate
 
-_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
-# An underscore inside a word, as in Q4_K_M, is plain text already.
-_SPECIAL = re.compile(r"[&<>\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
 _TITLES: dict[Rate, str] = {"prefill": "Prompt", "decode": "Output"}
-
-
-def escaped(text: str) -> str:
-    return _SPECIAL.sub(lambda found: _ENTITIES.get(found[0], f"\\{found[0]}"), one_line(text))
 
 
 def to_markdown(records: Sequence[Record]) -> str:

@@ -65,7 +65,7 @@ class AdoptedKnob(msgspec.Struct, frozen=True, kw_only=True):
     top1: float | None = None
 
 
-class Cell(msgspec.Struct, frozen=True, kw_only=True):
+class Run(msgspec.Struct, frozen=True, kw_only=True):
     tier: Tier
     prefill_tps: PerSecond
     decode_tps: PerSecond
@@ -92,45 +92,45 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     adopted: tuple[AdoptedKnob, ...] = ()
     grade: AdoptedKnob | None = None
     """Of the latest tune's knobs together."""
-    cells: Annotated[tuple[Cell, ...], Meta(max_length=1000)]
+    runs: Annotated[tuple[Run, ...], Meta(max_length=1000)] = msgspec.field(name="cells")
     left_out: dict[Tier, str] = {}
-    """Why a tier has no cells."""
+    """Why a tier has no runs."""
 
-    def cells_of(self, tier: str) -> list[Cell]:
-        return list(self._cells_by_tier.get(tier, ()))
+    def runs_of(self, tier: str) -> list[Run]:
+        return list(self._runs_by_tier.get(tier, ()))
 
     @cached_property
-    def _cells_by_tier(self) -> dict[str, list[Cell]]:
-        by_tier: dict[str, list[Cell]] = {}
-        for cell in self.cells:
-            by_tier.setdefault(cell.tier, []).append(cell)
+    def _runs_by_tier(self) -> dict[str, list[Run]]:
+        by_tier: dict[str, list[Run]] = {}
+        for run in self.runs:
+            by_tier.setdefault(run.tier, []).append(run)
         return by_tier
 
-    def clean_cells(self, tier: str) -> list[Cell]:
-        return [cell for cell in self.cells_of(tier) if not cell.stall]
+    def clean_runs(self, tier: str) -> list[Run]:
+        return [run for run in self.runs_of(tier) if not run.stall]
 
     def figure(self, tier: str, rate: Rate) -> Spread | None:
-        cells = self.clean_cells(tier)
-        return spread([cell.decode_tps if rate == "decode" else cell.prefill_tps for cell in cells]) if cells else None
+        runs = self.clean_runs(tier)
+        return spread([run.decode_tps if rate == "decode" else run.prefill_tps for run in runs]) if runs else None
 
     @cached_property
     def measured_tiers(self) -> list[str]:
-        return sorted({cell.tier for cell in self.cells if not cell.stall}, key=tier_tokens)
+        return sorted({run.tier for run in self.runs if not run.stall}, key=tier_tokens)
 
-    def with_cell(self, new: Cell) -> "Record":
-        """A faster cell can show that an earlier one had stalled."""
-        best = max(cell.decode_tps for cell in (*self.cells_of(new.tier), new))
-        cells = tuple(
-            msgspec.structs.replace(cell, stall=cell.decode_tps < STALL_SHARE * best) if cell.tier == new.tier else cell
-            for cell in (*self.cells, new)
+    def with_run(self, new: Run) -> "Record":
+        """A faster run can show that an earlier one had stalled."""
+        best = max(run.decode_tps for run in (*self.runs_of(new.tier), new))
+        runs = tuple(
+            msgspec.structs.replace(run, stall=run.decode_tps < STALL_SHARE * best) if run.tier == new.tier else run
+            for run in (*self.runs, new)
         )
         left_out = {tier: why for tier, why in self.left_out.items() if tier != new.tier}
-        return msgspec.structs.replace(self, cells=cells, left_out=left_out)
+        return msgspec.structs.replace(self, runs=runs, left_out=left_out)
 
 
 def columns_of(records: Iterable[Record]) -> list[str]:
     """The standard tiers, so that a row pastes into any such table, and any others that were run."""
-    return sorted({*STANDARD_TIERS, *(cell.tier for record in records for cell in record.cells)}, key=tier_tokens)
+    return sorted({*STANDARD_TIERS, *(run.tier for record in records for run in record.runs)}, key=tier_tokens)
 
 
 def read_rates(path: Path) -> Record:
@@ -146,12 +146,13 @@ def read_rates(path: Path) -> Record:
 
 
 def _miscased_keys(written: Any, read: object) -> Iterator[str]:
-    """An unknown key is passed over, so `"Stall": true` would count a stalled cell."""
+    """An unknown key is passed over, so `"Stall": true` would count a stalled run."""
     if isinstance(read, msgspec.Struct):
+        names = dict(zip(read.__struct_encode_fields__, read.__struct_fields__, strict=True))
         for key, value in written.items():
-            if key in read.__struct_fields__:
-                yield from _miscased_keys(value, getattr(read, key))
-            elif key.lower() in read.__struct_fields__:
+            if key in names:
+                yield from _miscased_keys(value, getattr(read, names[key]))
+            elif key.lower() in names:
                 yield key
     elif isinstance(read, tuple):
         for pair in zip(written, read, strict=True):

@@ -35,7 +35,7 @@ def model_for(record: Record, may_download: Callable[[str], bool]) -> str:
 def plan_reproduction(record: Record, model: LocalModel, command_line: Overrides) -> Reproduction:
     """With the record's settings, and none of this user's but where to run and how much memory to take."""
     if not record.measured_tiers:
-        raise RedkilnError("The record has no clean cell, so there is nothing to reproduce.")
+        raise RedkilnError("The record has no clean run, so there is nothing to reproduce.")
     config = layered_overrides(spellings(model.name), {})
     overrides: Overrides = {key: "auto" for key in config if is_shared(key) or key == "context"}
     overrides |= {f"env.{name}": UNSET for name in allowed_variables()}

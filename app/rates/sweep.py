@@ -1,4 +1,4 @@
-"""The rates sweep. Its record is saved after every cell, so a cancel or a crash loses none."""
+"""The rates sweep. Its record is saved after every run, so a cancel or a crash loses none."""
 
 import threading
 import time
@@ -11,13 +11,13 @@ import msgspec
 from redkiln.app.config.file import layered_overrides
 from redkiln.app.library.local.store import LocalModel, spellings
 from redkiln.app.measure.arm import Arm
-from redkiln.app.measure.disturbance import Vigil
+from redkiln.app.measure.disturbance import DisturbanceMonitor
 from redkiln.app.rates.compare import Difference, differences
 from redkiln.app.rates.describing import describe_model, describe_setup
 from redkiln.app.rates.forecast import Forecast
 from redkiln.app.rates.keeping import RecordFile
-from redkiln.app.rates.record import Cell, Record, read_rates
-from redkiln.app.rates.tiers import CLEAN_CELLS, GENERATED_TOKENS, STANDARD_TIERS, tier_tokens
+from redkiln.app.rates.record import Record, Run, read_rates
+from redkiln.app.rates.tiers import CLEAN_RUNS, GENERATED_TOKENS, STANDARD_TIERS, tier_tokens
 from redkiln.engine.api.events import Event, Finished, Loaded, Progress
 from redkiln.engine.common.errors import DoesNotFit, RedkilnError, Stopped
 from redkiln.engine.gguf.header import read_header
@@ -28,7 +28,7 @@ from redkiln.engine.runtimes.routes import start_worker
 from redkiln.engine.settings import Overrides, parse_settings
 
 DEFAULT_BUDGET_S = 15 * 60.0
-_MOST_CELLS = 2 * CLEAN_CELLS
+_MOST_RUNS = 2 * CLEAN_RUNS
 _FIRST_CONTEXT = 4096 + GENERATED_TOKENS
 _WARM_UP_S = 0.7
 _PATIENCE_S = 900.0
@@ -47,7 +47,7 @@ class Swept(Event, frozen=True):
 
     record: Record
     path: str | None
-    """None until a cell has been saved."""
+    """None until a run has been saved."""
     news: str = ""
     is_failure: bool = False
     unsaved_because: str = ""
@@ -74,12 +74,12 @@ class Sweep:
                 f"A context of {self._limit} is too short for a sweep.", "Raise it with --set context=N."
             )
         self._first_context = min(self._limit, max(_FIRST_CONTEXT, settings.prefill_chunk or 0))
-        self._vigil = Vigil(self._header, place(settings).gpu)
+        self._monitor = DisturbanceMonitor(self._header, place(settings).gpu)
         self._file = RecordFile(request.extends[0] if request.extends else None)
         self._arm: Arm | None = None
 
     def run(self, stop: threading.Event | None = None) -> Iterator[Event]:
-        """Yield progress, the `SweepPlan`, and a `Swept` after each cell. A stop after the plan is no error."""
+        """Yield progress, the `SweepPlan`, and a `Swept` after each run. A stop after the plan is no error."""
         self._stop, self._started = stop, time.monotonic()
         try:
             plan = yield from self._plan()
@@ -87,7 +87,7 @@ class Sweep:
             try:
                 yield from self._run_tiers(plan)
             except Stopped:
-                self._leave_out([tier for tier in plan.tiers if not self._record.cells_of(tier)], "cancelled")
+                self._leave_out([tier for tier in plan.tiers if not self._record.runs_of(tier)], "cancelled")
             yield self._saved()
         finally:
             self._close()
@@ -97,7 +97,7 @@ class Sweep:
         model = yield from describe_model(self._model, self._stop)
         loaded = yield from self._load(self._first_context)
         assert self._arm and loaded.memory_plan and loaded.settings.context
-        self._record = describe_setup(self._arm.runner, model)
+        self._record = describe_setup(self._arm.session, model)
         self._overrides = self._overrides | {"engine": loaded.engine, "runtime": loaded.settings.runtime}
         if request.extends:
             # Read again now that we hold the GPU: another sweep may have added to it since.
@@ -108,7 +108,7 @@ class Sweep:
         on_gpu = bool(loaded.settings.gpu_layers)
         self._forecast = Forecast(token_traffic(self._header), cache_per_token, on_gpu, (yield from self._warm_up()))
 
-        wanted = [tier for tier in request.tiers or STANDARD_TIERS if len(self._record.clean_cells(tier)) < CLEAN_CELLS]
+        wanted = [tier for tier in request.tiers or STANDARD_TIERS if len(self._record.clean_runs(tier)) < CLEAN_RUNS]
         tiers: list[str] = []
         total_s = time.monotonic() - self._started
         for tier in wanted:
@@ -132,44 +132,45 @@ class Sweep:
                 self._leave_out([tier], _NO_TIME)
                 continue
             try:
-                loaded = self._arm.runner.loaded if self._arm and self._arm.runner.worker_pid else None
+                loaded = self._arm.session.loaded if self._arm and self._arm.session.worker_pid else None
                 if not loaded or (loaded.settings.context or 0) < needs[tier]:
                     yield from self._load(max(shared, needs[tier]))
                     yield from self._warm_up()
                 yield from self._run_tier(tier)
             except RedkilnError as failure:  # its text may name a path, so it stays out of the record
-                if not self._record.cells_of(tier):
+                if not self._record.runs_of(tier):
                     self._leave_out([tier], "does not fit" if isinstance(failure, DoesNotFit) else "the engine failed")
                 yield msgspec.structs.replace(self._saved(f"{tier}: {failure.cause}"), is_failure=True)
 
     def _run_tier(self, tier: str) -> Generator[Event, None, None]:
-        assert self._arm and self._arm.runner.loaded
-        runner, loaded = self._arm.runner, self._arm.runner.loaded
-        for _ in range(_MOST_CELLS):
-            if (clean := len(self._record.clean_cells(tier))) >= CLEAN_CELLS:
+        assert self._arm and self._arm.session.loaded
+        session, loaded = self._arm.session, self._arm.session.loaded
+        for _ in range(_MOST_RUNS):
+            if (clean := len(self._record.clean_runs(tier))) >= CLEAN_RUNS:
                 return
-            self._arm.title = f"{tier}, cell {clean + 1} of {CLEAN_CELLS}"
-            card_in_use, before = self._vigil.card_in_use(loaded), self._vigil.now(runner.worker_pid)
+            self._arm.title = f"{tier}, run {clean + 1} of {CLEAN_RUNS}"
+            card_in_use, before = self._monitor.card_in_use(loaded), self._monitor.now(session.worker_pid)
             finished = yield from self._arm.measure(self._prompt_tokens(tier), GENERATED_TOKENS)
             assert finished.prefill_tps and finished.decode_tps
-            cell = Cell(
+            run = Run(
                 tier=tier,
                 prefill_tps=float(f"{finished.prefill_tps:.6g}"),
                 decode_tps=float(f"{finished.decode_tps:.6g}"),
                 prompt_tokens=finished.prompt_tokens,
                 gpu_layers=loaded.settings.gpu_layers,
-                disturbance=card_in_use or self._vigil.since(before, runner.worker_pid, loaded, finished.steps_per_s),
+                disturbance=card_in_use
+                or self._monitor.since(before, session.worker_pid, loaded, finished.steps_per_s),
                 tokens_per_step=finished.tokens_per_step if loaded.settings.step_tokens > 1 else None,
                 draft_acceptance=finished.draft_acceptance,
                 expert_hit_rate=finished.expert_hit_rate,
             )
-            self._record = self._record.with_cell(cell)
-            if self._record.cells[-1].stall:
+            self._record = self._record.with_run(run)
+            if self._record.runs[-1].stall:
                 remark = "It stalled, and is left out."
             else:
-                remark, self._forecast = cell.disturbance or "", replace(self._forecast, known=finished)
+                remark, self._forecast = run.disturbance or "", replace(self._forecast, known=finished)
             yield self._saved(
-                f"{tier}: prompt {cell.prefill_tps:,.0f}, output {cell.decode_tps:.1f} tok/s. {remark}".strip()
+                f"{tier}: prompt {run.prefill_tps:,.0f}, output {run.decode_tps:.1f} tok/s. {remark}".strip()
             )
 
     def _prompt_tokens(self, tier: str) -> int:
@@ -183,7 +184,7 @@ class Sweep:
         return self._arm.load()
 
     def _warm_up(self) -> Generator[Progress, None, Finished]:
-        """Ever longer prompts, so that no cell pays for a runtime's first meeting with a shape."""
+        """Ever longer prompts, so that no run pays for a runtime's first meeting with a shape."""
         assert self._arm
         self._arm.title, tokens = "Warming up", 32
         while True:
@@ -193,18 +194,18 @@ class Sweep:
             tokens *= 2
 
     def _leave_out(self, tiers: list[str], why: str) -> None:
-        left_out = self._record.left_out | {tier: why for tier in tiers if not self._record.cells_of(tier)}
+        left_out = self._record.left_out | {tier: why for tier in tiers if not self._record.runs_of(tier)}
         self._record = msgspec.structs.replace(self._record, left_out=left_out)
 
     def _saved(self, news: str = "") -> Swept:
-        if self._record.cells:
+        if self._record.runs:
             self._file.save(self._record)
         path = self._file.path
         return Swept(self._record, str(path) if path else None, news, unsaved_because=self._file.problem)
 
     def _close(self) -> None:
         if self._arm:
-            self._arm.runner.close()
+            self._arm.session.close()
 
 
 def _require_same_setup(path: Path, found: list[Difference]) -> None:

@@ -7,7 +7,7 @@ from redkiln.engine.common.errors import RedkilnError
 STANDARD_TIERS = ("1K", "4K", "32K", "64K", "128K", "262K")
 TIER_PATTERN = r"^[1-9]\d{0,6}K?\Z"
 GENERATED_TOKENS = 256
-CLEAN_CELLS = 3
+CLEAN_RUNS = 3
 _MODEL_CARD_K = {"131K": 131_072, "262K": 262_144}  # model cards count these two in thousands
 
 

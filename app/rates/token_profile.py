@@ -12,9 +12,9 @@ from redkiln.engine.worker.messages import ProfileDecode
 
 def run_profile(spec: str, overrides: Overrides, depth: int) -> Iterator[Event]:
     """Yield progress, `Loaded`, and at last the `DecodeProfile`."""
-    with Session(spec, overrides) as runner:
-        yield from runner.load()
-        yield from runner.run(ProfileDecode(depth))
+    with Session(spec, overrides) as session:
+        yield from session.load()
+        yield from session.run(ProfileDecode(depth))
 
 
 def time_rows(profile: DecodeProfile) -> list[tuple[str, str, str]]:

@@ -92,24 +92,24 @@ def run_versus(spec: str, overrides: Overrides, plan: Plan) -> Iterator[Event]:
     context = max(prompt + reply for prompt, reply in plan.columns().values())
     for engine, arms in ARMS.items():
         settings = {"context": context, "profile": False} | _AS_ALONE.get(engine, {}) | overrides | {"engine": engine}
-        with Session(spec, settings) as runner:
-            yield from _run_engine(runner, [arm for arm in arms if plan.variants or not arm.variant], plan)
-            ran = runner.loaded and runner.loaded.settings
+        with Session(spec, settings) as session:
+            yield from _run_engine(session, [arm for arm in arms if plan.variants or not arm.variant], plan)
+            ran = session.loaded and session.loaded.settings
         if ran and ran.gpu_layers and ran.expert_offload == "layers":  # its other way wins at decode
-            with Session(spec, settings | {"expert_offload": "cache"}) as runner:
-                yield from _run_engine(runner, [Arm(f"{arm.title}, expert cache", arm.bare) for arm in arms], plan)
+            with Session(spec, settings | {"expert_offload": "cache"}) as session:
+                yield from _run_engine(session, [Arm(f"{arm.title}, expert cache", arm.bare) for arm in arms], plan)
 
 
-def _run_engine(runner: Session, arms: list[Arm], plan: Plan) -> Iterator[Event]:
-    sensors = Sensors(select_gpu(detect_gpus(), runner.settings().gpu))
+def _run_engine(session: Session, arms: list[Arm], plan: Plan) -> Iterator[Event]:
+    sensors = Sensors(select_gpu(detect_gpus(), session.settings().gpu))
     idle = sensors.read().gpu_memory_used
     started = time.perf_counter()
-    yield from runner.load()
-    load_s, loaded = time.perf_counter() - started, runner.loaded
+    yield from session.load()
+    load_s, loaded = time.perf_counter() - started, session.loaded
     for arm in arms:
         if arm.variant:
             try:
-                *_, adjusted = runner.run(Adjust(runner.overrides() | arm.variant))
+                *_, adjusted = session.run(Adjust(session.overrides() | arm.variant))
             except EngineFailure:
                 raise
             except RedkilnError:  # this model cannot go that way, so the row is left out
@@ -119,8 +119,8 @@ def _run_engine(runner: Session, arms: list[Arm], plan: Plan) -> Iterator[Event]
         rates, experts = {}, None
         for column, (prompt, reply) in plan.columns().items():
             if reply == 1 or not arm.variant:
-                rates[column], last = yield from _measure(runner, arm, column, prompt, reply, plan.runs)
-                experts = _expert_use(runner, last) if column == "decode" else experts
+                rates[column], last = yield from _measure(session, arm, column, prompt, reply, plan.runs)
+                experts = _expert_use(session, last) if column == "decode" else experts
         used = sensors.read().gpu_memory_used
         assert loaded
         yield ArmResult(
@@ -129,15 +129,15 @@ def _run_engine(runner: Session, arms: list[Arm], plan: Plan) -> Iterator[Event]
 
 
 def _measure(
-    runner: Session, arm: Arm, column: str, prompt: int, reply: int, runs: int
+    session: Session, arm: Arm, column: str, prompt: int, reply: int, runs: int
 ) -> Generator[Event, None, tuple[Rate, Finished]]:
-    assert runner.loaded
-    sampling = msgspec.structs.replace(runner.loaded.settings.sampling(), max_tokens=reply, stop=(), seed=0)
+    assert session.loaded
+    sampling = msgspec.structs.replace(session.loaded.settings.sampling(), max_tokens=reply, stop=(), seed=0)
     figures = []
     for run in range(runs + 1):
         yield Progress(f"{arm.title}: {column}", run, runs + 1)
-        variant = run if runner.loaded.settings.offloads_experts else 0
-        *_, finished = runner.run(Measure(prompt, sampling, arm.bare, variant=variant))
+        variant = run if session.loaded.settings.offloads_experts else 0
+        *_, finished = session.run(Measure(prompt, sampling, arm.bare, variant=variant))
         assert isinstance(finished, Finished)
         figures.append((finished.prefill_tps if reply == 1 else finished.decode_tps) or 0.0)
     timed = figures[1:]  # the first run warms up
@@ -145,10 +145,10 @@ def _measure(
     return Rate(statistics.median(timed), min(timed), max(timed)), finished
 
 
-def _expert_use(runner: Session, finished: Finished) -> ExpertUse | None:
-    if finished.distinct_experts is None or runner.model is None:
+def _expert_use(session: Session, finished: Finished) -> ExpertUse | None:
+    if finished.distinct_experts is None or session.model is None:
         return None
-    header = read_header(Path(runner.model.path))
+    header = read_header(Path(session.model.path))
     experts, each_step = header.hyperparameter("expert_count"), header.hyperparameter("expert_used_count")
     never_chosen = (1 - each_step / experts) ** finished.generated_tokens
     return ExpertUse(

@@ -11,13 +11,13 @@ from redkiln.engine.settings import Overrides, Sampling, parse_settings
 SAMPLING_KEYS = Sampling.__struct_fields__
 
 
-def sampling_for(runner: Session, own: Mapping[str, Any]) -> Sampling:
-    return parse_settings(*_layers(runner).values(), own).sampling()
+def sampling_for(session: Session, own: Mapping[str, Any]) -> Sampling:
+    return parse_settings(*_layers(session).values(), own).sampling()
 
 
-def starting_values(runner: Session) -> dict[str, tuple[Any, str]]:
+def starting_values(session: Session) -> dict[str, tuple[Any, str]]:
     """For each key, its value in a chat that sets none, and where that comes from."""
-    layers, sampling = _layers(runner), sampling_for(runner, {})
+    layers, sampling = _layers(session), sampling_for(session, {})
     sources = {key: source for source, layer in layers.items() for key in layer}
     return {key: (getattr(sampling, key), sources.get(key, "default")) for key in SAMPLING_KEYS}
 
@@ -29,10 +29,10 @@ def checked_sampling(texts: Mapping[str, Any]) -> Overrides:
     return {key: list(settings.stop) if key == "stop" else getattr(settings, key) for key in given}
 
 
-def _layers(runner: Session) -> dict[str, Mapping[str, Any]]:
+def _layers(session: Session) -> dict[str, Mapping[str, Any]]:
     # Read for each reply, so that a change to the config file needs no reload.
-    chosen = layered_overrides(spellings(runner.model.name if runner.model else runner.spec), runner.command_line)
-    return {"the model's own": runner.recommended_sampling, "your settings": _set_in(chosen)}
+    chosen = layered_overrides(spellings(session.model.name if session.model else session.spec), session.command_line)
+    return {"the model's own": session.recommended_sampling, "your settings": _set_in(chosen)}
 
 
 def _set_in(layer: Mapping[str, Any]) -> Overrides:

@@ -54,9 +54,9 @@ class Session:
             return self
         if self.model and self.worker_pid and not path and spec in (self.spec, self.model.name, self.model.path):
             return self
-        runner = Session(spec, self.command_line, self.start)
-        runner.model = LocalModel(spec, path, 0) if path else None
-        return runner
+        session = Session(spec, self.command_line, self.start)
+        session.model = LocalModel(spec, path, 0) if path else None
+        return session
 
     def settings(self) -> Settings:
         """What the user asked for. What took effect is in `loaded`."""

@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 
 from redkiln.app.profiles.trial import Goal
 from redkiln.app.stats.speed import LIVE, START_UP, Rule
-from redkiln.app.tuner.duel import Bout
-from redkiln.app.tuner.lab import Lab, Workload, needs_reload
+from redkiln.app.tuner.ab_trial import RunPlan
+from redkiln.app.tuner.harness import Harness, Workload, needs_reload
 from redkiln.engine.api.events import Loaded, Progress
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import Overrides
 
 _PHASE_S = 0.25
-"""About what a cell spends on each of prefill and decode."""
+"""About what a run spends on each of prefill and decode."""
 _FILL_S = {"long": 20.0}
 _USUAL_FILL_S = 2.0
-_MOST_CELLS_EACH = 4
+_MOST_RUNS_EACH = 4
 _COMPILE_S = 8.0
 # What a step takes on average, at 3% noise.
 _SCREEN_PAIRS = {LIVE: 7.0, START_UP: 3.0}
@@ -37,22 +37,22 @@ class Costs:
     work: Workload
     """Its depth is the one that winners are confirmed at."""
 
-    def bout(self, change: Overrides, at_depth: bool) -> Bout:
+    def run_plan(self, change: Overrides, at_depth: bool) -> RunPlan:
         work = replace(self.work, depth=self.work.depth if at_depth else 0)
         if chunk := change.get("prefill_chunk"):  # a shorter prompt would not tell the two sizes apart
             longer = max(chunk if isinstance(chunk, int) else 0, self.loaded.settings.prefill_chunk or 0)
             room = (self.loaded.settings.context or 0) - work.depth - work.steps - 1
             work = replace(work, prompt_tokens=min(max(work.prompt_tokens, longer), room))
-        affordable = int(self.load_s / self._cell_s(work) / 2) if needs_reload(change, {}) else 1
-        return Bout(work, max(min(affordable, _MOST_CELLS_EACH), 1))
+        affordable = int(self.load_s / self._run_s(work) / 2) if needs_reload(change, {}) else 1
+        return RunPlan(work, max(min(affordable, _MOST_RUNS_EACH), 1))
 
     def screen_s(self, change: Overrides, at_depth: bool) -> float:
         compiles = self.loaded.engine == "triton" and self.loaded.settings.gpu_layers and "graph" not in change
-        bout = self.bout(change, at_depth)
-        return self._duel_s(change, bout, _SCREEN_PAIRS[rule_for(change)]) + (_COMPILE_S if compiles else 0)
+        plan = self.run_plan(change, at_depth)
+        return self._trial_s(change, plan, _SCREEN_PAIRS[rule_for(change)]) + (_COMPILE_S if compiles else 0)
 
     def confirm_s(self, change: Overrides) -> float:
-        return self._duel_s(change, self.bout(change, True), _CONFIRM_PAIRS[rule_for(change)])
+        return self._trial_s(change, self.run_plan(change, True), _CONFIRM_PAIRS[rule_for(change)])
 
     def grade_s(self, with_baseline: bool) -> float:
         probe, questions = (
@@ -61,27 +61,27 @@ class Costs:
         arm = self.load_s + probe + questions
         return arm + (arm + 2 * self.load_s + 2.3 * probe if with_baseline else 0)
 
-    def _cell_s(self, work: Workload) -> float:
+    def _run_s(self, work: Workload) -> float:
         return work.prompt_tokens / self.prefill_tps + work.steps / self.decode_tps
 
-    def _duel_s(self, change: Overrides, bout: Bout, pairs: float) -> float:
-        cell_s, fill_s = self._cell_s(bout.work), bout.work.depth / self.prefill_tps
+    def _trial_s(self, change: Overrides, plan: RunPlan, pairs: float) -> float:
+        run_s, fill_s = self._run_s(plan.work), plan.work.depth / self.prefill_tps
         if needs_reload(change, {}):
-            switch_s = self.load_s + fill_s + cell_s
+            switch_s = self.load_s + fill_s + run_s
         else:
             keeps_cache = self.loaded.engine == "triton" or change.keys() <= {"threads", "prefill_chunk"}
             switch_s = 0.2 + (0 if keeps_cache else fill_s)
-        return 2 * cell_s + fill_s + pairs * (2 * bout.cells_each * cell_s + switch_s)
+        return 2 * run_s + fill_s + pairs * (2 * plan.runs_each * run_s + switch_s)
 
 
-def calibrate(lab: Lab, base: Overrides, goal: Goal, depth: int | None) -> Generator[Progress, None, Costs]:
-    yield from lab.switch(base)
-    loaded, work = lab.situation().loaded, Workload(32, 8)
+def calibrate(harness: Harness, base: Overrides, goal: Goal, depth: int | None) -> Generator[Progress, None, Costs]:
+    yield from harness.switch(base)
+    loaded, work = harness.situation().loaded, Workload(32, 8)
     context = loaded.settings.context or 0
     if context < 256:
         raise RedkilnError(f"A context of {context} is too short to tune.", "Raise it with --set context=N.")
     for _ in range(3):  # a short prompt understates a GPU's rate, so the size is approached in steps
-        rates = (yield from lab.cell(work)).rates
+        rates = (yield from harness.time_run(work)).rates
         prompt_tokens = 1 << round(max(_PHASE_S * rates["prefill"], 32)).bit_length()
         steps = min(max(round(_PHASE_S * rates["decode"]), 8), 128, context // 8)
         work = Workload(min(prompt_tokens, 2048, context // 4), steps)
@@ -91,4 +91,4 @@ def calibrate(lab: Lab, base: Overrides, goal: Goal, depth: int | None) -> Gener
     if work.prompt_tokens < 32:
         fix = "Lower it, or raise the context with --set context=N."
         raise RedkilnError(f"A depth of {depth:,} leaves no room to time in a context of {context:,}.", fix)
-    return Costs(loaded, lab.load_s, rates["prefill"], rates["decode"], replace(work, depth=depth))
+    return Costs(loaded, harness.load_s, rates["prefill"], rates["decode"], replace(work, depth=depth))

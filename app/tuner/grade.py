@@ -181,7 +181,7 @@ class Grader:
                 yield from arm.load()
                 restarted = yield from arm.probe(passages, next(self._files))
                 arm.title = "Other rounding"
-                yield from arm.adjust(arm.runner.overrides() | _other_rounding(loaded))
+                yield from arm.adjust(arm.session.overrides() | _other_rounding(loaded))
                 rounded = yield from arm.probe(passages, next(self._files))
             floor = max(distance(probed, restarted), distance(probed, rounded), key=lambda floor: floor.mean)
             if not floor.is_finite:

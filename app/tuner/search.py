@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from redkiln.app.profiles.trial import UNDECIDED, Outcome, Planned, Result, Trial, TrialVerdict
 from redkiln.app.stats.verdict import REFERENCE_LIMIT
 from redkiln.app.tuner.costs import calibrate
-from redkiln.app.tuner.examiner import Examiner, Step, screens_at_depth
+from redkiln.app.tuner.evaluator import Step, TrialEvaluator, screens_at_depth
+from redkiln.app.tuner.harness import Harness
 from redkiln.app.tuner.journal import Journal, as_fatal
-from redkiln.app.tuner.lab import Lab
 from redkiln.app.tuner.offers import ENGINE_KEYS
 from redkiln.app.tuner.relay import relayed
 from redkiln.app.tuner.schedule import Request, estimate, plan_trials, reserve_s
@@ -34,11 +34,11 @@ class _OutOfTime(Exception):
 
 
 class Search:
-    def __init__(self, lab: Lab, request: Request, journal: Journal, path: Path | None = None) -> None:
+    def __init__(self, harness: Harness, request: Request, journal: Journal, path: Path | None = None) -> None:
         """`path` is where the journal is kept."""
-        self._lab, self._request, self._journal, self._path = lab, request, journal, path
+        self._harness, self._request, self._journal, self._path = harness, request, journal, path
         self._knobs = {knob.id: knob for knob in request.knobs}
-        self._started = lab.clock() - lab.load_s
+        self._started = harness.clock() - harness.load_s
         self._steps_taken, self._has_graded, self._estimate_s = 0, False, 0.0
         self._engines_run: list[Overrides] = []
 
@@ -58,12 +58,12 @@ class Search:
         journal.running = None
         journal.save(self._path)
         # Until they are combined, only the very first winner is known to hold.
-        result = journal.combined or (None if self._lab.adopted else next(iter(journal.results), None))
+        result = journal.combined or (None if self._harness.adopted else next(iter(journal.results), None))
         yield Outcome(tuple(journal.trials.values()), result, self._elapsed_s, self._estimate_s, cancelled)
 
     @property
     def _elapsed_s(self) -> float:
-        return self._lab.clock() - self._started
+        return self._harness.clock() - self._started
 
     @property
     def _base(self) -> Overrides:
@@ -79,8 +79,8 @@ class Search:
         journal, request = self._journal, self._request
         resumed = bool(journal.trials) and not self._steps_taken
         yield Progress("Sizing the trials")
-        self._costs = yield from calibrate(self._lab, self._base, request.goal, request.depth)
-        situation = self._lab.situation()
+        self._costs = yield from calibrate(self._harness, self._base, request.goal, request.depth)
+        situation = self._harness.situation()
         earlier = {label: _reopened(trial, request) for label, trial in journal.trials.items()}
         settled = {trial.knob for trial in earlier.values() if trial.verdict in ("won", "adopted")}
         journal.trials = {label: trial for label, trial in earlier.items() if trial.verdict not in UNDECIDED}
@@ -106,7 +106,7 @@ class Search:
         baseline_s = self._costs.grade_s(with_baseline=True) - self._costs.grade_s(with_baseline=False)
         if self._request.named or not self._open_trials() or baseline_s > (self._request.budget_s or inf) / 5:
             return
-        divergence, self._has_graded = (yield from self._lab.reference_kl()), True
+        divergence, self._has_graded = (yield from self._harness.reference_kl()), True
         if divergence is not None and divergence > REFERENCE_LIMIT:
             cause = f"With the current settings, the model is far from llama.cpp on the CPU (KL {divergence:.2g})."
             raise RedkilnError(cause, "Try another engine or runtime with --set, or see `redkiln doctor`.")
@@ -121,7 +121,9 @@ class Search:
             if winner and ENGINE_KEYS & winner.change.keys():
                 yield from self._plan()
             elif winner and _gain(winner) > _LARGE_GAIN and self._open_trials():
-                self._costs = yield from calibrate(self._lab, self._base, self._request.goal, self._costs.work.depth)
+                self._costs = yield from calibrate(
+                    self._harness, self._base, self._request.goal, self._costs.work.depth
+                )
 
     def _try_knob(self, knob_id: str) -> Generator[Event, None, Trial | None]:
         def waiting() -> list[Trial]:
@@ -140,16 +142,16 @@ class Search:
         return None
 
     def _take_step(self, trial: Trial) -> Step:
-        journal, examiner = self._journal, Examiner(self._lab, self._costs, self._request, self._base)
+        journal, evaluator = self._journal, TrialEvaluator(self._harness, self._costs, self._request, self._base)
         running = replace(trial, verdict="running", reason=f"{_STAGE_WORDS[trial.stage]}…")
         journal.running = trial.label
         journal.save(self._path)
         yield from (running, Progress(f"{_STAGE_WORDS[trial.stage]} {trial.label}"))
-        after = yield from examiner.take_step(trial if trial.stage == "grade" else running, self._knobs[trial.knob])
+        after = yield from evaluator.take_step(trial if trial.stage == "grade" else running, self._knobs[trial.knob])
         self._steps_taken, self._has_graded = self._steps_taken + 1, self._has_graded or trial.stage == "grade"
         journal.running = None
-        if examiner.effective:
-            journal.effective[trial.label] = examiner.effective
+        if evaluator.effective:
+            journal.effective[trial.label] = evaluator.effective
         request = self._request
         if after.verdict == "degraded" and (
             after.knob in request.accepted or self._off_the_clock(lambda: request.accept(after))
@@ -166,7 +168,7 @@ class Search:
     def _combine(self) -> Generator[Event, None, None]:
         """Gains need not add up, and harm does. The latest winner is dropped until the rest hold together."""
         journal = self._journal
-        while journal.results and len(journal.results) + len(self._lab.adopted) > 1 and not journal.combined:
+        while journal.results and len(journal.results) + len(self._harness.adopted) > 1 and not journal.combined:
             winners = [journal.trials[result.winners[0]] for result in journal.results]
             together = Trial(
                 knob="together",
@@ -181,11 +183,11 @@ class Search:
             journal.running = winners[-1].label
             journal.save(self._path)
             yield Progress(together.reason.rstrip("…"))
-            examiner = Examiner(self._lab, self._costs, self._request, {})
-            steps = examiner.guarded(examiner.combine(together), together)
+            evaluator = TrialEvaluator(self._harness, self._costs, self._request, {})
+            steps = evaluator.guarded(evaluator.combine(together), together)
             together = yield from relayed(steps, lambda event: event if isinstance(event, Progress) else None)
             journal.running = None
-            if together.verdict == "won" or _within_accepted_harm(together, [*self._lab.adopted, *winners]):
+            if together.verdict == "won" or _within_accepted_harm(together, [*self._harness.adopted, *winners]):
                 assert together.speeds and together.grade
                 labels = tuple(winner.label for winner in winners)
                 journal.combined = Result(
@@ -212,8 +214,8 @@ class Search:
 
     def _off_the_clock(self, ask: Callable[[], Answer]) -> Answer:
         self._journal.save(self._path)
-        asked_at, answer = self._lab.clock(), ask()
-        self._started += self._lab.clock() - asked_at
+        asked_at, answer = self._harness.clock(), ask()
+        self._started += self._harness.clock() - asked_at
         return answer
 
     def _defer(self, reason: str) -> Iterator[Trial]:

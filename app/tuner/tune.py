@@ -17,8 +17,8 @@ from redkiln.app.library.local.store import LocalModel, spellings
 from redkiln.app.profiles.store import Profile, ProfileStore, software_of
 from redkiln.app.profiles.trial import UNDECIDED, Outcome, Trial
 from redkiln.app.tuner.grade import Effort
+from redkiln.app.tuner.harness import WorkerHarness
 from redkiln.app.tuner.journal import Journal, forget_trials, open_journal, require_readable
-from redkiln.app.tuner.lab import WorkerLab
 from redkiln.app.tuner.offers import ENGINE_KEYS, acts_on
 from redkiln.app.tuner.schedule import Request, plan_trials
 from redkiln.app.tuner.search import Search
@@ -32,7 +32,7 @@ from redkiln.engine.runtimes.race import WorkerStarter
 from redkiln.engine.runtimes.routes import start_worker
 from redkiln.engine.settings import Overrides, parse_settings, without_sampling
 
-_LAB_PATIENCE_S = 180.0
+_HARNESS_PATIENCE_S = 180.0
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Tuning:
         effort: Effort | None = None,
     ) -> None:
         self.model, self._command_line, self._start = model, command_line, start
-        self._effort = effort or Effort(patience_s=_LAB_PATIENCE_S)
+        self._effort = effort or Effort(patience_s=_HARNESS_PATIENCE_S)
         self._config = layered_overrides(spellings(model.name), {})
         self._settings = parse_settings(self._config, command_line)
         self._gpu = place(self._settings).gpu
@@ -86,9 +86,9 @@ class Tuning:
 
     def offers(self, request: Request) -> Iterator[Event]:
         """Yield progress, then each `Trial` that a tune would take."""
-        with WorkerLab(self.model, self._start, self._effort, None) as lab:
-            yield from lab.open(self._command_line)
-            yield from plan_trials(self._with_own_keys(request), lab.situation())
+        with WorkerHarness(self.model, self._start, self._effort, None) as harness:
+            yield from harness.open(self._command_line)
+            yield from plan_trials(self._with_own_keys(request), harness.situation())
 
     def profile_in_use(self) -> Profile:
         """That of the engine and runtime which the settings name, or else of those which a tune chose."""
@@ -188,15 +188,15 @@ class Tuning:
         rechecked: Profile | None,
     ) -> Iterator[Event]:
         request, self._latest = self._with_own_keys(request), None
-        with _only_tune(), WorkerLab(self.model, self._start, self._effort, stop) as lab:
+        with _only_tune(), WorkerHarness(self.model, self._start, self._effort, stop) as harness:
             yield from self.profiles.identify(stop)
-            tuned = yield from lab.open(command_line)
-            runtime = lab.situation().runtime
+            tuned = yield from harness.open(command_line)
+            runtime = harness.situation().runtime
             software = _digest(self._gpu and self._gpu.driver, installed_runtimes(), kernels_fingerprint())
             setup = sorted(without_sampling(self._config | command_line).items())
             question = _digest(setup, request.knobs, request.goal, request.depth)
             journal = open_journal(self._journal_path, software, question, start_over)
-            for event in Search(lab, request, journal, self._journal_path).run():
+            for event in Search(harness, request, journal, self._journal_path).run():
                 if isinstance(event, Outcome):
                     self._latest = _Run(request, journal, runtime, tuned.profile if tuned else None, rechecked, event)
                 yield event

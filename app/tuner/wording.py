@@ -1,9 +1,10 @@
 """A tune's events as text, for both views."""
 
-from redkiln.app.common.display import duration, rate
+from redkiln.app.common.display import duration
+from redkiln.app.measure.wording import with_spread
 from redkiln.app.profiles.store import describe_change
-from redkiln.app.profiles.trial import VOID_ENDING, Outcome, Planned, Trial
-from redkiln.app.stats.speed import RATES, Effect, Spread
+from redkiln.app.profiles.trial import DISTURBED_ENDING, Outcome, Planned, Trial
+from redkiln.app.stats.speed import RATES, Effect
 from redkiln.app.stats.verdict import Grade
 from redkiln.presets.knob import Knob
 
@@ -16,12 +17,6 @@ _ACCURACY_WORDS = {
 }
 
 
-def with_spread(spread: Spread, middle: float | None = None) -> str:
-    """`middle` or the median, and half the range. Three digits at least, so that a gain beside it adds up."""
-    middle = middle or spread.median
-    return f"{rate(middle) if middle >= 10 else f'{middle:#.3g}'} ±{(spread.highest - spread.lowest) / 2 / middle:.0%}"
-
-
 def _effect_cells(effect: Effect) -> tuple[str, str, str]:
     off, on, gain = effect.figures
     return with_spread(effect.off, off), with_spread(effect.on, on), f"{gain:+.1%}"
@@ -29,7 +24,8 @@ def _effect_cells(effect: Effect) -> tuple[str, str, str]:
 
 def trial_cells(trial: Trial) -> tuple[str, ...]:
     figures = (trial.rate, *_effect_cells(trial.speeds.of(trial.rate))) if trial.speeds else ("", "", "", "")
-    return trial.label, *figures, trial.grade.verdict if trial.grade else "", trial.verdict
+    verdict = "disturbed" if trial.verdict == "void" else trial.verdict
+    return trial.label, *figures, trial.grade.verdict if trial.grade else "", verdict
 
 
 def describe_grade(grade: Grade) -> str:
@@ -60,7 +56,7 @@ def describe_plan(plan: Planned) -> str:
 
 def describe_outcome(outcome: Outcome) -> str:
     lines = []
-    void = [trial for trial in outcome.trials if trial.verdict == "void"]
+    disturbed = [trial for trial in outcome.trials if trial.verdict == "void"]
     if result := outcome.result:
         lines.append(f"Best: {describe_change(result.change)}")
         for name in RATES:
@@ -69,11 +65,11 @@ def describe_outcome(outcome: Outcome) -> str:
         lines.append(f"Accuracy: {describe_grade(result.grade)}")
     elif any(trial.verdict == "won" for trial in outcome.trials):
         lines.append("The winners have yet to be graded together with your adopted knobs.")
-    elif not void or any(trial.speeds and trial.verdict != "void" for trial in outcome.trials):
+    elif not disturbed or any(trial.speeds and trial.verdict != "void" for trial in outcome.trials):
         lines.append("Nothing was shown to be both faster and as accurate.")
-    if void:
-        count = f"{len(void)} trial{'s' * (len(void) != 1)}"
-        cause = void[-1].reason.removesuffix(VOID_ENDING)
+    if disturbed:
+        count = f"{len(disturbed)} trial{'s' * (len(disturbed) != 1)}"
+        cause = disturbed[-1].reason.removesuffix(DISTURBED_ENDING)
         lines.append(f"{count} could not be timed. {cause} Tune again on an idle machine.")
     left = f" {outcome.left_over} left for the next tune." if outcome.left_over else ""
     took = f"{'Cancelled after' if outcome.cancelled else 'It took'} {duration(outcome.elapsed_s)}."

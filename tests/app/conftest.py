@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from redkiln.app.library.local.store import LocalModel
-from redkiln.app.measure.disturbance import Vigil
+from redkiln.app.measure.disturbance import DisturbanceMonitor
 from support.hub import Hub
 from support.models import write_tiny
 
@@ -18,7 +18,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def undisturbed(monkeypatch):
     """For scripted timings: the other tests are load on this machine."""
-    monkeypatch.setattr(Vigil, "since", lambda *_: None)
+    monkeypatch.setattr(DisturbanceMonitor, "since", lambda *_: None)
 
 
 @pytest.fixture

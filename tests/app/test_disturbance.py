@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from redkiln.app.measure.disturbance import Moment, Vigil
+from redkiln.app.measure.disturbance import DisturbanceMonitor, Moment
 from redkiln.engine.api.events import Loaded, MemoryPlan
 from redkiln.engine.common.units import GIB
 from redkiln.engine.convert.shapes import MIX, SHAPES
@@ -36,8 +36,8 @@ def card(**fields):
         (Moment(1, 1, 0), CALM, 300, "work was skipped"),
     ],
 )
-def test_a_run_is_void_for_each_cause(end, reading, decode_tps, words):
-    void = Vigil(HEADER, XTX).judge(Moment(0, 0, 0), end, reading, LOADED, decode_tps)
+def test_a_run_is_discarded_for_each_cause(end, reading, decode_tps, words):
+    void = DisturbanceMonitor(HEADER, XTX).judge(Moment(0, 0, 0), end, reading, LOADED, decode_tps)
     assert words in void if words else void is None
 
 
@@ -45,13 +45,13 @@ def test_a_card_that_stays_busy_while_we_rest_is_somebody_elses(monkeypatch):
     loads = iter([100, 60, 3])
     monkeypatch.setattr(Sensors, "read", lambda *_: card(load_percent=next(loads, 80)))
     monkeypatch.setattr("redkiln.app.measure.disturbance._SETTLING_S", 0.5)
-    assert Vigil(HEADER, XTX).card_in_use(LOADED) is None
-    assert "80% busy" in Vigil(HEADER, XTX).card_in_use(LOADED)
+    assert DisturbanceMonitor(HEADER, XTX).card_in_use(LOADED) is None
+    assert "80% busy" in DisturbanceMonitor(HEADER, XTX).card_in_use(LOADED)
 
 
 def test_another_programs_cpu_time_is_counted():
-    vigil, burn = Vigil(HEADER, None), "import time\nwhile time.process_time() < 0.4: pass"
-    before = vigil.now(None)
+    monitor, burn = DisturbanceMonitor(HEADER, None), "import time\nwhile time.process_time() < 0.4: pass"
+    before = monitor.now(None)
     subprocess.run([sys.executable, "-c", burn], check=True)
     time.sleep(0.02)
-    assert vigil.now(None).others_cpu_s - before.others_cpu_s > 0.3
+    assert monitor.now(None).others_cpu_s - before.others_cpu_s > 0.3

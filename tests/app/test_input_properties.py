@@ -24,7 +24,7 @@ from redkiln.engine.settings import Settings, parse_settings, spelled, value_of
 from redkiln.presets.knob import Knob
 from support.properties import examples, scalars, spoiled, texts, values
 from support.records import XTX_RECORD
-from support.simulated_lab import SimulatedLab
+from support.simulated_harness import SimulatedHarness
 
 STORED = Path(__file__).parent / "stored" / "v1"
 MEMBERS = ("env.RADV_PERFTEST", "env.GPU_MAX_HW_QUEUES", "env.LD_PRELOAD", "tiles.gemm", "tiles.", "context.x")
@@ -97,7 +97,7 @@ def test_a_knob_is_refused_with_its_line_or_sets_only_what_is_allowed_and_can_be
         return
     [knob] = parse_knobs("k.toml", text)
     assert changes_of(knob) and all(is_shared(key) for change in changes_of(knob) for key in change)
-    for trial in plan_trials(Request([knob], named=True), SimulatedLab(None).situation()):
+    for trial in plan_trials(Request([knob], named=True), SimulatedHarness(None).situation()):
         assert trial.verdict == "skipped" or parse_settings(trial.change)
 
 
@@ -113,7 +113,7 @@ def use_in_every_way(path):
     ElementTree.fromstring(texts["svg"])
     describe_comparison(compare(XTX_RECORD, record), ("A", "B"))
     with suppress(RedkilnError):
-        list(plan_trials(Request(knobs_of_record(path, []), named=True), SimulatedLab(None).situation()))
+        list(plan_trials(Request(knobs_of_record(path, []), named=True), SimulatedHarness(None).situation()))
     path.write_bytes(texts["json"])
     assert read_rates(path) == record
 

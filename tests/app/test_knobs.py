@@ -16,14 +16,14 @@ from redkiln.engine.settings import flattened, parse_settings
 from redkiln.presets.preset import load_preset, preset_files
 from redkiln.presets.tiles import tile_texts
 from support.commands import assert_clear_error, redkiln
-from support.simulated_lab import HIP, SimulatedLab
+from support.simulated_harness import HIP, SimulatedHarness
 
 LEAST = '[[knob]]\nid = "graphics-queue"\nenv = { GGML_VK_ALLOW_GRAPHICS_QUEUE = "1" }\n'
 ROCM = Runtime("rocm", "Triton", "triton", "", "rocm", "1", "gfx1100")
 
 
 def offered(runtime=None, **change):
-    situation = SimulatedLab(None, change=change).situation()
+    situation = SimulatedHarness(None, change=change).situation()
     situation = dataclasses.replace(situation, runtime=runtime or situation.runtime)
     return {trial.label: trial.change for trial in plan_trials(Request(load_catalogue()), situation)}
 
@@ -38,7 +38,7 @@ def offered(runtime=None, **change):
     ],
 )
 def test_a_knob_that_would_do_nothing_with_this_driver_or_bios_is_not_offered(knob, device, visible_bytes, applies):
-    situation = SimulatedLab(None).situation()
+    situation = SimulatedHarness(None).situation()
     gpu = replace(situation.gpu, vram_bytes=2**34, visible_vram_bytes=visible_bytes)
     situation = dataclasses.replace(situation, gpu=gpu, loaded=replace(situation.loaded, device=device))
     [knob] = [replace(one, applies=replace(one.applies, system=())) for one in load_catalogue() if one.id == knob]
@@ -61,7 +61,7 @@ def test_only_knobs_for_this_card_runtime_and_model_are_offered():
 
 def test_a_named_knob_that_does_not_apply_is_listed_with_the_reason():
     (knob,) = parse_knobs("mine.toml", LEAST)
-    situation = SimulatedLab(None).situation()
+    situation = SimulatedHarness(None).situation()
     for runtime, line in ((situation.runtime, "Tries: "), (HIP, "Tries nothing here. It applies only where")):
         trials = plan_trials(Request([knob], named=True), dataclasses.replace(situation, runtime=runtime))
         assert f"\n{line}" in describe_knob(knob, list(trials))
@@ -145,7 +145,10 @@ def test_every_presets_own_tiles_may_be_shared(name):
 
 def test_auto_is_a_value_to_try():
     knobs = parse_knobs("", '[[knob]]\nid = "c"\nsettings = { prefill_chunk = ["auto", 1024, 99999] }')
-    assert [trial.value for trial in plan_trials(Request(knobs), SimulatedLab(None).situation())] == ["auto", "1024"]
+    assert [trial.value for trial in plan_trials(Request(knobs), SimulatedHarness(None).situation())] == [
+        "auto",
+        "1024",
+    ]
 
 
 def test_later_layers_change_one_member_of_a_group():

@@ -56,9 +56,9 @@ def test_a_real_sweep_is_saved_rebuilt_and_reproduced(tmp_path):
     row = next(line for line in done.stdout.splitlines() if line.startswith("| **tiny-qwen3 Q4_K_M**"))
     assert "synthetic weights, CPU only" in row and row.endswith("| - | - | - | - | - |")
     assert "kv_type=q8_0: set by hand, not graded" in done.stdout and "4K past the context of 2,048" in done.stdout
-    assert [cell.prompt_tokens for cell in read_rates(record).cells if not cell.stall][::3] == [1024, 2048 - 256]
+    assert [run.prompt_tokens for run in read_rates(record).runs if not run.stall][::3] == [1024, 2048 - 256]
 
-    theirs = replace(read_rates(record), cells=read_rates(record).cells[:3])
+    theirs = replace(read_rates(record), runs=read_rates(record).runs[:3])
     theirs = replace(theirs, model=replace(theirs.model, sha256="0" * 64))
     again = redkiln_json("rates", "reproduce", saved(theirs, tmp_path))
     assert [one["what"] for one in again["differences"]] == ["model.sha256"]
@@ -67,18 +67,18 @@ def test_a_real_sweep_is_saved_rebuilt_and_reproduced(tmp_path):
 
 def test_a_stall_is_recorded_left_out_and_replaced(tiny):
     record = swept(tiny, "stalls once", tiers=["1K"]).record
-    assert [cell.stall for cell in record.cells] == [False, True, False, False]
+    assert [run.stall for run in record.runs] == [False, True, False, False]
     assert record.figure("1K", "decode").lowest == 100 and "1 at 1K, left out" in exported([record], "markdown")
 
 
-def test_a_tier_that_never_gets_three_clean_cells_says_so(tiny):
+def test_a_tier_that_never_gets_three_clean_runs_says_so(tiny):
     record = swept(tiny, "stalls on", tiers=["1K"]).record
-    assert len(record.cells) == 6 and "| 100.0 (1 of 3 clean cells) |" in exported([record], "markdown")
+    assert len(record.runs) == 6 and "| 100.0 (1 of 3 clean runs) |" in exported([record], "markdown")
 
 
-def test_a_later_cell_can_show_that_the_first_had_stalled():
-    record = XTX_RECORD.with_cell(replace(XTX_RECORD.cells[0], decode_tps=400))
-    assert [cell.stall for cell in record.cells_of("1K")] == [True, True, True, False]
+def test_a_later_run_can_show_that_the_first_had_stalled():
+    record = XTX_RECORD.with_run(replace(XTX_RECORD.runs[0], decode_tps=400))
+    assert [run.stall for run in record.runs_of("1K")] == [True, True, True, False]
 
 
 def test_the_budget_chooses_tiers_and_the_others_can_be_added_later(tiny):
@@ -86,21 +86,19 @@ def test_the_budget_chooses_tiers_and_the_others_can_be_added_later(tiny):
     assert first.record.measured_tiers == ["1K"] and "for time" in first.record.left_out["4K"]
     extends = Path(first.path), first.record
     more = swept(tiny, extends=extends).record
-    assert (
-        more.measured_tiers == ["1K", "4K"] and more.cells[:3] == first.record.cells and read_rates(extends[0]) == more
-    )
+    assert more.measured_tiers == ["1K", "4K"] and more.runs[:3] == first.record.runs and read_rates(extends[0]) == more
     with pytest.raises(RedkilnError, match=r"settings\.threads was 1 and is 2"):
         swept(tiny, overrides={"threads": 2}, extends=extends)
 
 
-def test_cancelling_keeps_the_finished_cells(tiny):
+def test_cancelling_keeps_the_finished_runs(tiny):
     stop, events = threading.Event(), []
     for event in Sweep(tiny, {}, SweepRequest(["1K", "4K"]), faulty_starter()).run(stop):
         events.append(event)
-        if isinstance(event, Swept) and len(event.record.cells) == 2:
+        if isinstance(event, Swept) and len(event.record.runs) == 2:
             stop.set()
     assert any(isinstance(event, SweepPlan) and event.estimate_s > 0 for event in events)
-    assert len(events[-1].record.cells) == 2 and events[-1].record.left_out == {"4K": "cancelled"}
+    assert len(events[-1].record.runs) == 2 and events[-1].record.left_out == {"4K": "cancelled"}
 
 
 def test_no_export_holds_anything_private(tiny, tmp_path, monkeypatch):
@@ -148,9 +146,9 @@ def test_a_newer_or_cut_record_is_refused(tmp_path):
 
 
 def test_a_comparison_gives_the_spread_and_all_that_differs():
-    cells = tuple(replace(cell, decode_tps=cell.decode_tps * 1.2) for cell in XTX_RECORD.cells[:6])
+    runs = tuple(replace(run, decode_tps=run.decode_tps * 1.2) for run in XTX_RECORD.runs[:6])
     settings = XTX_RECORD.settings | {"env.RADV_PERFTEST": "nogttspill"}
-    other = replace(XTX_RECORD, cells=cells, settings=settings, hardware=replace(XTX_RECORD.hardware, driver="6.19"))
+    other = replace(XTX_RECORD, runs=runs, settings=settings, hardware=replace(XTX_RECORD.hardware, driver="6.19"))
     comparison = compare(XTX_RECORD, other)
     changes = {(change.tier, change.rate): change for change in comparison.changes}
     assert changes["1K", "decode"].change == pytest.approx(0.2) and not changes["1K", "decode"].is_within_spread

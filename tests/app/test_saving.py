@@ -124,14 +124,14 @@ def test_on_a_full_data_disk_the_result_is_still_saved_or_printed(home, bench, t
 
     monkeypatch.setattr(Path, "open", full_at_home)
     done = bench("-o", tmp_path / "row.json")
-    assert done.returncode == 0 and len(read_rates(tmp_path / "row.json").cells) == 3, done.stderr
+    assert done.returncode == 0 and len(read_rates(tmp_path / "row.json").runs) == 3, done.stderr
     assert "No space left" in done.stderr and "Saved as" not in done.stderr
     done = bench()
     assert done.returncode == 1 and "| 100.0 |" in done.stdout and "was not saved" in done.stderr
 
 
 @posix_only
-def test_no_sweep_loses_anothers_cells(tiny, bench, tmp_path, monkeypatch):
+def test_no_sweep_loses_anothers_runs(tiny, bench, tmp_path, monkeypatch):
     monkeypatch.setattr(time, "strftime", lambda *_: "2026-10-25-023000")
     bench(), bench()
     (path, stale), _ = saved_records()[0]

@@ -4,12 +4,12 @@ import math
 
 import pytest
 
+from redkiln.app.tuner.harness import TimedRun
 from redkiln.app.tuner.journal import Journal, forget_trials, open_journal
-from redkiln.app.tuner.lab import Cell
 from redkiln.app.tuner.wording import describe_outcome
 from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.presets.knob import Knob
-from support.simulated_lab import SimulatedLab, live_knob, simulate, start_up_knob, verdicts
+from support.simulated_harness import SimulatedHarness, live_knob, simulate, start_up_knob, verdicts
 
 QUEUE, MMVQ = "env.GGML_VK_ALLOW_GRAPHICS_QUEUE", "env.GGML_VK_FORCE_MMVQ"
 
@@ -19,7 +19,7 @@ def gaining(decode, prefill=0.0):
 
 
 def adoption_rate(knob, factors, runs):
-    rate = sum(simulate(SimulatedLab(factors, seed), knob).result is not None for seed in range(runs)) / runs
+    rate = sum(simulate(SimulatedHarness(factors, seed), knob).result is not None for seed in range(runs)) / runs
     print(f"adopted in {rate:.1%} of {runs}")
     return rate
 
@@ -39,51 +39,51 @@ def test_with_slow_loads_a_winner_is_adopted_within_half_an_hour(duds_ahead, at_
     knobs = *(start_up_knob(2 + number, promise=0.3) for number in range(duds_ahead)), start_up_knob(0)
     minutes = []
     for seed in range(100):
-        lab = SimulatedLab(lambda change: (1.15 if QUEUE in change else 1, 1), seed, load_s=60)
-        outcome = simulate(lab, *knobs, budget_s=1800)
+        harness = SimulatedHarness(lambda change: (1.15 if QUEUE in change else 1, 1), seed, load_s=60)
+        outcome = simulate(harness, *knobs, budget_s=1800)
         minutes.append(outcome.elapsed_s / 60 if verdicts(outcome)["start-up-0"] == "won" else math.inf)
     print(f"median {sorted(minutes)[50]:.0f} minutes; within 30: {sum(taken <= 30 for taken in minutes)} of 100")
     assert sum(taken <= 30 for taken in minutes) >= at_least
 
 
 def test_a_win_may_not_cost_the_other_rate_unless_that_is_the_goal():
-    assert verdicts(simulate(SimulatedLab(gaining(0.2, -0.08)), live_knob())) == {"live": "trade-off"}
-    assert verdicts(simulate(SimulatedLab(gaining(0.2, -0.08)), live_knob(), goal="decode")) == {"live": "won"}
-    assert verdicts(simulate(SimulatedLab(gaining(0.2, -0.08)), live_knob(), goal="prefill"))["live"] != "won"
+    assert verdicts(simulate(SimulatedHarness(gaining(0.2, -0.08)), live_knob())) == {"live": "trade-off"}
+    assert verdicts(simulate(SimulatedHarness(gaining(0.2, -0.08)), live_knob(), goal="decode")) == {"live": "won"}
+    assert verdicts(simulate(SimulatedHarness(gaining(0.2, -0.08)), live_knob(), goal="prefill"))["live"] != "won"
 
 
 def test_two_winners_that_lose_together_are_not_both_adopted():
-    lab = SimulatedLab(lambda change: ([1, 1.2, 0.9][len(change)], 1))
-    outcome = simulate(lab, start_up_knob(0), start_up_knob(1))
+    harness = SimulatedHarness(lambda change: ([1, 1.2, 0.9][len(change)], 1))
+    outcome = simulate(harness, start_up_knob(0), start_up_knob(1))
     assert sorted(verdicts(outcome).values()) == ["slower", "won"] and len(outcome.result.change) == 1
 
 
 def test_harm_that_only_adds_up_is_caught_against_the_start():
-    lab = SimulatedLab(lambda change: (1.2 ** len(change), 1), harm=lambda change: 0.007 * len(change))
-    outcome = simulate(lab, start_up_knob(0), start_up_knob(1))
+    harness = SimulatedHarness(lambda change: (1.2 ** len(change), 1), harm=lambda change: 0.007 * len(change))
+    outcome = simulate(harness, start_up_knob(0), start_up_knob(1))
     assert outcome.result.change == {QUEUE: "1"}
     assert outcome.trials[1].verdict == "degraded" and "Together" in outcome.trials[1].reason
 
 
 def test_harm_that_adds_up_from_tune_to_tune_is_caught():
     def second_tune(each):
-        first = simulate(SimulatedLab(gaining(0.3)), start_up_knob(0))
-        lab = SimulatedLab(gaining(0.3), harm=lambda change: each * len(change), adopted=list(first.trials))
-        return simulate(lab, start_up_knob(1))
+        first = simulate(SimulatedHarness(gaining(0.3)), start_up_knob(0))
+        harness = SimulatedHarness(gaining(0.3), harm=lambda change: each * len(change), adopted=list(first.trials))
+        return simulate(harness, start_up_knob(1))
 
     assert second_tune(0.004).result.grade.kl_mean == 0.008
     assert second_tune(0.009).result is None and verdicts(second_tune(0.009)) == {"start-up-1": "degraded"}
 
 
 def test_accepting_a_knob_later_reopens_its_trial():
-    journal, lab = Journal(), SimulatedLab(gaining(0.3), harm=lambda change: 0.05 * len(change))
-    assert simulate(lab, live_knob(), journal=journal).result is None
-    assert simulate(lab, live_knob(), journal=journal, accepted=["live"]).trials[0].harm_was_accepted
+    journal, harness = Journal(), SimulatedHarness(gaining(0.3), harm=lambda change: 0.05 * len(change))
+    assert simulate(harness, live_knob(), journal=journal).result is None
+    assert simulate(harness, live_knob(), journal=journal, accepted=["live"]).trials[0].harm_was_accepted
 
 
 def test_an_unfinished_tune_outlasts_another_and_an_undo_keeps_what_killed_one(tmp_path):
     path, journal = tmp_path / "tune.json", Journal(software="1", question="first")
-    simulate(SimulatedLab(gaining(0.3)), live_knob(), journal=journal)
+    simulate(SimulatedHarness(gaining(0.3)), live_knob(), journal=journal)
     journal.save(path)
     other = open_journal(path, "1", "second", start_over=False)
     other.running = "hangs=1"
@@ -98,7 +98,7 @@ def test_winners_stack_and_are_measured_together():
     def factors(change):  # the second gains only once the first is on
         return (1 + 0.5 * (QUEUE in change)) * (1 + 0.2 * ({QUEUE, MMVQ} <= change.keys())), 1
 
-    result = simulate(SimulatedLab(factors), start_up_knob(0), start_up_knob(1)).result
+    result = simulate(SimulatedHarness(factors), start_up_knob(0), start_up_knob(1)).result
     assert result.change == {QUEUE: "1", MMVQ: "1"} and result.speeds.decode.gain == pytest.approx(0.8, abs=0.1)
 
 
@@ -107,8 +107,8 @@ def test_a_degraded_value_gives_way_to_the_next_fastest_unless_it_is_accepted():
 
     def best(**request):
         speed, harm = {None: 1, "q8_0": 1.1, "q4_0": 1.4}, {None: 0, "q8_0": 0.003, "q4_0": 0.05}
-        lab = SimulatedLab(lambda c: (speed[c.get("kv_type")], 1), harm=lambda c: harm[c.get("kv_type")])
-        return simulate(lab, knob, **request).result.change
+        harness = SimulatedHarness(lambda c: (speed[c.get("kv_type")], 1), harm=lambda c: harm[c.get("kv_type")])
+        return simulate(harness, knob, **request).result.change
 
     assert best() == {"kv_type": "q8_0"}
     assert best(accept=lambda trial: True) == {"kv_type": "q4_0"}
@@ -116,24 +116,24 @@ def test_a_degraded_value_gives_way_to_the_next_fastest_unless_it_is_accepted():
 
 def test_for_long_context_fitting_more_is_a_win():
     knob = Knob(id="kv", settings={"kv_type": "q8_0"})
-    assert simulate(SimulatedLab(gaining(-0.01)), knob).result is None
-    outcome = simulate(SimulatedLab(gaining(-0.01)), knob, goal="long")
+    assert simulate(SimulatedHarness(gaining(-0.01)), knob).result is None
+    outcome = simulate(SimulatedHarness(gaining(-0.01)), knob, goal="long")
     assert outcome.result and "65,536 fits" in outcome.trials[0].reason
 
 
 def test_a_winning_engine_brings_its_own_knobs():
     engines = [Knob(id=name, settings={"runtime": name}, promise=1) for name in ("hip", "vulkan")]
     queues = Knob(id="queues", env={"GPU_MAX_HW_QUEUES": "1"})
-    lab = SimulatedLab(lambda change: (1.3 if "runtime" in change else 1, 1))
-    assert verdicts(simulate(lab, *engines, start_up_knob(), queues)) == {"hip": "won", "queues": "no gain"}
+    harness = SimulatedHarness(lambda change: (1.3 if "runtime" in change else 1, 1))
+    assert verdicts(simulate(harness, *engines, start_up_knob(), queues)) == {"hip": "won", "queues": "no gain"}
 
 
 def test_the_budget_is_kept_and_the_next_tune_goes_on_from_there():
     knobs, journal = [start_up_knob(number, promise=number / 10) for number in range(6)], Journal()
-    first = simulate(SimulatedLab(gaining(0), load_s=60), *knobs, journal=journal)
+    first = simulate(SimulatedHarness(gaining(0), load_s=60), *knobs, journal=journal)
     assert first.elapsed_s <= 900 and first.trials[0].knob == "start-up-5"
     assert (first.trials[0].verdict, first.trials[-1].verdict) == ("no gain", "deferred")
-    second = simulate(SimulatedLab(gaining(0), load_s=60), *knobs, journal=journal, budget_s=None)
+    second = simulate(SimulatedHarness(gaining(0), load_s=60), *knobs, journal=journal, budget_s=None)
     assert second.trials[0] == first.trials[0] and not second.left_over
 
 
@@ -143,26 +143,26 @@ def test_cancelling_keeps_what_was_measured():
             raise Stopped
         return knob.id != "live"
 
-    outcome = simulate(SimulatedLab(gaining(0.3)), live_knob(), start_up_knob(0), start_up_knob(1), consult=consult)
+    outcome = simulate(SimulatedHarness(gaining(0.3)), live_knob(), start_up_knob(0), start_up_knob(1), consult=consult)
     assert list(verdicts(outcome).values()) == ["skipped", "won", "deferred"]
     assert outcome.cancelled and outcome.result.change == {QUEUE: "1"}
 
 
 def test_a_start_that_is_already_wrong_ends_the_tune():
     with pytest.raises(RedkilnError, match="far from llama"):
-        simulate(SimulatedLab(gaining(0.2), harm=lambda _: 0.5), live_knob())
+        simulate(SimulatedHarness(gaining(0.2), harm=lambda _: 0.5), live_knob())
 
 
-def test_a_void_cell_is_replaced_and_many_void_the_trial():
-    class Disturbed(SimulatedLab):
-        every, cells = 9, 0
+def test_a_disturbed_run_is_replaced_and_many_end_the_trial():
+    class Disturbed(SimulatedHarness):
+        every, runs = 9, 0
 
-        def cell(self, work):
-            cell, self.cells = (yield from super().cell(work)), self.cells + 1
-            return cell if self.cells % self.every else Cell({"decode": 1, "prefill": 1}, "Something else ran.")
+        def time_run(self, work):
+            run, self.runs = (yield from super().time_run(work)), self.runs + 1
+            return run if self.runs % self.every else TimedRun({"decode": 1, "prefill": 1}, "Something else ran.")
 
     (trial,) = simulate(Disturbed(gaining(0.2)), live_knob()).trials
-    assert trial.verdict == "won" and trial.speeds.void_cells and trial.speeds.decode.off.lowest > 50
+    assert trial.verdict == "won" and trial.speeds.disturbed_runs and trial.speeds.decode.off.lowest > 50
     Disturbed.every = 1
     outcome = simulate(Disturbed(gaining(0.2)), live_knob(), budget_s=None)
     (trial,) = outcome.trials
@@ -170,8 +170,8 @@ def test_a_void_cell_is_replaced_and_many_void_the_trial():
     assert describe_outcome(outcome).startswith("1 trial could not be timed. Something else ran. Tune again")
 
 
-def test_layers_that_move_between_arms_void_the_trial():
-    class Crowded(SimulatedLab):
+def test_layers_that_move_between_arms_end_the_trial():
+    class Crowded(SimulatedHarness):
         def situation(self):
             self.change = self.change | ({"gpu_layers": 20} if self.change else {})
             return super().situation()

@@ -22,14 +22,14 @@ def test_an_expert_cache_is_never_timed_on_a_reply_that_it_has_seen(settings, re
     *_, model = obtain("synthetic:tiny-qwen3moe")
     with Arm("Timing", model, settings | {"context": 64, "threads": 1}, start_worker, 60) as arm:
         list(arm.load())
-        run, texts = arm.runner.run, []
+        run, texts = arm.session.run, []
 
         def noting_text(job, stop):
             events = list(run(job, stop))
             texts.append("".join(getattr(event, "answer", "") for event in events))
             return events
 
-        monkeypatch.setattr(arm.runner, "run", noting_text)
+        monkeypatch.setattr(arm.session, "run", noting_text)
         for _ in range(3):
             list(arm.measure(16, 8))
     assert len(set(texts)) == replies

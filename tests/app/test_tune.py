@@ -15,9 +15,9 @@ from redkiln.app.profiles.store import Profile, ProfileStore
 from redkiln.app.profiles.trial import Trial
 from redkiln.app.session.session import Session
 from redkiln.app.tuner.costs import calibrate
-from redkiln.app.tuner.examiner import Examiner
+from redkiln.app.tuner.evaluator import TrialEvaluator
 from redkiln.app.tuner.grade import Effort
-from redkiln.app.tuner.lab import WorkerLab
+from redkiln.app.tuner.harness import WorkerHarness
 from redkiln.app.tuner.schedule import Request
 from redkiln.app.tuner.server_command import server_command
 from redkiln.app.tuner.tune import Tuning
@@ -69,17 +69,17 @@ def test_from_one_thread_it_adopts_two_and_undo_restores_one(tiny, home):
 
 def test_a_knob_that_is_faster_but_wrong_is_refused_for_the_right_reason(tiny):
     fault, effort = "none", Effort(steps=24, long_prompt=2600, seeds=0, patience_s=6)
-    with WorkerLab(tiny, faulty_starter(lambda: fault), effort, None) as lab:
-        returned(lab.open({}))
-        examiner = Examiner(lab, returned(calibrate(lab, {}, "balanced", None)), Request([]), {})
+    with WorkerHarness(tiny, faulty_starter(lambda: fault), effort, None) as harness:
+        returned(harness.open({}))
+        evaluator = TrialEvaluator(harness, returned(calibrate(harness, {}, "balanced", None)), Request([]), {})
 
-        def examined(stage):
+        def evaluated(stage):
             trial = Trial(knob="test", value="on", change=SWITCH, stage=stage)
             while trial.verdict == "waiting":
-                trial = returned(examiner.take_step(trial, TEST_KNOB))
+                trial = returned(evaluator.take_step(trial, TEST_KNOB))
             return trial
 
-        sound = examined("screen")
+        sound = evaluated("screen")
         assert sound.verdict == "won" and sound.speeds.decode.gain == pytest.approx(0.5)
         for fault, (stage, verdict, words) in {  # noqa: B007
             "prefill": ("grade", "degraded", "most in the prefill phase"),
@@ -91,7 +91,7 @@ def test_a_knob_that_is_faster_but_wrong_is_refused_for_the_right_reason(tiny):
             "hang": ("screen", "failed", "hung for 6 s"),
             "deaf": ("screen", "no-op", "did not engage"),
         }.items():
-            trial = examined(stage)
+            trial = evaluated(stage)
             assert trial.verdict == verdict and words in trial.reason, trial
 
 
@@ -105,9 +105,9 @@ def test_what_does_not_apply_or_does_not_combine_is_skipped_with_the_reason(tiny
 KILLED = """
 import sys
 from redkiln.app.library.hub.obtain import find_local
-from redkiln.app.measure.disturbance import Vigil
+from redkiln.app.measure.disturbance import DisturbanceMonitor
 from test_tune import TEST_KNOB, TWO_THREADS, tuned
-Vigil.since = lambda *_: None
+DisturbanceMonitor.since = lambda *_: None
 tuned(find_local(sys.argv[1]), [TEST_KNOB, TWO_THREADS], {"threads": 1}, "hang")
 """
 
@@ -137,8 +137,8 @@ def cancel(*_):
 
 
 def loaded_with(model, **overrides):
-    with Session(model, overrides) as runner:
-        *_, loaded = runner.load()
+    with Session(model, overrides) as session:
+        *_, loaded = session.load()
     return loaded
 
 

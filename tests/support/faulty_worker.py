@@ -25,27 +25,31 @@ def faulty_starter(fault=lambda: "none"):
 
 
 def _plant(fault):
-    from redkiln.engine.generation.sequence import Backend
+    from redkiln.engine.generation.sequence import Sequence
 
-    step, score, rewind = Backend.step, Backend.score, Backend.rewind
+    step, score, rewind, reset = Sequence.step, Sequence.score, Sequence.rewind, Sequence.reset
 
-    def bend(backend, logits, phase):
-        applies = {phase, "everywhere"} | ({"long prompt"} if len(backend.tokens) > 2300 else set())
-        applies |= {"second turn"} if getattr(backend, "was_rewound", False) else set()
-        if fault == "always" and backend.settings.gpu is None:
+    def bend(sequence, logits, phase):
+        applies = {phase, "everywhere"} | ({"long prompt"} if len(sequence.tokens) > 2300 else set())
+        applies |= {"second turn"} if getattr(sequence, "was_rewound", False) else set()
+        if fault == "always" and sequence.settings.gpu is None:
             return logits * 3
-        if backend.settings.preset != SWITCH["preset"]:
+        if sequence.settings.preset != SWITCH["preset"]:
             return logits
         _break_down(fault)
         return logits * np.nan if fault == "nan" else logits * 1.4 if fault in applies else logits
 
-    def note_rewind(backend, length):
-        backend.was_rewound = 0 < length < len(backend.tokens)
-        return rewind(backend, length)
+    def note_rewind(sequence, length):
+        sequence.was_rewound = 0 < length < len(sequence.tokens)
+        return rewind(sequence, length)
 
-    Backend.step = lambda backend, token: bend(backend, step(backend, token), "decode")
-    Backend.score = lambda backend, tokens: bend(backend, score(backend, tokens), "prefill")
-    Backend.rewind = note_rewind
+    def note_reset(sequence):
+        sequence.was_rewound = False
+        reset(sequence)
+
+    Sequence.step = lambda sequence, token: bend(sequence, step(sequence, token), "decode")
+    Sequence.score = lambda sequence, tokens: bend(sequence, score(sequence, tokens), "prefill")
+    Sequence.rewind, Sequence.reset = note_rewind, note_reset
 
 
 def _break_down(fault):
@@ -57,18 +61,18 @@ def _break_down(fault):
 
 
 def _with_scripted_rates(jobs, fault):
-    cells = []
+    runs = []
 
     def handle(job, send, cancel):
         if not isinstance(job, Measure):
             deaf = fault == "deaf"
             jobs(job, lambda e: send(_unswitched(e) if deaf and isinstance(e, Loaded) else e), cancel)
             return
-        settings = jobs._held.backend.settings
+        settings = jobs._held.scheduler.model.settings
         if is_on := settings.preset == SWITCH["preset"]:
             _break_down(fault)
-        cells.extend([job] * (job.sampling.max_tokens == 256))
-        stalls = (fault == "stalls once" and len(cells) == 2) or (fault == "stalls on" and len(cells) > 1)
+        runs.extend([job] * (job.sampling.max_tokens == 256))
+        stalls = (fault == "stalls once" and len(runs) == 2) or (fault == "stalls on" and len(runs) > 1)
         rate = 100 * min(settings.threads, 2) * (1.5 if is_on else 1) * (0.2 if stalls else 1)
         send(Finished("max_tokens", job.prompt_tokens, 0, job.sampling.max_tokens, 20 * rate, rate, 0.1))
 

@@ -1,7 +1,7 @@
 """A rates record with made-up figures."""
 
 from redkiln.app.rates.export import exported
-from redkiln.app.rates.record import AdoptedKnob, Cell, Hardware, Model, Record, Software
+from redkiln.app.rates.record import AdoptedKnob, Hardware, Model, Record, Run, Software
 
 XTX_RECORD = Record(
     created="2026-01-02",
@@ -13,8 +13,8 @@ XTX_RECORD = Record(
     adopted=(
         AdoptedKnob(knob="kv-type", change={"kv_type": "q8_0"}, verdict="equivalent", kl_mean=0.0031, top1=0.957),
     ),
-    cells=tuple(
-        Cell(tier=tier, prefill_tps=prefill + offset, decode_tps=decode + offset)
+    runs=tuple(
+        Run(tier=tier, prefill_tps=prefill + offset, decode_tps=decode + offset)
         for tier, prefill, decode in (("1K", 760.0, 120.0), ("4K", 1275.0, 110.0), ("32K", 1641.0, 70.0))
         for offset in (0, -2, 3)
     ),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from redkiln.app.common.display import duration, printable, rate
-from redkiln.app.rates.markdown import escaped
+from redkiln.app.common.markdown import escaped
 from redkiln.app.setup.checkup.results import Checkup
 from redkiln.engine.common.units import MISSING
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from redkiln.app.measure.disturbance import STALL_SHARE
 from redkiln.app.profiles.trial import Speeds
 from redkiln.app.stats.speed import RATES, Decision, Pair, effect
-from redkiln.app.tuner.lab import Cell, Lab, Workload
+from redkiln.app.tuner.harness import Harness, TimedRun, Workload
 from redkiln.engine.api.events import Loaded, Progress
 from redkiln.engine.settings import Overrides, about, spelled, value_of
 
-_MOST_VOID_IN_A_ROW = 3
-_MOST_VOID = 12
+_MOST_DISTURBED_IN_A_ROW = 3
+_MOST_DISTURBED = 12
 _SHORT_WARM_UP = Workload(8, 4)
 
 
-class Void(Exception):
-    """Too many cells could not be believed. It holds the latest reason."""
+class Disturbed(Exception):
+    """Too many runs could not be believed. It holds the latest reason."""
 
 
 class NoOp(Exception):
@@ -25,18 +25,18 @@ class NoOp(Exception):
 
 
 @dataclass(frozen=True)
-class Bout:
+class RunPlan:
     work: Workload
-    cells_each: int = 1
-    """Cells that make one sample. More than one pays where a load is slow."""
+    runs_each: int = 1
+    """Runs that make one sample. More than one pays where a load is slow."""
 
 
-class Duel:
-    def __init__(self, lab: Lab, off: Overrides, change: Overrides, bout: Bout) -> None:
-        self._lab, self._change, self._bout = lab, change, bout
+class ABTrial:
+    def __init__(self, harness: Harness, off: Overrides, change: Overrides, plan: RunPlan) -> None:
+        self._harness, self._change, self._plan = harness, change, plan
         self._arms = off, off | change
         self._pairs: list[Pair] = []
-        self._void_cells = 0
+        self._disturbed_runs = 0
         self._best_decode = [0.0, 0.0]
         self._latest_arm: int | None = None
         self.loaded: dict[int, Loaded] = {}
@@ -44,52 +44,54 @@ class Duel:
 
     def speeds(self) -> Speeds:
         effects = effect(self._pairs, "decode"), effect(self._pairs, "prefill")
-        return Speeds(*effects, len(self._pairs), self._bout.work.depth, self._void_cells)
+        return Speeds(*effects, len(self._pairs), self._plan.work.depth, self._disturbed_runs)
 
     def run(self, decide: Callable[[Sequence[Pair]], Decision | None]) -> Generator[Progress | Speeds, None, Decision]:
-        void_in_a_row = 0
+        disturbed_in_a_row = 0
         while True:
-            cells = {}
+            runs = {}
             for arm in (1, 0) if len(self._pairs) % 2 else (0, 1):
-                cells[arm] = yield from self._sample(arm)
-            if reasons := [cell.void for cell in cells.values() if cell.void]:
-                self._void_cells, void_in_a_row = self._void_cells + len(reasons), void_in_a_row + 1
-                if void_in_a_row >= _MOST_VOID_IN_A_ROW or self._void_cells >= _MOST_VOID + len(self._pairs):
-                    raise Void(reasons[-1])
+                runs[arm] = yield from self._sample(arm)
+            if reasons := [run.disturbance for run in runs.values() if run.disturbance]:
+                self._disturbed_runs, disturbed_in_a_row = self._disturbed_runs + len(reasons), disturbed_in_a_row + 1
+                if disturbed_in_a_row >= _MOST_DISTURBED_IN_A_ROW or self._disturbed_runs >= _MOST_DISTURBED + len(
+                    self._pairs
+                ):
+                    raise Disturbed(reasons[-1])
                 continue
-            void_in_a_row = 0
-            self._pairs.append((cells[0].rates, cells[1].rates))
+            disturbed_in_a_row = 0
+            self._pairs.append((runs[0].rates, runs[1].rates))
             decision = decide(self._pairs)
-            if (decision or len(self._pairs) == 1) and (reason := self._lab.card_in_use()):
-                raise Void(reason)
+            if (decision or len(self._pairs) == 1) and (reason := self._harness.card_in_use()):
+                raise Disturbed(reason)
             if len(self._pairs) > 1:
                 yield self.speeds()
             if decision:
                 return decision
 
-    def _sample(self, arm: int) -> Generator[Progress, None, Cell]:
-        lab, work = self._lab, self._bout.work
-        is_new = (yield from lab.switch(self._arms[arm])) or arm not in self.loaded
-        self._note_loaded(arm, lab.situation().loaded)
+    def _sample(self, arm: int) -> Generator[Progress, None, TimedRun]:
+        harness, work = self._harness, self._plan.work
+        is_new = (yield from harness.switch(self._arms[arm])) or arm not in self.loaded
+        self._note_loaded(arm, harness.situation().loaded)
         if is_new or arm != self._latest_arm:
-            yield from lab.cell(work if is_new else replace(_SHORT_WARM_UP, depth=work.depth))
+            yield from harness.time_run(work if is_new else replace(_SHORT_WARM_UP, depth=work.depth))
         self._latest_arm = arm
-        cells = []
-        for _ in range(self._bout.cells_each):
-            cells.append((yield from lab.cell(work)))
-        rates = {rate: statistics.geometric_mean(cell.rates[rate] for cell in cells) for rate in RATES}
-        void = next((cell.void for cell in cells if cell.void), None)
-        if not void:
+        runs = []
+        for _ in range(self._plan.runs_each):
+            runs.append((yield from harness.time_run(work)))
+        rates = {rate: statistics.geometric_mean(run.rates[rate] for run in runs) for rate in RATES}
+        disturbance = next((run.disturbance for run in runs if run.disturbance), None)
+        if not disturbance:
             self._best_decode[arm] = max(self._best_decode[arm], rates["decode"])
-        return Cell(
-            rates, void or ("A run stalled." if rates["decode"] < STALL_SHARE * self._best_decode[arm] else None)
+        return TimedRun(
+            rates, disturbance or ("A run stalled." if rates["decode"] < STALL_SHARE * self._best_decode[arm] else None)
         )
 
     def _note_loaded(self, arm: int, loaded: Loaded) -> None:
         first = self.loaded.setdefault(arm, loaded)
         others = [first] + ([] if any(about(key).moves_layers for key in self._change) else [self.loaded[0]])
         if any((one.device, one.settings.gpu_layers) != (loaded.device, loaded.settings.gpu_layers) for one in others):
-            raise Void("The model was placed differently from one load to the next: free memory is changing.")
+            raise Disturbed("The model was placed differently from one load to the next: free memory is changing.")
         if arm == 1 and first is loaded:
             _check_engaged(self._change, self.loaded[0], loaded)
 

@@ -1,4 +1,4 @@
-"""Where the tuner's measurements come from. The search knows only `Lab`, so it can also run on simulated timings."""
+"""Where the tuner's measurements come from. The search knows only `Harness`, so tests can simulate timings."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ from typing import Protocol, Self
 
 from redkiln.app.library.local.store import LocalModel
 from redkiln.app.measure.arm import Arm
-from redkiln.app.measure.disturbance import Vigil
+from redkiln.app.measure.disturbance import DisturbanceMonitor
 from redkiln.app.profiles.store import Layered
 from redkiln.app.profiles.trial import Trial
 from redkiln.app.stats.speed import Sample
@@ -33,9 +33,9 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Cell:
+class TimedRun:
     rates: Sample
-    void: str | None = None
+    disturbance: str | None = None
     """Why it cannot be believed."""
 
 
@@ -44,7 +44,7 @@ def needs_reload(one: Overrides, other: Overrides) -> bool:
     return not all(about(key).live for key in differing)
 
 
-class Lab(Protocol):
+class Harness(Protocol):
     """A `change` lies on top of the settings that the tune started from."""
 
     load_s: float
@@ -58,7 +58,7 @@ class Lab(Protocol):
 
     def situation(self) -> Situation: ...
 
-    def cell(self, work: Workload) -> Generator[Progress, None, Cell]: ...
+    def time_run(self, work: Workload) -> Generator[Progress, None, TimedRun]: ...
 
     def card_in_use(self) -> str | None: ...
 
@@ -68,7 +68,7 @@ class Lab(Protocol):
         """With no `over`, it and the adopted knobs against no tuning at all: losses add up from tune to tune."""
 
 
-class WorkerLab:
+class WorkerHarness:
     def __init__(self, model: LocalModel, start: WorkerStarter, effort: Effort, stop: threading.Event | None) -> None:
         self._model, self._start, self._effort, self._stop = model, start, effort, stop
         self._header = read_header(Path(model.path))
@@ -91,21 +91,21 @@ class WorkerLab:
         self._arm, started = self._new_arm(command_line), self.clock()
         loaded = yield from self._arm.load()
         self.load_s = self.clock() - started
-        runner = self._arm.runner
+        session = self._arm.session
         chosen = {"engine": loaded.engine, "runtime": loaded.settings.runtime, "profile": False}
         self._grader = Grader(self._model, self._effort, self._start, command_line | chosen, self._stop)
-        knobs = runner.tuned.knobs_in_force if runner.tuned else []
+        knobs = session.tuned.knobs_in_force if session.tuned else []
         self.adopted = [trial for trial in knobs if ENGINE_KEYS.isdisjoint(trial.change)]
-        self._origin = runner.overrides() | chosen | {"context": loaded.settings.context}
-        self._gpu = place(runner.settings()).gpu
-        self._vigil = Vigil(self._header, self._gpu)
-        return runner.tuned
+        self._origin = session.overrides() | chosen | {"context": loaded.settings.context}
+        self._gpu = place(session.settings()).gpu
+        self._monitor = DisturbanceMonitor(self._header, self._gpu)
+        return session.tuned
 
     def clock(self) -> float:
         return time.monotonic()
 
     def switch(self, change: Overrides) -> Generator[Progress, None, bool]:
-        if self._arm and self._arm.runner.worker_pid and not needs_reload(change, self._change):
+        if self._arm and self._arm.session.worker_pid and not needs_reload(change, self._change):
             if change != self._change:
                 yield from self._arm.adjust(self._origin | change)
                 self._change = change
@@ -117,21 +117,21 @@ class WorkerLab:
         return True
 
     def situation(self) -> Situation:
-        assert self._arm and self._arm.runner.runtime
-        return Situation(self._loaded, self._arm.runner.runtime, installed_runtimes(), self._gpu, self._header)
+        assert self._arm and self._arm.session.runtime
+        return Situation(self._loaded, self._arm.session.runtime, installed_runtimes(), self._gpu, self._header)
 
-    def cell(self, work: Workload) -> Generator[Progress, None, Cell]:
+    def time_run(self, work: Workload) -> Generator[Progress, None, TimedRun]:
         assert self._arm
-        pid = self._arm.runner.worker_pid
-        before = self._vigil.now(pid)
+        pid = self._arm.session.worker_pid
+        before = self._monitor.now(pid)
         finished = yield from self._arm.measure(work.prompt_tokens, work.steps, work.depth)
         if not (finished.decode_tps and finished.prefill_tps):
             raise RedkilnError("The context is too short to time anything.", "Raise it with --set context=N.")
-        void = self._vigil.since(before, pid, self._loaded, finished.steps_per_s)
-        return Cell({"decode": finished.decode_tps, "prefill": finished.prefill_tps}, void)
+        disturbance = self._monitor.since(before, pid, self._loaded, finished.steps_per_s)
+        return TimedRun({"decode": finished.decode_tps, "prefill": finished.prefill_tps}, disturbance)
 
     def card_in_use(self) -> str | None:
-        return self._vigil.card_in_use(self._loaded)
+        return self._monitor.card_in_use(self._loaded)
 
     def grade(self, change: Overrides, over: Overrides | None) -> Generator[Progress, None, Grade]:
         assert self._grader
@@ -146,12 +146,12 @@ class WorkerLab:
 
     @property
     def _loaded(self) -> Loaded:
-        assert self._arm and self._arm.runner.loaded
-        return self._arm.runner.loaded
+        assert self._arm and self._arm.session.loaded
+        return self._arm.session.loaded
 
     def _new_arm(self, overrides: Overrides) -> Arm:
         return Arm("Timing", self._model, overrides, self._start, self._effort.patience_s, self._stop)
 
     def _close_worker(self) -> None:
         if self._arm:
-            self._arm.runner.close()
+            self._arm.session.close()

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from redkiln.app.stats.verdict import Grade
+from redkiln.app.tuner.harness import TimedRun, needs_reload
 from redkiln.app.tuner.journal import Journal
-from redkiln.app.tuner.lab import Cell, needs_reload
 from redkiln.app.tuner.offers import Situation
 from redkiln.app.tuner.schedule import Request
 from redkiln.app.tuner.search import Search
@@ -35,7 +35,7 @@ def live_knob(**fields):
 
 
 @dataclass
-class SimulatedLab:
+class SimulatedHarness:
     factors: object
     """From the keys that are changed to (decode, prefill) as multiples of the start's rates."""
     seed: int = 0
@@ -73,7 +73,7 @@ class SimulatedLab:
         loaded = Loaded("llamacpp", "Simulated card", "", settings, longest_context=longest)
         return Situation(loaded, HIP if settings.runtime == "hip" else VULKAN, [VULKAN, HIP], XTX, HEADER)
 
-    def cell(self, work):
+    def time_run(self, work):
         # As a card warms and cools: 4% either way, over ten minutes.
         drift = 0.04 * math.sin(self._phase + self.now * math.tau / 600)
         decode, prefill = (
@@ -82,7 +82,7 @@ class SimulatedLab:
         )
         self.now += work.prompt_tokens / prefill + work.steps / decode
         yield Progress("Timing")
-        return Cell({"decode": decode, "prefill": prefill})
+        return TimedRun({"decode": decode, "prefill": prefill})
 
     def card_in_use(self):
         return None
@@ -102,8 +102,8 @@ class SimulatedLab:
         return Grade(verdict=verdict, reason=f"KL {kl:.3f}.", kl_mean=kl, top1=0.9, limit=0.01)
 
 
-def simulate(lab, *knobs, journal=None, **request):
-    *_, outcome = Search(lab, Request(list(knobs), **request), journal or Journal()).run()
+def simulate(harness, *knobs, journal=None, **request):
+    *_, outcome = Search(harness, Request(list(knobs), **request), journal or Journal()).run()
     return outcome
 
 

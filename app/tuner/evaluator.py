@@ -4,12 +4,12 @@ from collections.abc import Callable, Generator, Sequence
 
 from msgspec.structs import replace
 
-from redkiln.app.profiles.trial import VOID_ENDING, Goal, Speeds, Trial, TrialVerdict
+from redkiln.app.profiles.trial import DISTURBED_ENDING, Goal, Speeds, Trial, TrialVerdict
 from redkiln.app.stats import speed
 from redkiln.app.stats.speed import LIVE, RATES, Decision, Pair, Rate
+from redkiln.app.tuner.ab_trial import ABTrial, Disturbed, NoOp
 from redkiln.app.tuner.costs import Costs, rule_for
-from redkiln.app.tuner.duel import Duel, NoOp, Void
-from redkiln.app.tuner.lab import Lab
+from redkiln.app.tuner.harness import Harness
 from redkiln.app.tuner.reasons import speed_reason
 from redkiln.app.tuner.relay import relayed
 from redkiln.app.tuner.schedule import Request
@@ -30,9 +30,9 @@ def screens_at_depth(knob: Knob, goal: Goal) -> bool:
     return "long" in (goal, knob.moves)
 
 
-class Examiner:
-    def __init__(self, lab: Lab, costs: Costs, request: Request, base: Overrides) -> None:
-        self._lab, self._costs, self._goal, self._base = lab, costs, request.goal, base
+class TrialEvaluator:
+    def __init__(self, harness: Harness, costs: Costs, request: Request, base: Overrides) -> None:
+        self._harness, self._costs, self._goal, self._base = harness, costs, request.goal, base
         self._is_thorough = request.budget_s is None
         self.effective: Settings | None = None
         """What took effect in the latest arm that was on."""
@@ -46,8 +46,8 @@ class Examiner:
         verdict: TrialVerdict
         try:
             return (yield from step)
-        except Void as void:
-            verdict, reason = "void", f"{void}{VOID_ENDING}"
+        except Disturbed as disturbed:
+            verdict, reason = "void", f"{disturbed}{DISTURBED_ENDING}"
         except NoOp as no_op:
             verdict, reason = "no-op", f"It did not engage. {no_op}"
         except EngineFailure as failure:
@@ -70,15 +70,17 @@ class Examiner:
 
     def _screen(self, trial: Trial, knob: Knob) -> Step:
         rule, rates = rule_for(trial.change), self._rates_for(knob)
-        bout = self._costs.bout(trial.change, screens_at_depth(knob, self._goal))
-        duel = Duel(self._lab, self._base, trial.change, bout)
+        plan = self._costs.run_plan(trial.change, screens_at_depth(knob, self._goal))
+        ab_trial = ABTrial(self._harness, self._base, trial.change, plan)
         trial = yield from self._timed(
-            replace(trial, rate=rates[0]), duel, lambda pairs: speed.screen(pairs, rule, rates, self._guards_other_rate)
+            replace(trial, rate=rates[0]),
+            ab_trial,
+            lambda pairs: speed.screen(pairs, rule, rates, self._guards_other_rate),
         )
         trial = replace(
             trial, engaged="unconfirmed" if any(key.startswith("env.") for key in trial.change) else "confirmed"
         )
-        off, on = (duel.loaded[arm].longest_context or 0 for arm in (0, 1))
+        off, on = (ab_trial.loaded[arm].longest_context or 0 for arm in (0, 1))
         if self._goal == "long" and on > _MORE_CONTEXT * off:
             reason = f"A context of {on:,} fits, not {off:,}. {trial.reason}"
             return replace(trial, verdict="waiting", stage="grade", reason=reason, fits_more_context=True)
@@ -88,20 +90,20 @@ class Examiner:
 
     def _confirm(self, trial: Trial, _knob: Knob | None = None) -> Step:
         rule, rate = rule_for(trial.change), trial.rate
-        duel = Duel(self._lab, self._base, trial.change, self._costs.bout(trial.change, True))
-        started = self._lab.clock()
+        ab_trial = ABTrial(self._harness, self._base, trial.change, self._costs.run_plan(trial.change, True))
+        started = self._harness.clock()
 
         def decide(pairs: Sequence[Pair]) -> Decision | None:
             next_look = min((look for look in rule.confirm_looks if look > len(pairs)), default=len(pairs))
-            is_too_long = (self._lab.clock() - started) * next_look / len(pairs) > _LONGEST_LIVE_CONFIRM_S
+            is_too_long = (self._harness.clock() - started) * next_look / len(pairs) > _LONGEST_LIVE_CONFIRM_S
             gives_up = is_too_long and rule is LIVE and len(pairs) > min(rule.confirm_looks) and not self._is_thorough
             return speed.confirm(pairs, rule, rate, self._guards_other_rate, gives_up)
 
-        trial = yield from self._timed(trial, duel, decide)
+        trial = yield from self._timed(trial, ab_trial, decide)
         return replace(trial, stage="grade") if trial.verdict == "waiting" else trial
 
     def _grade(self, trial: Trial, knob: Knob | None = None) -> Step:
-        grade = yield from self._lab.grade(trial.change, self._base if knob else None)
+        grade = yield from self._harness.grade(trial.change, self._base if knob else None)
         if grade.verdict in ("identical", "equivalent"):
             unseen = " Nothing confirms that it engaged." if trial.engaged == "unconfirmed" else ""
             return replace(trial, verdict="won", grade=grade, reason=f"{trial.reason} {grade.reason}{unseen}")
@@ -115,18 +117,18 @@ class Examiner:
             return timed
         return (yield from self._grade(timed))
 
-    def _timed(self, trial: Trial, duel: Duel, decide: Callable[[Sequence[Pair]], Decision | None]) -> Step:
+    def _timed(self, trial: Trial, ab_trial: ABTrial, decide: Callable[[Sequence[Pair]], Decision | None]) -> Step:
         def shown_as(event: Progress | Speeds) -> Event | None:
             if isinstance(event, Speeds):
                 return replace(trial, speeds=event)
             return None if "Reading the prompt" in event.stage else event
 
-        decision = yield from relayed(duel.run(decide), shown_as)
-        self.effective = duel.loaded[1].settings
+        decision = yield from relayed(ab_trial.run(decide), shown_as)
+        self.effective = ab_trial.loaded[1].settings
         return replace(
             trial,
             verdict="waiting" if decision.finding == "faster" else decision.finding,
-            reason=speed_reason(decision, duel.speeds(), rule_for(trial.change)),
+            reason=speed_reason(decision, ab_trial.speeds(), rule_for(trial.change)),
             rate=decision.rate,
-            speeds=duel.speeds(),
+            speeds=ab_trial.speeds(),
         )
