@@ -1,21 +1,18 @@
 """The command line's view of a job: results on stdout, everything else on stderr."""
 
-import shutil
 import signal
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import click
 import msgspec
 
-from redkiln.app.common.display import aligned, describe_progress, printable
+from redkiln.app.common.display import aligned, printable
 from redkiln.app.library.hub.obtain import obtain
 from redkiln.app.library.local.store import LocalModel
 from redkiln.engine.api.events import Event, Progress
-
-_BAR_WIDTH = 20
 
 
 def print_json(value: object) -> None:
@@ -53,28 +50,16 @@ def obtained(spec: str) -> LocalModel:
 
 
 def showing_progress(events: Iterable[Event]) -> Iterator[Event]:
-    """Draw progress on one line of a terminal's stderr, and pass the other events on."""
-    on_terminal, drawn = sys.stderr.isatty(), ""
+    """Draw progress on a terminal's stderr, and pass the other events on."""
+    if not sys.stderr.isatty():
+        yield from (event for event in events if not isinstance(event, Progress))
+        return
+    from redkiln.app.cli.progress_line import ProgressLine  # slow to import
 
-    def draw(line: str) -> None:
-        nonlocal drawn
-        if on_terminal and line != drawn:
-            click.echo(f"\r{line.ljust(len(drawn))}\r", err=True, nl=False)
-            drawn = line
-
-    try:
+    with closing(ProgressLine()) as line:
         for event in events:
             if isinstance(event, Progress):
-                draw(_progress_line(event))
+                line.show(event)
             else:
-                draw("")
+                line.close()
                 yield event
-    finally:
-        draw("")
-
-
-def _progress_line(progress: Progress) -> str:
-    filled = _BAR_WIDTH * progress.done // progress.total if progress.total else 0
-    bar = f"[{'#' * filled:-<{_BAR_WIDTH}}] " if progress.total else ""
-    text, width = printable(describe_progress(progress)), shutil.get_terminal_size().columns - 1
-    return bar + text if len(bar + text) <= width else text[-width:]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 from msgspec.structs import asdict
+from rich.cells import cell_len, set_cell_size
 
 from redkiln.app.cli.output import obtained, print_aside, print_json, showing_progress, stopping_on_interrupt
 from redkiln.app.common.display import printable
@@ -109,7 +110,9 @@ def _list(events: Iterable[Event], request: Request, options: TuneOptions) -> No
 
 def _follow(events: Iterable[Event], options: TuneOptions) -> Outcome:
     def row(cells: Iterable[str]) -> None:
-        line = " ".join(cell.ljust(width) for cell, width in zip(cells, _WIDTHS, strict=True))
+        line = " ".join(
+            set_cell_size(cell, max(width, cell_len(cell))) for cell, width in zip(cells, _WIDTHS, strict=True)
+        )
         click.echo(printable(line), err=options.as_json)
 
     def show(trial: Trial) -> None:

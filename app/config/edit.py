@@ -1,10 +1,7 @@
 """Changes one key of the config file, and leaves the rest as its owner wrote it."""
 
-import codecs
 import os
-import re
 import tomllib
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
@@ -22,11 +19,6 @@ from redkiln.engine.common.storage import locked, replacing
 from redkiln.engine.common.user_files import read_text
 
 _Path = tuple[str, ...]
-_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
-# Strings are matched only so that a # inside one is not taken for a comment.
-_STRING_OR_COMMENT = re.compile(
-    r'''"""(?:\\.|[^\\])*?"{3,5}|\'\'\'.*?'{3,5}|"(?:\\.|[^"\\])*"|'[^']*'|(#[^\n]*)''', re.S
-)
 
 
 def save_setting(key: str, value: object, model_names: Sequence[str] = ()) -> None:
@@ -51,7 +43,7 @@ def _save(path: Path, key: str, value: object, model_names: Sequence[str]) -> No
     if raw and not os.access(path, os.W_OK):
         raise RedkilnError(f"{path.resolve()} is read-only.", "Make it writable, or change it where it comes from.")
     with replacing(path) as aside:
-        aside.write_bytes(_encoded_like(raw, after))
+        aside.write_text(after, "utf-8", newline="\r\n" if b"\r" in raw else "\n")
 
 
 def _edited(text: str, key: str, value: object, model_names: Sequence[str]) -> str:
@@ -60,11 +52,10 @@ def _edited(text: str, key: str, value: object, model_names: Sequence[str]) -> s
     wanted = {place: one for place, one in (stored | {path: value}).items() if one is not None}
     if wanted == stored:
         return text
-    # Among dotted keys and inline tables, tomlkit may put a new table in the wrong place.
-    for write in (_in_place, _as_dotted_key):
-        with suppress(ValueError, TOMLKitError):
-            if _leaves(tomllib.loads(edited := _with_lost_comments(text, write(text, path, value)))) == wanted:
-                return edited
+    # Among dotted keys and inline tables, tomlkit may put a new table where it takes in other keys.
+    with suppress(ValueError, TOMLKitError):
+        if _leaves(tomllib.loads(edited := _with_value(text, path, value))) == wanted:
+            return edited
     raise RedkilnError(f"The layout of {config_file()} leaves no safe place for {key}.", "Change it by hand.")
 
 
@@ -87,7 +78,7 @@ def _path_of(key: str, model_names: Sequence[str], stored: Collection[_Path], is
     return next((path for path in reversed(paths if is_removal else paths[-2:]) if path in stored), paths[-1])
 
 
-def _in_place(text: str, path: _Path, value: object) -> str:
+def _with_value(text: str, path: _Path, value: object) -> str:
     document = tomlkit.parse(text)
     table: Any = document
     while len(path) > 1 and path[0] in table:
@@ -96,44 +87,4 @@ def _in_place(text: str, path: _Path, value: object) -> str:
         del table[path[0]]
     else:
         table[path[0]] = reduce(lambda inner, name: {name: inner}, reversed(path[1:]), value)
-    return _above_the_next_heading(text, tomlkit.dumps(document))
-
-
-def _above_the_next_heading(before: str, after: str) -> str:
-    """tomlkit adds a key last, which parts the next table from the comment over it."""
-    old, new = before.split("\n"), after.split("\n")
-    place = _first_difference(old, new)
-    added = list(filter(None, new[place : place + len(new) - len(old)]))
-    if len(added) != 1 or len(new) <= len(old) or not old[place].startswith("["):
-        return after
-    while place and old[place - 1].startswith("#"):
-        place -= 1
-    while place and not old[place - 1].strip():
-        place -= 1
-    return "\n".join([*old[:place], *added, *old[place:]])
-
-
-def _first_difference(old: list[str], new: list[str]) -> int:
-    return next((at for at, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), -1)
-
-
-def _as_dotted_key(text: str, path: _Path, value: Any) -> str:
-    return f"{tomlkit.key(path).as_string()} = {tomlkit.item(value).as_string()}\n{text}"
-
-
-def _with_lost_comments(before: str, after: str) -> str:
-    """A comment on a removed line, or inside a replaced list, gets a line of its own in that place."""
-    lost = Counter(_comments(before)) - Counter(_comments(after))
-    lines = after.split("\n")
-    place = _first_difference(before.split("\n"), lines)
-    return "\n".join([*lines[:place], *lost.elements(), *lines[place:]])
-
-
-def _comments(text: str) -> list[str]:
-    return [comment.rstrip() for comment in _STRING_OR_COMMENT.findall(text) if comment]
-
-
-def _encoded_like(raw: bytes, text: str) -> bytes:
-    mark = next(filter(raw.startswith, _MARKS), b"")
-    encoding = _MARKS.get(mark, "utf-8")
-    return mark + (text.replace("\n", "\r\n") if "\r\n".encode(encoding) in raw else text).encode(encoding)
+    return tomlkit.dumps(document)

@@ -1,8 +1,10 @@
 """Files as people save them. Every text that a user hands us, by name or through a pipe, is read here."""
 
-import codecs
+import io
 from pathlib import Path
 from typing import BinaryIO
+
+import webencodings
 
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import MIB, size
@@ -24,16 +26,14 @@ def read_stream(stream: BinaryIO, name: str, limit: int = LARGEST_TEXT) -> str:
         data += piece
         if len(data) > limit:
             raise RedkilnError(f"{name} is too large: the limit is {size(limit)}.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text, _ = webencodings.decode(bytes(data), "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        encoding = "UTF-16" if is_utf16 else "UTF-8"
-        raise RedkilnError(f"{name} is not valid {encoding} text, at line {line}.", _SAVE_AS_UTF8) from error
+        raise RedkilnError(f"{name} is not valid UTF-8 or UTF-16 text, at line {line}.", _SAVE_AS_UTF8) from error
     if "\0" in text:
         raise RedkilnError(f"{name} is not a text file, or is UTF-32, or UTF-16 with no BOM.", _SAVE_AS_UTF8)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return io.StringIO(text, newline=None).read()
 
 
 def files_ending(folder: Path, suffix: str) -> list[Path]:

@@ -70,12 +70,12 @@ def test_every_offered_choice_is_taken_by_the_parser(config):
     [
         ("temperature", 0.2, (), "0.6", "0.2"),
         ("context", 512, NAMES, "4096", "512"),
-        ("context", None, NAMES, "context = 4096 # enough", "# enough"),
+        ("context", None, NAMES, "context = 4096 # enough\n", ""),
         ("tiles.matvec_qkv", "4x32x1x2", (), "2x32x1x2", "4x32x1x2"),
         ("env.GGML_VK_DISABLE_F16", "unset", (), '"1"', '"unset"'),
-        ("threads", 2, (), " }\n", " }\nthreads = 2\n"),
-        ("threads", 2, NAMES, "# enough\n", "# enough\nthreads = 2\n"),
-        ("stop", ["x"], (), 'stop = [\n    "# no comment",  # the first\n]', '# the first\nstop = ["x"]'),
+        ("threads", 2, (), "# For the laptop\n", "# For the laptop\nthreads = 2\n\n"),
+        ("threads", 2, NAMES, "# Driver\n", "# Driver\nthreads = 2\n"),
+        ("stop", ["x"], (), 'stop = [\n    "# no comment",  # the first\n]', 'stop = ["x"]'),
         ("threads", None, (), "", ""),
         ("threads", None, spellings("other"), "", ""),
     ],
@@ -90,7 +90,7 @@ def test_only_the_one_value_changes(config, key, value, names, old, new):
     [
         "",
         "# only a comment",
-        'models.tiny.context = 64\nkeys.quit = "f10"',
+        'keys.quit = "f10"\n[models.tiny]\ncontext = 64',
         'models = { tiny = { context = 64 } }\nkeys = { quit = "f10" }',
         '[models.a]\nthreads = 1\n[keys]\n[models.TINY]\n"env.GGML_VK_DISABLE_F16" = "unset"',
         "[models]\n[models.tiny.env]\nGGML_VK_DISABLE_F16 = 1",
@@ -114,11 +114,18 @@ def test_any_layout_takes_new_keys_and_keeps_the_old(config, layout):
     assert preferences().keys == {"help": "f12"} | ({"quit": "f10"} if "quit" in layout else {})
 
 
+def test_a_new_table_that_would_take_in_other_keys_is_refused(config):
+    config.write_text(layout := 'models.tiny.context = 64\nkeys.quit = "f10"')
+    with pytest.raises(RedkilnError, match="no safe place"):
+        save_setting("env.GGML_VK_DISABLE_F16", "1", NAMES)
+    assert config.read_text() == layout
+
+
 @pytest.mark.parametrize(("mark", "encoding"), [(codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le")])
-def test_a_file_saved_on_windows_keeps_its_encoding_and_line_ends(config, mark, encoding):
+def test_a_file_saved_on_windows_becomes_utf8_and_keeps_its_line_ends(config, mark, encoding):
     config.write_bytes(mark + HAND_WRITTEN.replace("\n", "\r\n").encode(encoding))
     save_setting("temperature", 0.2)
-    assert config.read_bytes() == mark + HAND_WRITTEN.replace("0.6", "0.2").replace("\n", "\r\n").encode(encoding)
+    assert config.read_bytes() == HAND_WRITTEN.replace("0.6", "0.2").replace("\n", "\r\n").encode()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links and modes")

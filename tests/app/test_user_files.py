@@ -13,7 +13,7 @@ import pytest
 from redkiln.app.config.file import parse_config, read_config
 from redkiln.app.config.knobs import changes_of, load_catalogue, parse_knobs
 from redkiln.app.rates.record import saved_records
-from redkiln.app.session import session as runner
+from redkiln.app.session import session
 from redkiln.engine import open_backend
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import MIB
@@ -55,7 +55,7 @@ def test_config_knobs_and_records_read_the_same_however_saved_and_named(home, sa
 
 
 def test_a_piped_prompt_and_an_attachment_reach_the_model_as_clean_text(home, tiny_model, monkeypatch):
-    monkeypatch.setattr(runner.Session.__init__, "__defaults__", (start_scripted_worker,))
+    monkeypatch.setattr(session.Session.__init__, "__defaults__", (start_scripted_worker,))
     (notes := home / "Notes é.TXT").write_bytes(SAVED["Notepad of old"]("cône\n6\n"))
     done = redkiln("ask", tiny_model, "--attach", notes, stdin=SAVED["PowerShell"]("窯 🔥\nhow hot?\n"))
     assert done.stdout == "Turn 1: File Notes é.TXT:\n```\ncône\n6\n```\n\n窯 🔥\nhow hot?\n"
@@ -64,8 +64,8 @@ def test_a_piped_prompt_and_an_attachment_reach_the_model_as_clean_text(home, ti
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        ("a\nb\ncafé".encode("cp1252"), "not valid UTF-8 text, at line 3"),
-        ("a\n上".encode("utf-16")[:-1], "not valid UTF-16 text, at line 2"),
+        ("a\nb\ncafé".encode("cp1252"), "not valid UTF-8 or UTF-16 text, at line 3"),
+        ("a\n上".encode("utf-16")[:-1], "not valid UTF-8 or UTF-16 text, at line 2"),
         ("a = 1".encode("utf-16-le"), "UTF-16 with no BOM"),
         ("a = 1".encode("utf-32"), "UTF-32"),
     ],

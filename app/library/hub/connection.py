@@ -16,7 +16,19 @@ import httpx2
 
 from redkiln.engine.common.errors import RedkilnError
 
-__all__ = ["address", "client", "endpoint", "headers", "is_offline", "parse_ratelimit_headers", "proxies", "timeout_s"]
+__all__ = [
+    "HfApi",
+    "RepoFile",
+    "address",
+    "client",
+    "endpoint",
+    "headers",
+    "is_offline",
+    "parse_ratelimit_headers",
+    "proxies",
+    "set_client_factory",
+    "timeout_s",
+]
 
 _TIMEOUT_S, _LONGEST_TIMEOUT_S = 20.0, 86_400.0
 _SOCKS_PORT = 1080
@@ -37,7 +49,7 @@ def _variables(values: Mapping[str, str]) -> Iterator[None]:
 
 # The Hub's client fails to import unless these are whole numbers, and warns about variables that we do not use.
 with _variables({"HF_HUB_DOWNLOAD_TIMEOUT": "0", "HF_HUB_ETAG_TIMEOUT": "0"}), warnings.catch_warnings(action="ignore"):
-    from huggingface_hub import constants
+    from huggingface_hub import HfApi, RepoFile, constants, set_client_factory
     from huggingface_hub.constants import is_offline_mode as is_offline
     from huggingface_hub.utils import get_token_to_send, parse_ratelimit_headers  # type: ignore[attr-defined]
 
