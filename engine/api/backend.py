@@ -76,6 +76,10 @@ class ModelRunner(ABC):
     def last_logits(self) -> Logits: ...
 
     @abstractmethod
+    def verified_logits(self, row: int) -> Logits:
+        """After a sampler's `verify`: the logits that followed token `row` of that step."""
+
+    @abstractmethod
     def score(self, start: int, chunk: list[int]) -> Logits:
         """As `forward`, and return the logits at each position."""
 

@@ -67,6 +67,24 @@ class PromptRead(Event, frozen=True):
     prefill_tps: float
 
 
+class CallDelta(msgspec.Struct, frozen=True):
+    """More of a tool call. The first with an `index` begins that call, and the calls come one after another."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+    """Joined, they are the JSON that the model wrote. Of a call that was cut off, that is incomplete."""
+
+
+class Logprob(msgspec.Struct, frozen=True):
+    token: int
+    piece: bytes
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+    """The likeliest tokens at this place, the best first."""
+
+
 class Fragment(Event, frozen=True):
     """What one step added to the reply. Both texts are empty while a character or a tag is incomplete."""
 
@@ -74,6 +92,11 @@ class Fragment(Event, frozen=True):
     reasoning: str
     generated_tokens: int
     decode_tps: float | None
+    calls: tuple[CallDelta, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+    """Of the step's tokens, without one that ends the turn."""
+    stop_string: str | None = None
+    """The one that has just ended the reply."""
 
 
 class Finished(Event, frozen=True):

@@ -20,6 +20,8 @@ class Vocabulary(Protocol):
     adds_bos: bool
     chat_template: str | None
     specials: dict[str, SpecialToken]
+    infill_tokens: tuple[int, ...]
+    """Those before the prefix, the suffix and the middle; or none."""
 
     def encode(self, text: str, parse_special: bool = False) -> list[int]: ...
 

@@ -7,9 +7,10 @@ from itertools import takewhile
 from threading import Event
 
 from redkiln.engine.api.backend import Constraint
+from redkiln.engine.api.errors import PromptTooLong
 from redkiln.engine.api.events import Finished, Fragment, Progress, PromptRead, StopReason
 from redkiln.engine.api.tokenizer import Vocabulary
-from redkiln.engine.common.errors import too_long
+from redkiln.engine.generation.logprobs import Logprobs
 from redkiln.engine.generation.sequence import Sequence, shared_prefix
 from redkiln.engine.settings import Sampling
 from redkiln.engine.text.caching import is_mostly_overhead
@@ -52,10 +53,11 @@ def stream_reply(
     cancel: Event,
     ignore_end_of_turn: bool = False,
     constraint: Constraint | None = None,
+    top_logprobs: int | None = None,
 ) -> Iterator[Progress | PromptRead | Fragment | Finished]:
     token_ids = prompt.token_ids
     if len(token_ids) >= sequence.context:
-        raise too_long(len(token_ids), sequence.context)
+        raise PromptTooLong(len(token_ids), sequence.context)
     # The last token is always read again: its logits start the reply.
     cached = sequence.rewind(shared_prefix(sequence.tokens, token_ids[:-1]))
     unread = token_ids[cached:]
@@ -81,19 +83,25 @@ def stream_reply(
     sequence.model.profiler.take_expert_traffic()
     if not is_mostly_overhead(len(token_ids), cached):
         yield PromptRead(meter.prefill_tps or 0.0)
-    text = ReplyStream(sampling.stop, prompt.reasoning_end)
+    text = ReplyStream(sampling.stop, prompt.form)
+    logprobs = None if top_logprobs is None else Logprobs(sequence.model.runner, tokenizer, top_logprobs)
     reason: StopReason | None = None
     with closing(sequence.generate(sampling, constraint)) as steps:
         for tokens in steps:
             said = tokens if ignore_end_of_turn else list(takewhile(lambda one: not tokenizer.ends_turn(one), tokens))
             reason = "end_of_turn" if len(said) < len(tokens) else None
             meter.step(len(said) + bool(reason))
-            yield Fragment(*text.feed(b"".join(map(tokenizer.piece, said))), meter.generated, meter.decode_tps)
-            reason = "stop_string" if text.stopped else reason or ("cancelled" if cancel.is_set() else None)
-            if reason:
+            new = text.feed(b"".join(map(tokenizer.piece, said)))
+            likelihoods = logprobs.of_step(tokens)[: len(said)] if logprobs else ()
+            yield Fragment(*new, meter.generated, meter.decode_tps, text.calls.take(), likelihoods, text.stop_string)
+            reason = "stop_string" if text.stop_string else "end_of_turn" if text.has_ended else reason
+            if reason := reason or ("cancelled" if cancel.is_set() else None):
                 break
-    if any(held := text.feed(b"", final=True)):
-        yield Fragment(*held, meter.generated, meter.decode_tps)
+    if not text.stop_string:
+        held, calls = text.feed(b"", final=True), text.calls.take()
+        if any(held) or calls or text.stop_string:
+            yield Fragment(*held, meter.generated, meter.decode_tps, calls, stop_string=text.stop_string)
+        reason = "stop_string" if text.stop_string else reason
     yield finished(
         reason or ("max_tokens" if sampling.max_tokens and meter.generated >= sampling.max_tokens else "context_full")
     )

@@ -1,4 +1,4 @@
-"""Jinja's sandbox, with limits on time and memory. A template is a stranger's program."""
+"""Jinja's sandbox, with limits on time and memory. The memory limit binds the process, so only `rendering` uses it."""
 
 import sys
 import time

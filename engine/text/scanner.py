@@ -9,6 +9,7 @@ class Scanner:
     def __init__(self, markers: Collection[str]) -> None:
         self._markers = markers
         self._held = ""
+        self.found: str | None = None
         self.rest: str | None = None
         """What followed the marker, once one was found."""
 
@@ -18,7 +19,7 @@ class Scanner:
         if hits:
             # The marker that is complete first wins, however the text was split into tokens.
             at, length = min(hits, key=lambda hit: (sum(hit), hit[0]))
-            self._held, self.rest = "", text[at + length :]
+            self._held, self.found, self.rest = "", text[at : at + length], text[at + length :]
             return text[:at]
         safe = len(text) if final else min((_opening(marker, text) for marker in self._markers), default=len(text))
         self._held = text[safe:]

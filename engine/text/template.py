@@ -1,19 +1,17 @@
-"""A model's own chat template, rendered in Jinja's sandbox."""
+"""A model's own chat template. It runs in a child process, so that the limits on it bind nothing else."""
 
+import atexit
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import MIB
-from redkiln.engine.text.assignment import ASSIGN, FieldAssignment, assign
-from redkiln.engine.text.sandbox import BoundedSandbox, Overrun
 
 _LONGEST_SOURCE = MIB // 2
 # Each limit on a rendering has a fixed part, and one that grows with the conversation.
@@ -22,6 +20,8 @@ _OUTPUT, _OUTPUT_FACTOR = MIB, 8
 _MEMORY, _MEMORY_FACTOR = 256 * MIB, 64
 _MARKUP_OF_A_MESSAGE = 100
 _SECONDS_TO_COMPILE = 10
+_PATIENCE_S = 20
+"""Past a template's own time. The sandbox cannot look at its clock inside one long call of Python's."""
 
 
 class TemplateOverrun(RedkilnError):
@@ -33,77 +33,78 @@ class TemplateOverrun(RedkilnError):
         )
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks text for training; here it only has to pass its body through."""
+class _Renderer:
+    """One child for all templates. It starts when first needed, and again if it has ended."""
 
-    tags = {"generation"}  # noqa: RUF012
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        atexit.register(self._end)
 
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def run(self, source: str, variables: Any, seconds: float, memory: int, output: int) -> tuple[str, str]:
+        task = json.dumps([source, variables, seconds, memory, output]).encode() + b"\n"
+        with self._lock:
+            process, line = self._running(), b""
+            assert process.stdin and process.stdout
+            (deadline := threading.Timer(seconds + _PATIENCE_S, process.kill)).start()
+            try:
+                with suppress(OSError):
+                    process.stdin.write(task)
+                    process.stdin.flush()
+                    # Python's start-up files may print a greeting.
+                    line = next((one for one in process.stdout if one.startswith(b'["') and one.endswith(b"\n")), b"")
+            finally:
+                deadline.cancel()
+                if not line:
+                    self._end()
+        kind, text = json.loads(line) if line else ("overrun", "hangs or crashes the process that runs it")
+        if kind == "overrun":
+            raise TemplateOverrun(text)
+        return kind, text
+
+    def _running(self) -> subprocess.Popen[bytes]:
+        if not self._process or self._process.poll() is not None:
+            self._end()
+            start = Path(__file__).parents[1] / "worker" / "start.py"
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", str(start), "redkiln.engine.text.rendering"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=sys.platform != "win32",  # Ctrl+C is for the parent
+            )
+        return self._process
+
+    def _end(self) -> None:
+        if self._process:
+            with suppress(OSError), self._process as process:
+                process.kill()
+        self._process = None
 
 
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    # Jinja's own filter escapes HTML, which the models were not trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _joined(pieces: Iterable[str], limit: int) -> str:
-    kept, length = [], 0
-    for piece in pieces:
-        if (length := length + len(piece)) > limit:
-            raise Overrun(f"writes over {limit:,} characters")
-        kept.append(piece)
-    return "".join(kept)
+_renderer = _Renderer()
 
 
 class ChatTemplate:
     def __init__(self, source: str, bos_token: str, eos_token: str) -> None:
-        self.source = source
+        self.source, self._tokens = source, {"bos_token": bos_token, "eos_token": eos_token}
         if len(source) > _LONGEST_SOURCE:
             raise TemplateOverrun(f"has over {_LONGEST_SOURCE:,} characters")
-        self._environment = environment = BoundedSandbox(
-            {"tojson": _to_json, ASSIGN: assign},
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=[loopcontrols, _GenerationTag, FieldAssignment],
-        )
-        environment.globals |= {
-            "raise_exception": _raise_exception,
-            "strftime_now": lambda layout: datetime.now().strftime(layout),
-            "bos_token": bos_token,
-            "eos_token": eos_token,
-            # Firefunction's template takes these for granted.
-            "functions": "",
-            "datetime": datetime.now().strftime("%b %d %Y"),
-        }
-        try:
-            with environment.limited(_SECONDS_TO_COMPILE, _MEMORY):  # Jinja works out constants as it compiles
-                self._template = environment.paced_template(source)
-        except Overrun as error:
-            raise TemplateOverrun(error) from error
-        except Exception as error:  # deep nesting also fails in Python's own compiler
-            raise RedkilnError(f"The model's chat template cannot be read: {error!s:.500}.") from error
+        kind, text = _renderer.run(source, None, _SECONDS_TO_COMPILE, _MEMORY, 0)
+        if kind == "error":
+            raise RedkilnError(f"The model's chat template cannot be read: {text}.")
 
     def render(
         self,
-        messages: Sequence[Mapping[str, str]],
+        messages: Sequence[Mapping[str, Any]],
         opens_reply: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        length = sum(len(message.get("content", "")) + _MARKUP_OF_A_MESSAGE for message in messages)
+        given = {**self._tokens, **(variables or {}), "messages": list(messages), "add_generation_prompt": opens_reply}
+        length = len(json.dumps(given, ensure_ascii=False)) + _MARKUP_OF_A_MESSAGE * len(messages)
         # Gemma 4's template looks back from each message, so its time grows as the square.
         seconds = _SECONDS + (len(messages) / _MESSAGES_IN_A_SECOND) ** 2
-        copies = [dict(message) for message in messages]  # a template may change what it is given
-        try:
-            with self._environment.limited(seconds, _MEMORY + _MEMORY_FACTOR * length):
-                pieces = self._template.generate(variables or {}, messages=copies, add_generation_prompt=opens_reply)
-                return _joined(pieces, _OUTPUT + _OUTPUT_FACTOR * length)
-        except Overrun as error:
-            raise TemplateOverrun(error) from error
-        except Exception as error:  # a template is a stranger's program, and can raise anything
-            raise RedkilnError(f"The model's chat template refused this conversation: {error!s:.500}") from error
+        limits = seconds, _MEMORY + _MEMORY_FACTOR * length, _OUTPUT + _OUTPUT_FACTOR * length
+        kind, text = _renderer.run(self.source, given, *limits)
+        if kind == "error":
+            raise RedkilnError(f"The model's chat template refused this conversation: {text}")
+        return text

@@ -60,4 +60,4 @@ def _questions(turns: Sequence[Message]) -> list[int]:
 
 
 def _system_turns(turns: Sequence[Message]) -> int:
-    return next((at for at, turn in enumerate(turns) if turn.role != "system"), len(turns))
+    return next((at for at, turn in enumerate(turns) if not turn.is_instruction), len(turns))

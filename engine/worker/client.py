@@ -15,8 +15,9 @@ from typing import IO, Self
 
 import psutil
 
+from redkiln.engine.api.errors import PromptTooLong
 from redkiln.engine.api.events import Event
-from redkiln.engine.api.messages import Request
+from redkiln.engine.api.messages import Completion, Request
 from redkiln.engine.common.errors import DoesNotFit, EngineFailure, RedkilnError, Stopped
 from redkiln.engine.common.paths import worker_log
 from redkiln.engine.hardware.cpu import openmp_defaults
@@ -99,15 +100,17 @@ class Worker:
         if self._ended.is_set():
             inbox.put(None)
         self._outbox.put(line)
-        has_ended = is_cancelled = False
+        has_begun = has_ended = is_cancelled = False
         stopping_polls = 0  # counted, not clocked, so that a PC which slept has not hung
         self._silent_polls = 0
         try:
             while True:
                 is_stopped = bool(stop and stop.is_set())
-                if is_stopped and not isinstance(job, Request | Measure):
+                if is_stopped and not isinstance(job, Request | Completion | Measure):
                     raise Stopped
-                if not is_cancelled and (is_cancelled := is_stopped or bool(enough and enough.is_set())):
+                # A job that is cancelled while it waits has no reply to end.
+                has_enough = has_begun and bool(enough and enough.is_set())
+                if not is_cancelled and (is_cancelled := is_stopped or has_enough):
                     self._cancel(job_id)
                 try:
                     message = inbox.get(timeout=_STOP_POLL_S)
@@ -126,6 +129,7 @@ class Worker:
                     if message.was_waiting:
                         raise Stopped
                     return
+                has_begun = True
                 yield message
         finally:
             if has_ended or not self.alive:
@@ -226,6 +230,8 @@ class Worker:
 
 
 def _error_for(failed: Failed) -> RedkilnError:
+    if failed.too_long:
+        return PromptTooLong(*failed.too_long, RedkilnError(failed.cause, failed.fix))
     kind = (
         EngineFailure if failed.fatal or failed.engine_failed else DoesNotFit if failed.does_not_fit else RedkilnError
     )

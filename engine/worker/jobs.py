@@ -2,19 +2,18 @@
 
 import threading
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import msgspec
 
 from redkiln.engine.api.events import Event, Progress
-from redkiln.engine.api.messages import Message, Request
+from redkiln.engine.api.messages import Completion, Request
 from redkiln.engine.backends.llamacpp.devices import gpu_devices
 from redkiln.engine.backends.llamacpp.library import log
 from redkiln.engine.backends.llamacpp.quantise import quantise_file
 from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
 from redkiln.engine.backends.opening import open_model
-from redkiln.engine.common.errors import Stopped, no_room_for, too_long
+from redkiln.engine.common.errors import Stopped, too_long
 from redkiln.engine.convert.checkpoint import convert_checkpoint
 from redkiln.engine.convert.shapes import SHAPES
 from redkiln.engine.convert.synthetic import write_synthetic
@@ -32,7 +31,6 @@ from redkiln.engine.measure.verify import verify_runtime
 from redkiln.engine.memory.traffic import token_traffic
 from redkiln.engine.settings import parse_settings
 from redkiln.engine.text.prompt import Prompt, PromptBuilder
-from redkiln.engine.text.window import Fitted, never_dropped, turns_to_drop, without_oldest
 from redkiln.engine.worker.lock import GpuLock
 from redkiln.engine.worker.messages import (
     Adjust,
@@ -40,6 +38,7 @@ from redkiln.engine.worker.messages import (
     Cards,
     CompileKernels,
     Convert,
+    CountTokens,
     Job,
     ListCards,
     Load,
@@ -51,17 +50,15 @@ from redkiln.engine.worker.messages import (
     Synthesise,
     Verify,
 )
+from redkiln.engine.worker.replies import Replies
 from redkiln.engine.worker.serving import Send
-
-_QUICKLY_TOKENISED = 1_000_000
-"""Characters. Up to here a prompt that is too long is refused with its exact number of tokens."""
 
 
 @dataclass(frozen=True)
 class _Model:
     scheduler: Scheduler
     tokenizer: Tokenizer
-    prompts: PromptBuilder
+    replies: Replies
     prose: Prose
     header: Header
 
@@ -82,7 +79,11 @@ class Jobs:
                 (sequence := self._held.scheduler.scratch()).adjust(parse_settings(job.settings), send)
                 send(sequence.loaded)
             case Request():
-                _chat(self._held, job, send, cancel)
+                self._held.replies.chat(job, send, cancel)
+            case Completion():
+                self._held.replies.complete(job, send, cancel)
+            case CountTokens():
+                send(self._held.replies.count(job.request))
             case Measure():
                 _measure(self._held, job, send, cancel)
             case Probe():
@@ -127,7 +128,8 @@ class Jobs:
         tokenizer = Tokenizer(header.path, header.metadata.get("tokenizer.ggml.eos_token_ids", ()))  # Ollama's key
         prompts = PromptBuilder(tokenizer)
         model = open_model(job.path, job.settings, send)
-        self._model = _Model(Scheduler(model), tokenizer, prompts, Prose(tokenizer), header)
+        scheduler = Scheduler(model)
+        self._model = _Model(scheduler, tokenizer, Replies(scheduler, tokenizer, prompts), Prose(tokenizer), header)
         notes = list(model.loaded.notes)
         if tokenizer.chat_template is None:
             notes.append("This model has no chat template, so ChatML is used; replies may be poor.")
@@ -146,29 +148,6 @@ def _until_cancelled(send: Send, cancel: threading.Event) -> Send:
         send(event)
 
     return report
-
-
-def _chat(model: _Model, job: Request, send: Send, cancel: threading.Event) -> None:
-    @cache
-    def built(*turns: Message) -> Prompt:
-        return model.prompts.build(turns, job.reasoning)
-
-    context, dropped = model.scheduler.model.context, job.dropped_turns
-    least = job.messages if dropped is None else never_dropped(job.messages)
-    characters = sum(len(turn.text) for turn in least)
-    if characters > _QUICKLY_TOKENISED and model.prompts.far_exceeds(least, job.reasoning, context):
-        raise no_room_for(f"{characters:,} characters", context)
-    if dropped is not None:
-        dropped = turns_to_drop(
-            job.messages, dropped, lambda turns: len(built(*turns).token_ids), context, job.sampling.max_tokens
-        )
-    prompt = built(*without_oldest(job.messages, dropped or 0))
-    if len(prompt.token_ids) >= context:
-        raise too_long(len(prompt.token_ids), context)
-    if dropped is not None:
-        send(Fitted(len(prompt.token_ids), context, dropped))
-    for event in stream_reply(model.scheduler.sequence_for(prompt), model.tokenizer, prompt, job.sampling, cancel):
-        send(event)
 
 
 def _measure(model: _Model, job: Measure, send: Send, cancel: threading.Event) -> None:

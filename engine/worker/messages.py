@@ -7,7 +7,7 @@ import msgspec
 from redkiln.engine.api.decode_profile import DecodeProfile
 from redkiln.engine.api.events import Event, Finished, Fragment, Loaded, Progress, PromptRead
 from redkiln.engine.api.kernel_reports import CompiledKernel, KernelBench, SelfCheck
-from redkiln.engine.api.messages import Request
+from redkiln.engine.api.messages import Completion, Request
 from redkiln.engine.api.probes import Passage, Probed
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import Overrides, Sampling
@@ -42,6 +42,12 @@ class Measure(_Job, frozen=True):
     """Tokens before the prompt. They are not timed, and are kept from one job to the next."""
     variant: int = 0
     """Each gives another prompt. An expert cache learns a reply that comes again, and then flatters it."""
+
+
+class CountTokens(_Job, frozen=True):
+    """Answered with `Counted`, also where the prompt is over the context. Nothing is generated."""
+
+    request: Request | Completion
 
 
 class Probe(_Job, frozen=True):
@@ -112,6 +118,11 @@ class Started(Event, frozen=True):
     pid: int
 
 
+class Counted(Event, frozen=True):
+    prompt_tokens: int
+    context: int
+
+
 class Cards(Event, frozen=True):
     """The PCI addresses of the cards that an engine sees, in its order."""
 
@@ -139,15 +150,18 @@ class Failed(Event, frozen=True):
     fatal: bool = False
     engine_failed: bool = False
     does_not_fit: bool = False
+    too_long: tuple[int, int] | None = None
+    """The prompt's tokens, and the context's."""
 
 
-ModelJob = Adjust | Request | Measure | Probe | ProfileDecode
+ModelJob = Adjust | Request | Completion | CountTokens | Measure | Probe | ProfileDecode
 Job = Load | ModelJob | Convert | Synthesise | Verify | MeasureBandwidth | RunKernels | CompileKernels | ListCards
 Response = (
     Started
     | Progress
     | Loaded
     | Fitted
+    | Counted
     | PromptRead
     | Fragment
     | Finished

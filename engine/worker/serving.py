@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import BinaryIO, NoReturn
 
+from redkiln.engine.api.errors import PromptTooLong
 from redkiln.engine.api.events import Event
 from redkiln.engine.common.errors import DoesNotFit, EngineFailure, RedkilnError, Stopped, from_os_error
 from redkiln.engine.common.paths import worker_log
@@ -73,9 +74,11 @@ def serve(handle: Handler) -> NoReturn:
 def _explain(error: Exception) -> Failed:
     if isinstance(error, OSError) and error.errno:
         error = from_os_error(error)
+    if isinstance(error, PromptTooLong):
+        return Failed(error.cause, error.fix, too_long=(error.prompt_tokens, error.context))
     if isinstance(error, RedkilnError):
-        kinds = {"engine_failed": isinstance(error, EngineFailure), "does_not_fit": isinstance(error, DoesNotFit)}
-        return Failed(error.cause, error.fix, **kinds)
+        engine_failed, does_not_fit = isinstance(error, EngineFailure), isinstance(error, DoesNotFit)
+        return Failed(error.cause, error.fix, engine_failed=engine_failed, does_not_fit=does_not_fit)
     traceback.print_exception(error)
     first_line = next(iter(str(error).splitlines()), "")
     # After an unknown error, such as a GPU fault, nothing in this process can be trusted.

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import time
 
 import psutil
 import pytest
@@ -19,6 +20,7 @@ from redkiln.engine.worker.messages import Load
 from support.models import rewrite, write_tiny
 from support.scripted_worker import script, start_scripted_worker
 
+ON_LINUX = sys.platform == "linux"  # where a signal stops each thread in its own time
 TOKENISE = """
 import sys
 from pathlib import Path
@@ -85,6 +87,8 @@ def test_a_stop_ends_an_engine_that_has_hung(tiny_model, monkeypatch, length):
     with start_scripted_worker() as worker:
         list(worker.run(Load(str(tiny_model), {})))
         (process := psutil.Process(worker.pid)).suspend()
+        while any(psutil.Process(one.id).status() != psutil.STATUS_STOPPED for one in process.threads() if ON_LINUX):
+            time.sleep(0.01)
         (stop := threading.Event()).set()
         (watchdog := threading.Timer(10, process.kill)).start()
         with pytest.raises(Stopped, match="did not stop"):

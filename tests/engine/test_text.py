@@ -4,7 +4,7 @@ from redkiln.engine.api.messages import Message
 from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.text.prompt import PromptBuilder
-from redkiln.engine.text.stream import ReplyStream
+from redkiln.engine.text.stream import ReplyFormat, ReplyStream
 from redkiln.engine.text.template import ChatTemplate
 from support.models import rewrite, write_tiny
 
@@ -21,7 +21,9 @@ def streamed(text, size, **options):
     [
         ("héllo 🔥 窯", {}, ("héllo 🔥 窯", "")),
         ("\n<think>\nhm 🔥</think>\n\n  yes", {}, ("  yes", "hm 🔥")),
-        ("hm</think>yes", {"reasoning_end": "</think>"}, ("yes", "hm")),
+        ("hm</think>yes", {"form": ReplyFormat(reasoning_end="</think>")}, ("yes", "hm")),
+        ("\n<think>a</think>b", {"form": None}, ("\n<think>a</think>b", "")),
+        ("hm</think>yes", {}, ("hm</think>yes", "")),
         ("[THINK]hm[/THINK]yes", {}, ("yes", "hm")),
         ("<think>cut off </thi", {}, ("", "cut off </thi")),
         ("use a <think> tag", {}, ("use a <think> tag", "")),
@@ -87,7 +89,7 @@ def test_special_tokens_in_a_message_stay_text(tmp_path):
     assert [token for token in prompt.token_ids if token in (1, 2, 499)] == [1, 2, 499]
     typed = prompt.token_ids[1 : prompt.token_ids.index(2)]
     assert b"".join(map(tokenizer.piece, typed)).decode() == " " + text
-    assert prompt.reasoning_end == "</think>"
+    assert prompt.form.reasoning_end == "</think>"
 
 
 @pytest.mark.parametrize("size", [1, 5, 1000])

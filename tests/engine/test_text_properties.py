@@ -1,8 +1,12 @@
 """The stream decoder and the stop-string splitter against their definitions, and the limits on a template."""
 
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from itertools import pairwise
 
+import psutil
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -13,8 +17,10 @@ from redkiln.engine.gguf.metadata import CHATML
 from redkiln.engine.text import template
 from redkiln.engine.text.dialect import Dialect
 from redkiln.engine.text.scanner import Scanner
-from redkiln.engine.text.stream import ReplyStream
+from redkiln.engine.text.stream import ReplyFormat, ReplyStream
 from redkiln.engine.text.template import ChatTemplate
+from redkiln.engine.worker.client import Worker
+from redkiln.engine.worker.messages import Load
 from support.properties import examples
 
 TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<thi", "<|channel|>", "<|message|>", "<|end|>")
@@ -35,7 +41,7 @@ def parts(whole, places):
 def streamed(pieces, **options):
     stream = ReplyStream(**options)
     said = [*map(stream.feed, pieces), stream.feed(b"", final=True)]
-    return "".join(answer for answer, _ in said), "".join(reasoning for _, reasoning in said), stream.stopped
+    return "".join(answer for answer, _ in said), "".join(reasoning for _, reasoning in said), bool(stream.stop_string)
 
 
 def before_first(markers, text):
@@ -78,7 +84,7 @@ def test_any_bytes_stream_as_they_decode_whole(data, stop, places):
     cuts,
 )
 def test_reasoning_and_answer_do_not_depend_on_the_split(opening, data, stop, reasoning_end, places):
-    data, options = opening.encode() + data, {"stop": stop, "reasoning_end": reasoning_end}
+    data, options = opening.encode() + data, {"stop": stop, "form": ReplyFormat(reasoning_end=reasoning_end)}
     answer, _, _ = whole = streamed([data], **options)
     assert streamed(parts(data, places), **options) == whole
     assert not any(one in answer for one in stop)
@@ -111,7 +117,42 @@ def test_a_template_that_would_never_end_is_refused(monkeypatch, source, words):
     monkeypatch.setattr(template, "_MEMORY", 2**25)
     with pytest.raises(RedkilnError, match=words):
         Dialect(ChatTemplate(source, "", "")).render([Message("system", "Be brief."), Message("user", "Hi")], False)
-    assert len(bytes(2**27)) == 2**27  # the limit is lifted again
+    assert ChatTemplate("{{ 1 + 1 }}", "", "").render([]) == "2"
+
+
+@on_linux
+def test_a_templates_limits_bind_no_other_work_of_the_worker(monkeypatch):
+    import resource
+
+    monkeypatch.setattr(template, "_SECONDS", 0.3)
+    slow, limits = ChatTemplate(LOOP * 3 + "{% endfor %}" * 3, "", ""), set()
+    with ThreadPoolExecutor() as pool:
+        rendering = pool.submit(slow.render, [])
+        while not wait([rendering], 0.01).done:
+            limits.add(resource.getrlimit(resource.RLIMIT_AS))
+    assert limits == {resource.getrlimit(resource.RLIMIT_AS)} and "runs for over" in str(rendering.exception())
+
+
+def test_a_template_that_hangs_its_process_is_refused_and_the_next_one_runs(monkeypatch):
+    sound = ChatTemplate("fine", "", "")
+    with monkeypatch.context() as patch:
+        patch.setattr(template, "_PATIENCE_S", 0.1 - template._SECONDS)
+        psutil.Process(template._renderer._process.pid).suspend()
+        with pytest.raises(RedkilnError, match="hangs"):
+            sound.render([])
+    assert sound.render([]) == "fine"
+
+
+def test_the_process_of_the_templates_ends_with_a_killed_worker(tiny_model):
+    with Worker() as worker:
+        list(worker.run(Load(str(tiny_model), {"engine": "llamacpp"})))
+        [child, *_] = psutil.Process(worker.pid).children()
+    with suppress(psutil.NoSuchProcess):
+        for _ in range(1000):
+            if child.status() == psutil.STATUS_ZOMBIE:
+                return
+            time.sleep(0.01)
+        pytest.fail("it is still running")
 
 
 def test_the_limits_grow_with_the_conversation_and_loops_work_as_before():

@@ -33,6 +33,9 @@ class LlamaCppRunner(ModelRunner):
     def last_logits(self) -> Logits:
         return self.context.logits_at(self.context.logit_row).copy()
 
+    def verified_logits(self, row: int) -> Logits:
+        return self.context.logits_at(row).copy()
+
     def score(self, start: int, chunk: list[int]) -> Logits:
         self.context.decode(start, chunk, all_logits=True)
         return np.stack([self.context.logits_at(row) for row in range(len(chunk))])
@@ -83,6 +86,6 @@ class HostSampler:
         # Before the logits, which wait for the device.
         is_banned = np.unpackbits((~self.constraint.mask()).view(np.uint8), bitorder="little").view(bool)
         logits = self.context.logits_at(row)
-        np.putmask(logits, is_banned[: len(logits)], -np.inf)
+        logits = np.where(is_banned[: len(logits)], np.float32(-np.inf), logits)  # a copy: logprobs need them whole
         self.constraint.accept(token := self.chain.draw(logits))
         return token

@@ -30,6 +30,9 @@ class Tokenizer:
         self._composes = flag.value == b"true"  # llama.cpp itself leaves this normalisation out
         self._splits_by_regex = llama.llama_vocab_type(self._vocabulary) == llama.LLAMA_VOCAB_TYPE_BPE
         self.specials = self._find_specials()
+        infill = llama.llama_vocab_fim_pre, llama.llama_vocab_fim_suf, llama.llama_vocab_fim_mid
+        markers: tuple[int, ...] = tuple(find(self._vocabulary) for find in infill)
+        self.infill_tokens = markers if min(markers) >= 0 else ()
 
     def close(self) -> None:
         llama.llama_model_free(self._model)

@@ -52,6 +52,10 @@ class TritonRunner(ModelRunner):
     def last_logits(self) -> Logits:
         return self.stepper.decoder.logits[0].to("cpu", copy=True).numpy()
 
+    def verified_logits(self, row: int) -> Logits:
+        assert self.stepper.verifier
+        return self.stepper.verifier.decoder.logits[row].to("cpu", copy=True).numpy()
+
     def score(self, start: int, chunk: list[int]) -> Logits:
         return self.prefiller.all_logits(self._prefill(start, chunk)).numpy()
 
