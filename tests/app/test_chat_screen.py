@@ -1,8 +1,8 @@
 """The chat's keys and dialogs, against a scripted model."""
 
-import json
 import shutil
 
+import msgspec
 import pytest
 from textual.events import Paste
 
@@ -14,6 +14,7 @@ from redkiln.app.tui.screens.chat.screen import ChatScreen
 from redkiln.app.tui.terminal.parser import InputParser
 from redkiln.app.tui.widgets.prompt import Prompt
 from redkiln.app.tui.widgets.transcript import Transcript, entry_for
+from redkiln.engine.api.messages import Request
 from support.chats import saved_chat
 from support.pilot import command, screen_text, send, until
 from support.scripted_worker import script, start_scripted_worker
@@ -32,7 +33,7 @@ def texts(chat_id):
 
 
 def last_job(app):
-    return json.loads(app.screen.conversation.turns[-1].content)
+    return msgspec.json.decode(app.screen.conversation.turns[-1].content, type=Request)
 
 
 async def answer_dialog(pilot, text):
@@ -76,7 +77,7 @@ async def test_options_and_a_file_reach_the_model_and_come_back_with_the_chat(ap
         await pilot.press("f8")
         await send(pilot, ECHO)
         job = last_job(app)
-        assert (job["turns"][0]["content"], job["sampling"]["temperature"], job["reasoning"]) == ("Hi", 1, False)
+        assert (job.messages[0].content, job.sampling.temperature, job.reasoning) == ("Hi", 1, False)
         await pilot.press("ctrl+n", "ctrl+l")
         await answer_dialog(pilot, str(tmp_path / "gone"))
         await until(pilot, "There is no file")
@@ -87,7 +88,7 @@ async def test_options_and_a_file_reach_the_model_and_come_back_with_the_chat(ap
         app.screen.open_conversation(1)
         await until(pilot, "reasoning off · system prompt")
         await send(pilot, ECHO)
-        assert last_job(app)["sampling"] == job["sampling"] and len(last_job(app)["turns"]) == 4
+        assert last_job(app).sampling == job.sampling and len(last_job(app).messages) == 4
 
 
 async def test_the_list_searches_renames_exports_and_deletes(app, tiny_model, tmp_path):

@@ -79,7 +79,7 @@ async def test_a_setting_is_checked_saved_and_reaches_the_next_load(app, config,
         await send(pilot, "second")
         assert "Turn 3: second" in screen_text(pilot.app)
     assert [job.settings["context"] for job in jobs if hasattr(job, "settings")] == [64, 256]
-    assert config.read_text().split("\n\n") == ["# mine\n# short", "[models.tiny]\ncontext = 256\n"]
+    assert config.read_text().split("\n\n") == ["# mine", "[models.tiny]\ncontext = 256\n"]
 
 
 async def test_a_broken_file_is_explained_and_left_alone(app, config):

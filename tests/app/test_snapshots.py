@@ -28,6 +28,7 @@ from support.staged import CannedWorker, save_chats, stage
 FOLDER = Path(__file__).with_name("snapshots")
 UPDATING = bool(os.environ.get("REDKILN_UPDATE_SNAPSHOTS"))
 MODEL = "owner/Example-8B:Q4_K_M"
+VOCABULARY = 151_936
 KNOBS = [
     Knob(id="graphics-queue", env={"GGML_VK_ALLOW_GRAPHICS_QUEUE": "1"}),
     Knob(id="no-fusion", env={"GGML_VK_DISABLE_FUSION": "1"}),
@@ -44,7 +45,7 @@ def size(request, monkeypatch, machine, home):
 @pytest.fixture
 def app(size):
     folder = model_folder(*MODEL.split(":"))
-    write_sparse(folder / "model.gguf", *hollow("qwen3-8b"))
+    write_sparse(folder / "model.gguf", *hollow("qwen3-8b", vocabulary=VOCABULARY))
     register(folder, ModelRecord(name=MODEL, files=("model.gguf",)))
     return RedkilnApp(MODEL, start_worker=CannedWorker)
 
@@ -126,7 +127,9 @@ async def test_the_tuner_the_rates_and_the_doctor(app, size, home, monkeypatch):
 
 
 async def test_the_models(app, size, hub):
-    hub.repos["owner/Example-30B-GGUF"] = {f"m-{one}.gguf": hollow("qwen3-30b-a3b", one)[0] for one in ("Q2_K", "Q8_0")}
+    hub.repos["owner/Example-30B-GGUF"] = {
+        f"m-{one}.gguf": hollow("qwen3-30b-a3b", one, vocabulary=VOCABULARY)[0] for one in ("Q2_K", "Q8_0")
+    }
     async with app.run_test(size=size) as pilot:
         await until(pilot, "F4 Tune")
         await looks_like(pilot, "ModelsScreen-local", "ctrl+o")

@@ -8,6 +8,8 @@ from textual.containers import Horizontal
 from textual.screen import Screen
 from textual.widgets import Footer
 
+from redkiln.app.tui.keys.bindings import commands_on
+
 _ALWAYS = ("command_palette", "help")
 _GAP = 2
 
@@ -31,7 +33,10 @@ class FittedFooter(Footer):
         self._drawn_for: object = None
 
     def compose(self) -> ComposeResult:
-        keys: list[Any] = list(super().compose())
+        # Textual orders them by key, so that one which a text field also binds would come first.
+        order = [command.binding.action for command in commands_on(self.screen)]
+        keys: list[Any] = [key for key in super().compose() if getattr(key, "action", None) in order]
+        keys.sort(key=lambda key: order.index(key.action))
         always = [key for action in _ALWAYS for key in keys if key.action == action]
         room = self.app.size.width - sum(map(_width, always))
         for key in (key for key in keys if key not in always):

@@ -176,7 +176,8 @@ class Transcript(VerticalScroll, can_focus=False, can_focus_children=False):
             if not (height and self._entries and self.is_attached):
                 return
             follows = self.follows
-            spans = self._spans()
+            if len(spans := self._spans()) != len(children):  # the app is closing
+                return
             view = self.scroll_y if not follows else max((bottom for _, bottom in spans), default=0) - height
             above = [child for child, (_, bottom) in zip(children, spans, strict=True) if bottom < view - 2 * height]
             below = [child for child, (top, _) in zip(children, spans, strict=True) if top > view + 3 * height]
