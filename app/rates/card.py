@@ -40,7 +40,7 @@ def to_svg(record: Record) -> str:
     facts = caption(record)
     is_short = any(len(record.clean_runs(tier)) < CLEAN_RUNS for tier in record.measured_tiers)
     method = f"Median of {CLEAN_RUNS} runs, with their range{'; * marks fewer' * is_short}. Stalls: {facts['Stalls']}."
-    disturbed = " Some runs ran beside other load." * ("Disturbed" in facts)
+    disturbed = " Some were timed beside other load." * ("Disturbed" in facts)
     footer = [*textwrap.wrap(one_line(f"Knobs and accuracy: {accuracy_text(record)}"), 135, max_lines=2)]
     for number, line in enumerate([*footer, method + disturbed, facts["Software"]]):
         _text(card, _MARGIN, 462 + 19 * number, _cut(line, 140), 12.5, _MUTED if number >= len(footer) else _TEXT)

@@ -184,6 +184,24 @@ def test_ranges_join_into_the_file(hub, monkeypatch):
     assert pulled()[0] == DATA and [start for _, start in hub.downloads] == [0, MIB, 2 * MIB]
 
 
+def test_the_token_does_not_follow_a_pages_link_to_another_host(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    hub.repos, hub.page_size = {f"owner/m{number}": {FILE: b""} for number in range(3)}, 1
+    with type(hub)() as other:
+        hub.links_to = other.endpoint
+        found = hub_client.search("m")
+        other.shutdown()
+    assert len(found) == 3 and not other.requests
+    assert [headers["Authorization"] for headers in hub.received_headers] == [f"Bearer {TOKEN}"] * 3
+
+
+def test_a_listing_reports_a_rate_limit_and_does_not_wait_it_out(hub):
+    hub.limit_rate("/api/models", 1)
+    with pytest.raises(RedkilnError, match="rate limit"):
+        hub_client.search("m")
+    assert len(hub.requests) == 1
+
+
 def test_lists_are_followed_through_their_pages(hub, repo):
     hub.page_size = 2
     repo |= {f"F16/m-F16-0000{part}-of-00003.gguf": DATA[: 100 * part] for part in (1, 2, 3)}

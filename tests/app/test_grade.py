@@ -16,8 +16,14 @@ def graded(grader, switch):
     return returned(grader.grade(switch))
 
 
+SHORT = {"prefill_chunk": 128}
+"""The long prompt has only to be longer than a chunk."""
+
+
 def test_smollm2_tells_a_lossy_switch_from_rounding(smollm2):
-    with Grader(LocalModel("smollm2", str(smollm2), 0), Effort(seeds=0)) as grader:
+    with Grader(
+        LocalModel("smollm2", str(smollm2), 0), Effort(steps=24, long_prompt=512, seeds=0), command_line=SHORT
+    ) as grader:
         assert graded(grader, {"kv_type": "q4_0"}).verdict == "degraded"
         assert graded(grader, {"kv_type": "q8_0"}).verdict == "equivalent"
 

@@ -43,6 +43,8 @@ class Hub(ThreadingHTTPServer):
         """By repo: gated, private, downloads, pipeline_tag."""
         self.revision = REVISION
         self.page_size = 1000
+        self.links_to = None
+        """Where its pages say that the next one is, if that is not here."""
         self.largest_response = 50 * 10**9
         self.requests = []
         self.downloads = []
@@ -133,7 +135,8 @@ class _Handler(BaseHTTPRequestHandler):
         start = int(dict(self.query).get("cursor", 0))
         end = start + self.server.page_size
         query = urlencode([*(pair for pair in self.query if pair[0] != "cursor"), ("cursor", end)])
-        link = {"Link": f'<{self.server.endpoint}{self.route}?{query}>; rel="next"'} if items[end:] else {}
+        host = self.server.links_to or self.server.endpoint
+        link = {"Link": f'<{host}{self.route}?{query}>; rel="next"'} if items[end:] else {}
         self._answer(200, items[start:end], link)
 
     def _send_file(self, name, data):

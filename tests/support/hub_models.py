@@ -23,10 +23,10 @@ _LOOKALIKES = {
 }
 
 
-def hollow(shape, format_name="Q4_K_M", metadata=None, vocabulary=600, extra_tensors=(), parts=1):
+def hollow(shape, format_name="Q4_K_M", metadata=None, vocabulary=None, extra_tensors=(), parts=1):
     """A list of `parts` files. In `metadata`, None removes a key."""
     header = synthetic_header(SHAPES[shape], format_name)
-    tokens = [f"token {number}" for number in range(vocabulary)]
+    tokens = [f"token {number}" for number in range(vocabulary or min(600, SHAPES[shape].vocabulary))]
     keys = header.metadata | {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.tokens": tokens}
     keys |= {"tokenizer.chat_template": "{{ messages }}"} | (metadata or {})
     tensors = [
