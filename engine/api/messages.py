@@ -1,5 +1,6 @@
 """A conversation, and the request for its next message."""
 
+import re
 from typing import Any, Literal
 
 import msgspec
@@ -10,6 +11,8 @@ from redkiln.engine.settings import Sampling
 
 ANY_OBJECT = {"type": "object"}
 """The constraint for "any JSON object"."""
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+"""What every syntax can write without quoting."""
 MOST_TOOLS, MOST_LOGPROBS = 512, 20
 
 
@@ -93,6 +96,8 @@ class Request(msgspec.Struct, frozen=True, tag=True):
         if len(self.tools) > MOST_TOOLS:
             raise RedkilnError(f"The request has {len(self.tools):,} tools, and the limit is {MOST_TOOLS}.")
         names = [tool.name for tool in self.tools]
+        if wrong := [name for name in names if not _TOOL_NAME.fullmatch(name)]:
+            raise RedkilnError(f"{quoted(wrong[0])} cannot name a tool.", "Use 1 to 128 letters, digits or _ - . : /")
         if twice := [name for name in names if names.count(name) > 1]:
             raise RedkilnError(f"Two tools have the name {quoted(twice[0])}.")
         if isinstance(self.tool_choice, NamedTool) and not self.named_tool:

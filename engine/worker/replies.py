@@ -18,6 +18,7 @@ from redkiln.engine.worker.serving import Send
 
 _QUICKLY_TOKENISED = 1_000_000
 """Characters. Up to here a prompt that is too long is refused with its exact number of tokens."""
+_RETYPED_TOKENS = 32
 
 
 class Replies:
@@ -101,8 +102,9 @@ class Replies:
             token_ids, size = list(job.prompt), self._scheduler.model.vocabulary_size
             if strangers := [token for token in token_ids if not 0 <= token < size]:
                 raise RedkilnError(f"The prompt has the token {strangers[0]}, but this model's are 0 to {size - 1}.")
-        # Where a completion goes on from, an editor's next one changes only the end.
-        return Prompt(token_ids, settled=max(len(token_ids) - 1, 0))
+        # An editor's next completion differs just before its cursor. It then reuses this sequence, and evicts no chat.
+        cursor = len(token_ids) if job.suffix is None else token_ids.index(self._tokenizer.infill_tokens[1])
+        return Prompt(token_ids, settled=max(cursor - _RETYPED_TOKENS, 0))
 
     def _check_room(self, prompt: Prompt) -> None:
         if not prompt.token_ids:

@@ -91,6 +91,15 @@ def test_a_refusal_leaves_the_worker_alive(worker, job, words):
     assert next(worker.run(CountTokens(Completion((1, 2), GREEDY)))).prompt_tokens == 2
 
 
+def test_an_editors_completions_evict_no_chat(worker):
+    chat = Request((Message("user", "Tell me of kilns."),), Sampling(max_tokens=1))
+    reply(worker, chat)
+    for typed in range(18):
+        reply(worker, Completion((500, 600 + typed), chat.sampling))
+    finished = reply(worker, chat)[2]
+    assert finished.cached_tokens == finished.prompt_tokens - 1
+
+
 def test_a_prompt_over_the_context_has_its_own_error(worker):
     for job in (Completion("word " * 600, GREEDY), Request((Message("user", "word " * 600),), GREEDY)):
         [counted] = worker.run(CountTokens(job))

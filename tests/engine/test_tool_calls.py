@@ -139,6 +139,7 @@ def nested(depth):
         ({"constraint": {"enum": ["word"] * 60_000}}, "over 262,144 characters"),
         ({"constraint": {"properties": dict.fromkeys(map(str, range(1001)), True)}}, "over 1,000 keys"),
         ({"tools": TOOLS * 257}, "514 tools"),
+        ({"tools": (Tool("a b"),)}, "'a b' cannot name a tool"),
         ({"tools": TOOLS * 2}, "Two tools have the name 'f'"),
         ({"tools": TOOLS, "tool_choice": NamedTool("h")}, "names 'h'"),
         ({"tool_choice": "required"}, "no tools"),
