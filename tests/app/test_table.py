@@ -1,7 +1,7 @@
 from rich.cells import cell_len
 from textual.app import App
 
-from redkiln.app.tui.widgets.table import Column, Row, TableWithDetails
+from redkiln.app.tui.widgets.table import Column, Row, TableWithDetails, TextTable
 from support.pilot import screen_text, until
 
 COLUMNS = (Column("Model"), Column("Engine", is_spare=True), Column("Size", is_number=True))
@@ -40,3 +40,16 @@ async def test_the_cursor_stays_on_its_row_and_in_view_while_a_long_list_changes
         await until(pilot, "About 2.")
         app.list.show([])
         await until(pilot, lambda: not screen_text(app).strip())
+
+
+async def test_a_tone_takes_its_colour_from_the_theme():
+    def colour():
+        segments = (one for strip in app.screen._compositor.render_strips() for one in strip if "fits" in one.text)
+        return next((one.style.color.triplet.hex.upper() for one in segments), None)
+
+    async with (app := App()).run_test() as pilot:
+        await app.mount(table := TextTable([Column("Fit", is_toned=True)]))
+        table.show([Row("a", ("first",)), Row("b", ("fits",), tone="success")])
+        for app.theme in ("nord", "textual-light"):
+            await pilot.pause()
+            await until(pilot, lambda: colour() == app.get_css_variables()["text-success"].upper(), timeout=10)

@@ -35,7 +35,7 @@ async def test_smollm2_answers(smollm2):
 
 async def test_going_back_to_a_chat_keeps_the_worker_and_reads_only_the_new_message(smollm2):
     """The first chat has outgrown its context, so its prompt no longer starts with its first message."""
-    kilns = [f"Kiln {number} is fired to cone six, and then cools slowly over night." for number in range(16)]
+    kilns = [f"Kiln {number} is fired to cone six, and then cools slowly over night." for number in range(28)]
     saved_chat(*kilns, model=smollm2), saved_chat(*(text.replace("Kiln", "Oven") for text in kilns[:2]), model=smollm2)
     app = RedkilnApp(overrides={"temperature": 0, "max_tokens": 2, "context": 256, "threads": 1}, chat_id=1)
     async with app.run_test(size=SIZE) as pilot:
@@ -44,7 +44,7 @@ async def test_going_back_to_a_chat_keeps_the_worker_and_reads_only_the_new_mess
             if replies:
                 app.chat.open_conversation(chat_id)
             await until(pilot, lambda chat_id=chat_id: app.chat.conversation.chat.id == chat_id)
-            await send(pilot, "Which is the hottest?")
+            await send(pilot, "Which is the hottest? " * 7)
             replies.append(ChatStore().load(chat_id).messages[-1].finished)
             workers.add(app.session.worker_pid)
     assert len(workers) == 1 and all(workers)

@@ -32,7 +32,7 @@ class LocalModels(TableWithDetails):
     @property
     def chosen(self) -> tuple[Entry, Fit | None] | None:
         entry = self.entries[self.table.cursor_row] if self.current and self.entries else None
-        return entry and (entry, self._fits.get(entry))
+        return (entry, self._fits.get(entry)) if entry else None
 
     def on_unmount(self) -> None:
         self._stop.set()
