@@ -24,6 +24,12 @@ _OTHER_SHAPES = {
     "qwen35-35b-a3b": ("rx7900xtx", "f16"),
     "gpt-oss-20b": ("rx9000", "q8_0"),
     "gemma3-12b": (None, "q8_0"),
+    "gemma4-26b-a4b": ("radeon8060s", "f16"),
+    "gemma4-e4b": (None, "q8_0"),
+    "glm-4.7-flash": ("rx9000-9060xt", "f16"),
+    "granite-1b-a400m": (None, "f16"),
+    "mistral3-14b": (None, "f16"),
+    "qwen3next-80b-a3b": (None, "f16"),
 }
 """With the preset that a quick run takes, and a kind of cache."""
 _QUICK_DRAFTS = {("qwen3-8b", "rx9000"): 3, ("qwen35-35b-a3b", "rx7900xtx"): 1}

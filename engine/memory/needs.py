@@ -50,7 +50,7 @@ class Footprint:
         self._header, self._engine, self._settings, self._preset = header, engine, settings, preset
         self._drafts = settings.speculation == "mtp" and bool(self._number("nextn_predict_layers"))
         self._sizes = _tensor_sizes(header, engine == "triton", self._drafts)
-        if table_on_disk(header):
+        if engine == "llamacpp" and table_on_disk(header):
             del self._sizes[_TABLE]
         self._sizes_by_layer = _by_layer(self._sizes)
         self._layers = [self._layer(index) for index in range(min(self._number("block_count"), len(self._sizes)))]

@@ -2,7 +2,19 @@
 
 from collections.abc import Callable
 
-from redkiln.engine.models import gemma3, gpt_oss, llama, qwen3moe, qwen35, qwen35moe
+from redkiln.engine.models import (
+    deepseek2,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granitemoe,
+    llama,
+    mistral3,
+    qwen3moe,
+    qwen3next,
+    qwen35,
+    qwen35moe,
+)
 from redkiln.engine.models.keys import Keys
 from redkiln.engine.models.spec import ModelSpec
 
@@ -15,4 +27,9 @@ ARCHITECTURES: dict[str, Callable[[Keys], ModelSpec]] = {
     "qwen35moe": qwen35moe.describe,
     "gpt-oss": gpt_oss.describe,
     "gemma3": gemma3.describe,
+    "gemma4": gemma4.describe,
+    "granitemoe": granitemoe.describe,
+    "mistral3": mistral3.describe,
+    "qwen3next": qwen3next.describe,
+    "deepseek2": deepseek2.describe,
 }

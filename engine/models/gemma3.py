@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from redkiln.engine.models.keys import Keys
-from redkiln.engine.models.spec import FeedForward, ModelSpec, Stage
+from redkiln.engine.models.parts import FeedForward
+from redkiln.engine.models.spec import ModelSpec, Stage
 
 _LAYERS_OF_27B = 62
 
@@ -18,4 +19,6 @@ def describe(keys: Keys) -> ModelSpec:
         replace(whole, window=window, rope=local_rope) if window else whole for window in keys.windows(period=6)
     )
     layers = [(Stage(attention, "attn_norm", "post_attention_norm"), feed_forward) for attention in attentions]
-    return keys.model(layers, embedding_scale=keys.hidden**0.5)
+    return keys.model(
+        layers, embedding_scale=keys.hidden**0.5, logit_cap=keys.take("final_logit_softcapping", float, 0)
+    )

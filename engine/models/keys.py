@@ -6,8 +6,9 @@ from typing import Any
 from redkiln.engine.common.errors import quoted
 from redkiln.engine.gguf.header import Header
 from redkiln.engine.gguf.metadata import network_keys
+from redkiln.engine.models.parts import Attention, Moe, Rope
 from redkiln.engine.models.refusals import Unsupported
-from redkiln.engine.models.spec import Attention, Layer, ModelSpec, Moe, Rope
+from redkiln.engine.models.spec import Layer, ModelSpec
 
 # Keys that change nothing, always or at this value.
 _DESCRIPTIVE_KEYS = ("context_length", "vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon")
@@ -18,6 +19,12 @@ _NEUTRAL_VALUES = {
     "attention.sliding_window": 0,
     "pooling_type": 0,
     "nextn_predict_layers": 0,
+    "leading_dense_block_count": 0,
+    "attention.shared_kv_layers": 0,
+    "embedding_length_per_layer_input": 0,
+    "expert_shared_feed_forward_length": 0,
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
     "final_logit_softcapping": 0,
     "expert_gating_func": 1,  # softmax
     "expert_weights_norm": True,
@@ -25,7 +32,7 @@ _NEUTRAL_VALUES = {
     "rope.scaling.yarn_ext_factor": 1,
     "rope.section_order": "tyxz",
 }
-_LEAST_WINDOW = 16
+_LEAST_WINDOW, _WIDEST_HEAD = 16, 512
 
 
 class Keys:
@@ -35,6 +42,8 @@ class Keys:
         self._unread = set(self._values)
         self.hidden: int = self.take("embedding_length", int)
         self.layers: int = self.take("block_count", int)
+        self.vocabulary = header.tensors["token_embd.weight"].shape[0]
+        self.unused: set[str] = set()
         if self.layers > len(header.tensors):
             raise Unsupported(f"finds too few tensors for {self.layers:,} layers")
 
@@ -49,6 +58,20 @@ class Keys:
         self._unread.discard(self._prefix + key)
         return value
 
+    def of_layer(self, key: str, layer: int, default: int | None = None) -> int:
+        """A size that the file gives once, or for each layer."""
+        if not isinstance(sizes := self._values.get(self._prefix + key), list):
+            return int(self.take(key, int, default))
+        if len(sizes) < self.layers or not all(isinstance(size, int) and size > 0 for size in sizes):
+            raise Unsupported(f"does not implement {self._prefix}{key} = {quoted(sizes)}")
+        self.ignore(key)
+        return int(sizes[layer])
+
+    def require(self, key: str, wanted: object, default: object = None) -> None:
+        if (value := self._values.get(self._prefix + key, default)) != wanted:
+            raise Unsupported(f"does not implement {self._prefix}{key} = {quoted(value)}")
+        self.ignore(key)
+
     def ignore(self, key: str) -> None:
         self._unread.discard(self._prefix + key)
 
@@ -61,27 +84,37 @@ class Keys:
             if key == name or (key not in _DESCRIPTIVE_KEYS and _NEUTRAL_VALUES.get(key) != value):
                 raise Unsupported(f"does not implement {name} = {quoted(value)}")
 
-    def attention(self, interleaved: bool = False, partly_rotated: bool = False, **features: bool) -> Attention:
-        heads = self.take("attention.head_count", int)
-        kv_heads, size = (
-            self.take("attention.head_count_kv", int, heads),
-            self.take("attention.key_length", int, self.hidden // heads),
-        )
-        rotary = self.take("rope.dimension_count", int, size)
+    def attention(
+        self,
+        interleaved: bool = False,
+        partly_rotated: bool = False,
+        layer: int | None = None,
+        suffix: str = "",
+        **features: Any,
+    ) -> Attention:
+        """With a `layer`, the file may list KV heads by layer. `suffix` ends the keys of a sliding window's sizes."""
+        heads, kv_key = self.take("attention.head_count", int), "attention.head_count_kv"
+        kv_heads = self.take(kv_key, int, heads) if layer is None else self.of_layer(kv_key, layer, heads)
+        size = self.take(f"attention.key_length{suffix}", int, self.hidden // heads)
+        rotary = self.take(f"rope.dimension_count{suffix}", int, size)
         for key, other in (
-            ("attention.value_length", self.take("attention.value_length", int, size)),
+            ("attention.value_length", self.take(f"attention.value_length{suffix}", int, size)),
             ("rope.dimension_count", size if partly_rotated else rotary),
         ):
             if other != size:
                 raise Unsupported(f"does not implement {key} = {other} with a head size of {size}")
-        if heads % kv_heads or rotary % 2 or not rotary <= size <= 256:
+        if (
+            heads % kv_heads
+            or rotary % 2
+            or not rotary <= size <= (256 if features.get("gated") or features.get("sinks") else _WIDEST_HEAD)
+        ):
             raise Unsupported(f"does not implement {heads} heads of size {size} on {kv_heads} KV heads")
         return Attention(
             heads,
             kv_heads,
             size,
             size**-0.5,
-            self._rope(interleaved),
+            self.rope(interleaved),
             rotary,
             self.has_tensor("attn_q.bias") or self.has_tensor("attn_qkv.bias"),
             **features,
@@ -106,20 +139,20 @@ class Keys:
         period = self.take(period_key, int, period)
         return [(layer + 1) % period != 0 for layer in range(self.layers)]
 
-    def mixture(self, **features: Any) -> Moe:
+    def moe(self, width_key: str = "expert_feed_forward_length", **features: Any) -> Moe:
         self.ignore("feed_forward_length")
         experts, used = self.take("expert_count", int), self.take("expert_used_count", int)
         if not used <= min(experts, 16) or experts > 1024:
             raise Unsupported(f"does not implement {used} of {experts} experts")
-        width = self.take("expert_feed_forward_length", int)
+        width = self.take(width_key, int)
         return Moe(width, experts, used, fused=self.has_tensor("ffn_gate_up_exps.weight"), **features)
 
     def model(self, layers: Iterable[Layer], **features: Any) -> ModelSpec:
         tensors, epsilon = self.header.tensors, self.take("attention.layer_norm_rms_epsilon", float)
-        vocabulary = tensors["token_embd.weight"].shape[0]
-        return ModelSpec(self.hidden, vocabulary, epsilon, "output.weight" not in tensors, tuple(layers), **features)
+        sizes = self.hidden, self.vocabulary, epsilon, "output.weight" not in tensors, tuple(layers)
+        return ModelSpec(*sizes, unused=frozenset(self.unused), **features)
 
-    def _rope(self, interleaved: bool) -> Rope:
+    def rope(self, interleaved: bool) -> Rope:
         scaling = self.take("rope.scaling.type", str, "linear")
         if scaling not in ("none", "linear", "yarn"):
             raise Unsupported(f"does not implement {scaling} RoPE scaling")

@@ -1,8 +1,11 @@
 """`qwen35`: Gated DeltaNet in most layers, and gated attention in the rest."""
 
+from dataclasses import replace
+
 from redkiln.engine.models.keys import Keys
+from redkiln.engine.models.parts import Attention, DeltaNet, FeedForward, Moe
 from redkiln.engine.models.refusals import Unsupported
-from redkiln.engine.models.spec import Attention, DeltaNet, DraftSpec, FeedForward, Layer, ModelSpec, Moe, Stage
+from redkiln.engine.models.spec import DraftSpec, Layer, ModelSpec, Stage
 
 _OPTIONAL_IN_DRAFT = ("embed_tokens", "shared_head_head", "shared_head_norm")
 
@@ -11,9 +14,11 @@ def describe(keys: Keys) -> ModelSpec:
     return describe_hybrid(keys, FeedForward(keys.take("feed_forward_length", int)))
 
 
-def describe_hybrid(keys: Keys, feed_forward: FeedForward | Moe) -> ModelSpec:
+def describe_hybrid(
+    keys: Keys, feed_forward: FeedForward | Moe, has_sections: bool = True, is_grouped: bool = False
+) -> ModelSpec:
     keys.layers -= (draft_layers := keys.take("nextn_predict_layers", int, 0))
-    attention, delta_net = _attention(keys), _delta_net(keys)
+    attention, delta_net = _attention(keys, has_sections), _delta_net(keys, is_grouped)
 
     def layer(is_recurrent: bool) -> Layer:
         return Stage(delta_net if is_recurrent else attention, "attn_norm"), Stage(feed_forward, "post_attention_norm")
@@ -25,8 +30,10 @@ def describe_hybrid(keys: Keys, feed_forward: FeedForward | Moe) -> ModelSpec:
     )
 
 
-def _attention(keys: Keys) -> Attention:
+def _attention(keys: Keys, has_sections: bool) -> Attention:
     attention = keys.attention(partly_rotated=True, qk_norm=True, gated=True)
+    if not has_sections:
+        return attention
     # Its RoPE has an axis each for time, height and width, taken in turn. In text all three are the position.
     sections, pairs = keys.take("rope.dimension_sections", list), attention.rotary // 2
     if sections != [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]:
@@ -34,10 +41,11 @@ def _attention(keys: Keys) -> Attention:
     return attention
 
 
-def _delta_net(keys: Keys) -> DeltaNet:
+def _delta_net(keys: Keys, is_grouped: bool) -> DeltaNet:
     net = DeltaNet(
         *(keys.take(f"ssm.{key}", int) for key in ("group_count", "time_step_rank", "state_size", "conv_kernel"))
     )
+    net = replace(net, is_grouped=is_grouped)
     is_square = keys.take("ssm.inner_size", int) == net.value_heads * net.size
     if not is_square or net.size not in (32, 64, 128) or net.taps not in (2, 4, 8) or net.value_heads % net.key_heads:
         raise Unsupported(f"does not implement a {net}")

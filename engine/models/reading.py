@@ -11,8 +11,9 @@ from redkiln.engine.gguf.header import Header, TensorInfo
 from redkiln.engine.gguf.parts import joined
 from redkiln.engine.models.architectures import ARCHITECTURES
 from redkiln.engine.models.keys import Keys
+from redkiln.engine.models.parts import Shapes
 from redkiln.engine.models.refusals import Unsupported
-from redkiln.engine.models.spec import MERGED_TENSORS, ModelSpec, Shapes
+from redkiln.engine.models.spec import MERGED_TENSORS, ModelSpec
 from redkiln.presets.formats import WEIGHT_FORMATS
 
 FORMATS = tuple(WEIGHT_FORMATS)
@@ -77,7 +78,7 @@ def _check_tensors(header: Header, spec: ModelSpec) -> None:
     expected = spec.tensors()
     tensors = _split_merged(header.tensors, expected)
     for name, tensor in tensors.items():
-        if not spec.draft and is_drafting_tensor(name, header):
+        if name in spec.unused or (not spec.draft and is_drafting_tensor(name, header)):
             continue
         if name not in expected:
             raise Unsupported(f"does not implement the tensor {name}")

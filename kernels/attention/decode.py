@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 
 from redkiln.kernels.attention.kv_cache import AttentionLayer, Heads
-from redkiln.kernels.attention.rope import append_to_cache, load_rotated, rotate_and_append_reference
+from redkiln.kernels.attention.rope import append_to_cache, load_queries, rotate_and_append_reference
 from redkiln.kernels.attention.softmax import (
     attend,
     attend_cached,
@@ -48,7 +48,7 @@ def empty_parts(tokens: int, heads: Heads, tile: SplitTile, device: torch.device
     most = ceil_div(heads.WINDOW.value, tile.keys) + 1 if heads.WINDOW.value else _MOST_SPLITS
     splits = min(max(tile.programs // heads.KV.value, 2), most, _MOST_SPLITS)
     return Parts(
-        torch.zeros((tokens, splits, heads.QUERIES.value * heads.SIZE.value), dtype=torch.float32, device=device),
+        torch.zeros((tokens, splits, heads.QUERIES.value * heads.VALUE_SIZE.value), dtype=torch.float32, device=device),
         torch.zeros((tokens, splits, heads.QUERIES.value), dtype=torch.float32, device=device),
         torch.zeros(
             (heads.KV.value, splits, _rows(tokens, heads), heads.PADDED_SIZE.value), dtype=torch.float16, device=device
@@ -57,7 +57,7 @@ def empty_parts(tokens: int, heads: Heads, tile: SplitTile, device: torch.device
 
 
 @jit
-def _cached_spans(cached: Scalar, heads: Record, SPLITS: tl.constexpr, KEYS: tl.constexpr) -> tuple[Scalar, Scalar]:
+def cached_spans(cached: Scalar, heads: Record, SPLITS: tl.constexpr, KEYS: tl.constexpr) -> tuple[Scalar, Scalar]:
     """Where the first split begins, and each one's length. A short context leaves most splits with nothing to write."""
     first = tl.maximum(cached + (1 - heads.WINDOW), 0) if heads.WINDOW else 0
     return first, tl.maximum(tl.cdiv(cached - first, (SPLITS - 1) * 16) * 16, KEYS)
@@ -78,12 +78,12 @@ def _split_attention(
 ) -> None:
     SHARING: tl.constexpr = heads.QUERIES // heads.KV
     kv_head, split, cached = tl.program_id(0), tl.program_id(1), tl.load(length)
-    first, span = _cached_spans(cached, heads, SPLITS, KEYS)
+    first, span = cached_spans(cached, heads, SPLITS, KEYS)
     if (split < SPLITS - 1) & (split * span + first >= cached):
         return
     rows = tl.arange(0, ROWS)
     tokens, head = tl.minimum(rows // SHARING, TOKENS - 1), kv_head * SHARING + rows % SHARING
-    rotated = load_rotated(qkv, layer, heads, layer.query_norm, tokens, head, cached)
+    rotated = load_queries(qkv, layer, heads, tokens, head, cached)
     state, lanes = start_softmax(ROWS, heads.PADDED_SIZE, 0), tl.arange(0, heads.PADDED_SIZE)[None, :]
     if SLICE:
         queries = parts.queries + ((kv_head * SPLITS + split) * ROWS + rows) * heads.PADDED_SIZE
@@ -130,18 +130,18 @@ def _merge_splits(
     PADDED_SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    COLUMNS: tl.constexpr = heads.QUERIES * heads.SIZE
+    COLUMNS: tl.constexpr = heads.QUERIES * heads.VALUE_SIZE
     start, token = tl.program_id(0) * WIDTH, tl.program_id(1)
     splits, columns = tl.arange(0, PADDED_SPLITS)[:, None], start + tl.arange(0, WIDTH)[None, :]
     cached = tl.load(length)
-    first, span = _cached_spans(cached, heads, SPLITS, KEYS)
+    first, span = cached_spans(cached, heads, SPLITS, KEYS)
     written = (splits == SPLITS - 1) | (splits * span + first < cached)
     slots, live = token * SPLITS + splits, written & (columns < COLUMNS)
     means = tl.load(parts.means + slots * COLUMNS + columns, live, 0.0)
-    if heads.SIZE % WIDTH == 0:
-        log_weights = tl.load(parts.log_weights + slots * heads.QUERIES + start // heads.SIZE, written, -1e30)
+    if heads.VALUE_SIZE % WIDTH == 0:
+        log_weights = tl.load(parts.log_weights + slots * heads.QUERIES + start // heads.VALUE_SIZE, written, -1e30)
     else:
-        log_weights = tl.load(parts.log_weights + slots * heads.QUERIES + columns // heads.SIZE, live, -1e30)
+        log_weights = tl.load(parts.log_weights + slots * heads.QUERIES + columns // heads.VALUE_SIZE, live, -1e30)
     weights = tl.exp2(log_weights - tl.max(log_weights, 0)[None, :])
     attended = tl.sum(means * weights, 0) / tl.sum(weights, 0)
     if heads.GATED:
@@ -178,7 +178,7 @@ def decode_attention(
     merge: RowTile,
 ) -> None:
     """Append the tokens of `qkv` after the `length` cached ones, and quantise their attention into `out`."""
-    tokens, splits, columns = parts.means.shape
+    tokens, splits, _ = parts.means.shape
     arguments = (
         parts,
         Rows(qkv, None),
@@ -192,6 +192,19 @@ def decode_attention(
         tile.slice,
     )
     launch(_split_attention, (heads.KV.value, splits), *arguments, num_warps=tile.warps, num_stages=tile.stages)
+    merge_splits(out, parts, qkv, heads, length, tile, merge)
+
+
+def merge_splits(
+    out: Activation,
+    parts: Parts,
+    qkv: torch.Tensor | None,
+    heads: Heads,
+    length: torch.Tensor,
+    tile: SplitTile,
+    merge: RowTile,
+) -> None:
+    tokens, splits, columns = parts.means.shape
     grid = (ceil_div(columns, merge.columns), tokens)
     warps = merge.warps * padded(ceil_div(splits, _SPLITS_A_WARP))
     sizes = tile.keys, splits, padded(splits), merge.columns

@@ -27,6 +27,11 @@ class Heads(NamedTuple):
     """A power of two at which positions wrap in the cache. 0 is never."""
     GATED: Any
     """Whether an output gate follows Q, K and V in the projection."""
+    KV_PROJECTIONS: Any
+    """2 for K and V. With 1, V is K before its norm. With 0, another layer writes the cache."""
+    NORMS_VALUES: Any
+    VALUE_SIZE: Any
+    """Under `SIZE`, the values are the first lanes of the keys."""
 
 
 def describe_heads(
@@ -40,9 +45,12 @@ def describe_heads(
     window: int = 0,
     ring: int = 0,
     gated: bool = False,
+    kv_projections: int = 2,
+    norms_values: bool = False,
+    value_size: int | None = None,
 ) -> Heads:
     fields = queries, kv, size, padded(size, 16), interleaved, scale, epsilon, rotary or size, window, ring, gated
-    return Heads(*map(tl.constexpr, fields))
+    return Heads(*map(tl.constexpr, (*fields, kv_projections, norms_values, value_size or size)))
 
 
 class AttentionLayer(NamedTuple):
@@ -61,6 +69,8 @@ class AttentionLayer(NamedTuple):
     value_scales: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
     """For each query head, the score of a key that has no value."""
+    query_scales: torch.Tensor | None = None
+    """float32, a factor for each position."""
 
 
 @jit
@@ -134,7 +144,8 @@ def store_cached(
 ) -> None:
     first, slots = kv_head.to(tl.int64) * layer.capacity, _slots(positions, heads)
     _store(layer.key_cache, layer.key_scales, first, slots, live[:, None], keys, heads)
-    _store(layer.value_cache, layer.value_scales, first, slots, live[:, None], values, heads)
+    if values is not None:
+        _store(layer.value_cache, layer.value_scales, first, slots, live[:, None], values, heads)
 
 
 def _parts(layer: AttentionLayer) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
@@ -154,9 +165,11 @@ def load_cached_reference(layer: AttentionLayer, start: int, end: int) -> list[t
     ]
 
 
-def store_cached_reference(layer: AttentionLayer, start: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+def store_cached_reference(layer: AttentionLayer, start: int, keys: torch.Tensor, values: torch.Tensor | None) -> None:
     slots = _slots_reference(layer, start, start + keys.shape[1])
     for (cache, scales), new in zip(_parts(layer), (keys, values), strict=True):
+        if new is None:
+            continue
         if scales is not None:
             grouped = new.float().unflatten(2, (-1, GROUP))
             scale = grouped.abs().amax(3) / 127

@@ -15,10 +15,22 @@ from redkiln.kernels.attention.softmax import (
     start_softmax,
     with_sinks,
 )
-from redkiln.kernels.core.launch import Pointer, Record, Scalar, ceil_div, jit_any_length, launch, with_reference
+from redkiln.kernels.core.launch import (
+    Pointer,
+    Record,
+    Scalar,
+    ceil_div,
+    jit_any_length,
+    launch,
+    padded,
+    with_reference,
+)
 from redkiln.kernels.elementwise.gating import sigmoid
 from redkiln.kernels.elementwise.rows import Rows
 from redkiln.presets.preset import AttentionTile
+
+MOST_VALUE_PARTS = 4
+_WIDEST_WHOLE_HEAD, _USUAL_SLICE = 256, 64
 
 
 @jit_any_length("count", "start", "first_key", "key_limit")
@@ -41,10 +53,10 @@ def _prefill_attention(
     # The last queries see the most keys, so they start first.
     head, first = tl.program_id(0), (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES
     kv_head = head // (heads.QUERIES // heads.KV)
-    first_value = 0 if VALUES == heads.PADDED_SIZE else tl.program_id(2) * VALUES
+    first_value = 0 if VALUES >= heads.VALUE_SIZE else tl.program_id(2) * VALUES
     tokens, lanes = first + tl.arange(0, QUERIES), tl.arange(0, VALUES)[None, :] + first_value
-    offsets = (tokens[:, None] * heads.QUERIES + head) * heads.SIZE + lanes
-    live = (tokens < count)[:, None] & (lanes < heads.SIZE)
+    offsets = (tokens[:, None] * heads.QUERIES + head) * heads.VALUE_SIZE + lanes
+    live = (tokens < count)[:, None] & (lanes < heads.VALUE_SIZE)
     if SLICE:
         queries = all_queries + (tl.minimum(tokens, count - 1) * heads.QUERIES + head) * heads.SIZE
     else:
@@ -68,7 +80,7 @@ def _prefill_attention(
         state = attend_cached(state, queries, layer, heads, kv_head, positions, end, visible, first_value, 1, SLICE)
 
     total, peak, weight = state
-    slots = (tokens * heads.QUERIES + head) * 2 + tl.program_id(2)
+    slots = (tokens * heads.QUERIES + head) * 4 + tl.program_id(2)
     earlier = tl.load(log_weights + slots, tokens < tl.where(first_key > 0, count, 0), -1e30)
     top = tl.maximum(peak, earlier)
     own_share, earlier_share = tl.exp2(peak - top), tl.exp2(earlier - top)
@@ -118,10 +130,13 @@ def prefill_attention(
 ) -> None:
     """`queries` begin at position `start`; their own keys are in the cache already. `qkv` holds any output gate.
 
-    A launch takes about `span` earlier keys. `scratch` is float32 [tokens, heads, 2].
+    A launch takes about `span` earlier keys. `scratch` is float32 [tokens, heads, MOST_VALUE_PARTS].
     """
-    size, span = heads.PADDED_SIZE.value, ceil_div(span, tile.keys) * tile.keys
-    parts = 2 if tile.slice else 1  # of the values, which two programs then share
+    size, span = padded(heads.VALUE_SIZE.value, 16), ceil_div(span, tile.keys) * tile.keys
+    # Several programs share the values of a head that is too wide for one.
+    parts = max(size // (_WIDEST_WHOLE_HEAD // 2), 2) if tile.slice else ceil_div(size, _WIDEST_WHOLE_HEAD)
+    is_whole = heads.SIZE.value == heads.VALUE_SIZE.value <= _WIDEST_WHOLE_HEAD
+    lanes = tile.slice or (0 if is_whole else _USUAL_SLICE)
     grid = (heads.QUERIES.value, ceil_div(len(queries), tile.queries), parts)
     cuts = [0] if heads.WINDOW.value else range(0, start + 1, span)
     for first_key, key_limit in zip(cuts, [*cuts[1:], start + len(queries)], strict=True):
@@ -133,7 +148,7 @@ def prefill_attention(
             tile.queries,
             tile.keys,
             size // parts,
-            tile.slice,
+            lanes,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )

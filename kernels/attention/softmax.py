@@ -107,7 +107,9 @@ def attention_reference(
     scores.masked_fill_((ages < 0) | (ages >= (window or end)), -torch.inf)
     if layer.sinks is not None:
         scores = torch.cat([scores, layer.sinks.view(len(scores), -1, 1, 1).expand(-1, -1, count, 1)], -1)
-    return torch.einsum("kgtp,kpd->tkgd", scores.softmax(-1)[..., : end - first], values.float()).flatten(1)
+    return torch.einsum(
+        "kgtp,kpd->tkgd", scores.softmax(-1)[..., : end - first], values[..., : heads.VALUE_SIZE.value].float()
+    ).flatten(1)
 
 
 def gate_reference(attended: torch.Tensor, qkv: Rows, heads: Heads) -> torch.Tensor:

@@ -36,6 +36,8 @@ class DeltaLayer(NamedTuple):
     CHANNELS: Any
     WIDTH: Any
     EPSILON: Any
+    GROUPED: Any = tl.constexpr(False)
+    """Whether a key head's value heads lie side by side. If not, the key heads come round in turn."""
 
 
 def delta_constants(key_heads: int, value_heads: int, size: int, taps: int, epsilon: float) -> list[Any]:
@@ -43,6 +45,11 @@ def delta_constants(key_heads: int, value_heads: int, size: int, taps: int, epsi
     return list(
         map(tl.constexpr, (key_heads, value_heads, size, taps, channels, channels + value_heads * (size + 2), epsilon))
     )
+
+
+@jit
+def key_head(head: Scalar, layer: Record) -> Scalar:
+    return head // (layer.VALUE_HEADS // layer.KEY_HEADS) if layer.GROUPED else head % layer.KEY_HEADS
 
 
 @jit
@@ -73,7 +80,7 @@ def _delta_step(
     projected += token * layer.WIDTH
     place = (head * layer.SIZE + lanes[:, None]) * layer.SIZE + lanes[None, :]
     state = tl.load(layer.state + place)
-    slots = head % layer.KEY_HEADS, head % layer.KEY_HEADS + layer.KEY_HEADS, head + 2 * layer.KEY_HEADS
+    slots = key_head(head, layer), key_head(head, layer) + layer.KEY_HEADS, head + 2 * layer.KEY_HEADS
     new_query, query = _convolve(projected, layer, slots[0], position)
     new_key, key = _convolve(projected, layer, slots[1], position)
     new_value, value = _convolve(projected, layer, slots[2], position)
@@ -115,9 +122,9 @@ def delta_reference(projected: torch.Tensor, layer: DeltaLayer, start: int, roun
         layer.recent[(start + token) % taps] = inputs[token]
 
     query, key, value = mixed.unflatten(1, (-1, size)).split([key_heads, key_heads, heads], dim=1)
+    own = [head // (heads // key_heads) if layer.GROUPED.value else head % key_heads for head in range(heads)]
     query, key = (
-        (part * (part.square().sum(-1, keepdim=True) + layer.EPSILON.value).rsqrt()).repeat(1, heads // key_heads, 1)
-        for part in (query, key)
+        (part * (part.square().sum(-1, keepdim=True) + layer.EPSILON.value).rsqrt())[:, own] for part in (query, key)
     )
     query, key, value = (part.to(rounding).float()[..., None] for part in (query, key, value))
     decay = (layer.decay_rates * functional.softplus(alpha + layer.step_bias)).exp()[..., None, None]

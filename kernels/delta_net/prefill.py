@@ -21,7 +21,7 @@ from redkiln.kernels.core.launch import (
     with_reference,
 )
 from redkiln.kernels.core.primitives import log2_up
-from redkiln.kernels.delta_net.decode import DeltaLayer, delta_reference, log_decay
+from redkiln.kernels.delta_net.decode import DeltaLayer, delta_reference, key_head, log_decay
 from redkiln.kernels.elementwise.gating import sigmoid, silu
 from redkiln.kernels.elementwise.rows import Rows, true_values
 from redkiln.presets.preset import ScanTile
@@ -89,8 +89,8 @@ def _delta_solve(scratch: Record, projected: Record, layer: Record, count: Scala
     alpha = _load_projected(projected, layer, tokens, head + (GATES + layer.VALUE_HEADS), live)
     decays = tl.cumsum(tl.where(live, log_decay(alpha, layer, head), 0.0))
     fading = tl.where(rows >= columns, tl.exp(tl.minimum(decays[:, None] - decays[None, :], 0.0)), 0.0)
-    queries = _load_head(scratch, layer, tokens, head % layer.KEY_HEADS * layer.SIZE, layer.SIZE)
-    keys = _load_head(scratch, layer, tokens, (head % layer.KEY_HEADS + layer.KEY_HEADS) * layer.SIZE, layer.SIZE)
+    queries = _load_head(scratch, layer, tokens, key_head(head, layer) * layer.SIZE, layer.SIZE)
+    keys = _load_head(scratch, layer, tokens, (key_head(head, layer) + layer.KEY_HEADS) * layer.SIZE, layer.SIZE)
     slots = tokens * layer.VALUE_HEADS + head
     tl.store(scratch.decays + slots, decays)
     tl.store(scratch.overlaps + slots[:, None] * TOKENS + columns, tl.dot(queries, tl.trans(keys)) * fading)
@@ -131,7 +131,7 @@ def _delta_scan(
     scratch: Record, layer: Record, blocks: Scalar, start: Scalar, TOKENS: tl.constexpr, VALUES: tl.constexpr
 ) -> None:
     head, first_value = tl.program_id(0), tl.program_id(0) * layer.SIZE + tl.program_id(1) * VALUES
-    key_slot, values, places = head % layer.KEY_HEADS, first_value + tl.arange(0, VALUES)[None, :], tl.arange(0, TOKENS)
+    key_slot, values, places = key_head(head, layer), first_value + tl.arange(0, VALUES)[None, :], tl.arange(0, TOKENS)
     place = layer.state + values * layer.SIZE + tl.arange(0, layer.SIZE)[:, None]
     state = tl.where(start > 0, tl.load(place), 0.0)
     both = tl.arange(0, 2 * TOKENS)

@@ -9,8 +9,20 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from redkiln.kernels.core.launch import GROUP, Block, Pointer, Record, Scalar, ceil_div, jit, launch, with_reference
+from redkiln.kernels.core.launch import (
+    GROUP,
+    Block,
+    Pointer,
+    Record,
+    Scalar,
+    ceil_div,
+    jit,
+    launch,
+    padded,
+    with_reference,
+)
 from redkiln.kernels.core.primitives import log2_up
+from redkiln.kernels.elementwise.gating import Gating, gated, gated_reference
 from redkiln.kernels.formats.matrix import FLOAT_TYPES
 from redkiln.presets.preset import RowTile
 
@@ -93,10 +105,12 @@ def store_activation(
 
 
 @jit
-def _quantise(out: Record, source: Pointer, weight: Pointer, COLUMNS: tl.constexpr, WIDTH: tl.constexpr) -> None:
+def _quantise(
+    out: Record, source: Pointer, weight: Pointer, STRIDE: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
     start, token = tl.program_id(0) * WIDTH, tl.program_id(1)
     columns = start + tl.arange(0, WIDTH)
-    values = tl.load(source + token * COLUMNS + columns, columns < COLUMNS, 0.0)
+    values = tl.load(source + token * STRIDE + columns, columns < COLUMNS, 0.0)
     if weight is not None:
         store_activation(out, token, start, values, tl.load(weight + columns, columns < COLUMNS, 0.0), COLUMNS)
     else:
@@ -112,7 +126,45 @@ def norm_quantise(out: Activation, source: torch.Tensor, weight: torch.Tensor | 
     """Quantise float32 `source`, with the norm's `weight` if there is one."""
     tokens, columns = source.shape
     grid = (ceil_div(columns, tile.columns), tokens)
-    launch(_quantise, grid, out, source, weight, columns, tile.columns, num_warps=tile.warps)
+    launch(_quantise, grid, out, source, weight, source.stride(0), columns, tile.columns, num_warps=tile.warps)
+
+
+@jit
+def _gate_quantise(
+    out: Record,
+    gate: Pointer,
+    up: Pointer,
+    GATING: tl.constexpr,
+    STRIDE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    start, token = tl.program_id(0) * WIDTH, tl.program_id(1)
+    columns = start + tl.arange(0, WIDTH)
+    gates = tl.load(gate + token * COLUMNS + columns, columns < COLUMNS, 0.0)
+    values = gated(gates, tl.load(up + token * STRIDE + columns, columns < COLUMNS, 0.0), GATING)
+    store_activation(out, token, start, values, None, COLUMNS)
+
+
+def _gate_reference(out: Activation, gate: torch.Tensor, up: torch.Tensor, gating: Gating, tile: RowTile) -> None:
+    store_activation_reference(out, gated_reference(gate, up, gating), None)
+
+
+@with_reference(_gate_reference)
+def gate_quantise(out: Activation, gate: torch.Tensor, up: torch.Tensor, gating: Gating, tile: RowTile) -> None:
+    tokens, columns = gate.shape
+    grid = (ceil_div(columns, tile.columns), tokens)
+    launch(_gate_quantise, grid, out, gate, up, gating, up.stride(0), columns, tile.columns, num_warps=tile.warps)
+
+
+class NormedUpdate(NamedTuple):
+    """The RMS norm of a block's result. Several results each have a norm of their own, and are added up first."""
+
+    results: tuple[torch.Tensor, ...]
+    own_weights: tuple[torch.Tensor, ...] | None
+    weight: torch.Tensor
+    residual_scale: torch.Tensor | None
+    """A factor on the residual that the update is added to."""
 
 
 @jit
@@ -120,46 +172,49 @@ def _add_normed(
     residual: Pointer,
     out: Record,
     weight: Pointer,
-    update: Pointer,
-    update_weight: Pointer,
+    update: Record,
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
     EPSILON: tl.constexpr,
 ) -> None:
     start, token = tl.program_id(0) * WIDTH, tl.program_id(1)
     everything, columns = tl.arange(0, 1 << log2_up(COLUMNS)), start + tl.arange(0, WIDTH)
-    whole, live = tl.load(update + token * COLUMNS + everything, everything < COLUMNS, 0.0), columns < COLUMNS
-    own = tl.load(update + token * COLUMNS + columns, live, 0.0) * tl.load(update_weight + columns, live, 0.0)
+    whole, own, live = tl.zeros(everything.shape, tl.float32), tl.zeros((WIDTH,), tl.float32), columns < COLUMNS
+    for index in tl.static_range(len(update.results)):
+        row = update.results[index] + token * COLUMNS
+        all_of_it, part = tl.load(row + everything, everything < COLUMNS, 0.0), tl.load(row + columns, live, 0.0)
+        if update.own_weights is not None:
+            scale = tl.rsqrt(tl.sum(all_of_it * all_of_it) / COLUMNS + EPSILON)
+            all_of_it *= tl.load(update.own_weights[index] + everything, everything < COLUMNS, 0.0) * scale
+            part *= tl.load(update.own_weights[index] + columns, live, 0.0) * scale
+        whole, own = whole + all_of_it, own + part
+    own *= tl.load(update.weight + columns, live, 0.0)
     values = tl.load(residual + token * COLUMNS + columns, live, 0.0)
+    if update.residual_scale is not None:
+        values *= tl.load(update.residual_scale)
     values += own * tl.rsqrt(tl.sum(whole * whole) / COLUMNS + EPSILON)
     tl.store(residual + token * COLUMNS + columns, values, live)
     store_activation(out, token, start, values, tl.load(weight + columns, live, 0.0), COLUMNS)
 
 
 def _add_normed_reference(
-    residual: torch.Tensor,
-    out: Activation,
-    weight: torch.Tensor,
-    update: torch.Tensor,
-    update_weight: torch.Tensor,
-    epsilon: float,
-    tile: RowTile,
+    residual: torch.Tensor, out: Activation, weight: torch.Tensor, update: NormedUpdate, epsilon: float, tile: RowTile
 ) -> None:
-    residual += torch.nn.functional.rms_norm(update, update_weight.shape, update_weight, epsilon)
+    def normed(values: torch.Tensor, by: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.rms_norm(values, by.shape, by, epsilon)
+
+    results = map(normed, update.results, update.own_weights) if update.own_weights else update.results
+    residual *= 1.0 if update.residual_scale is None else update.residual_scale
+    residual += normed(torch.stack(list(results)).sum(0), update.weight)
     store_activation_reference(out, residual, weight)
 
 
 @with_reference(_add_normed_reference)
 def add_normed(
-    residual: torch.Tensor,
-    out: Activation,
-    weight: torch.Tensor,
-    update: torch.Tensor,
-    update_weight: torch.Tensor,
-    epsilon: float,
-    tile: RowTile,
+    residual: torch.Tensor, out: Activation, weight: torch.Tensor, update: NormedUpdate, epsilon: float, tile: RowTile
 ) -> None:
-    """Add the RMS norm of `update` to `residual`, and quantise the sum into `out` with the next norm's `weight`."""
+    """Add `update` to `residual`, and quantise the sum into `out` with the next norm's `weight`."""
     tokens, columns = residual.shape
-    arguments = residual, out, weight, update, update_weight, columns, tile.columns, epsilon
-    launch(_add_normed, (ceil_div(columns, tile.columns), tokens), *arguments, num_warps=tile.warps)
+    warps = tile.warps * padded(len(update.results)) ** 2  # each result is a whole row in registers
+    arguments = residual, out, weight, update, columns, tile.columns, epsilon
+    launch(_add_normed, (ceil_div(columns, tile.columns), tokens), *arguments, num_warps=warps)

@@ -163,11 +163,13 @@ def add_norm_rows(
 
 
 def _norm_reference(out: Rows, source: Rows, weight: torch.Tensor, epsilon: float, tile: RowTile) -> None:
-    _store_reference(out, torch.nn.functional.rms_norm(true_values(source), weight.shape, weight, epsilon))
+    values = true_values(source).unflatten(0, (len(out.scaled), -1)).sum(1)
+    _store_reference(out, torch.nn.functional.rms_norm(values, weight.shape, weight, epsilon))
 
 
 @with_reference(_norm_reference)
 def norm_rows(out: Rows, source: Rows, weight: torch.Tensor, epsilon: float, tile: RowTile) -> None:
+    """`source` may have several rows a token, which are added up."""
     _launch(out, source, tile, None, weight, epsilon)
 
 

@@ -9,7 +9,7 @@ from redkiln.kernels.formats.decoders import load_values
 from redkiln.kernels.formats.matrix import Matrix, dequantise_rows
 from redkiln.presets.preset import MatrixTile
 
-_TWIN_ROWS = 4096
+_REFERENCE_ROWS = 4096
 
 
 @jit_any_length("count")
@@ -43,8 +43,8 @@ def _gemm(
 
 
 def _gemm_reference(out: torch.Tensor, matrix: Matrix, x: torch.Tensor, tile: MatrixTile) -> None:
-    for row in range(0, matrix.rows, _TWIN_ROWS):
-        rows = slice(row, row + _TWIN_ROWS)
+    for row in range(0, matrix.rows, _REFERENCE_ROWS):
+        rows = slice(row, row + _REFERENCE_ROWS)
         out[:, rows] = x.float() @ dequantise_rows(matrix, rows).T
 
 

@@ -12,12 +12,12 @@ from redkiln.kernels.elementwise.activation import (
     store_activation,
     store_activation_reference,
 )
-from redkiln.kernels.elementwise.gating import Gating, gated, gated_reference
+from redkiln.kernels.elementwise.gating import Gating, gated, gated_reference, sigmoid
 from redkiln.kernels.formats.matrix import Matrix, dequantise_rows
 from redkiln.kernels.matmul.row_dot import dot_rows, plan_walk, row_sums
 from redkiln.presets.preset import MatvecTile, RowTile
 
-_TWIN_ROWS = 2048
+_REFERENCE_ROWS = 2048
 
 
 @jit
@@ -29,6 +29,7 @@ def _project(
     COUNT: tl.constexpr,
     WIDTH: tl.constexpr,
     EPSILON: tl.constexpr,
+    CAP: tl.constexpr,
 ) -> None:
     tile = tl.program_id(0)
     for index in tl.static_range(COUNT):
@@ -38,7 +39,10 @@ def _project(
             rows = tile * walk.ROWS + tl.arange(0, walk.ROWS)
             for token in tl.static_range(walk.TOKENS):
                 scale = 1.0 if EPSILON is None else inverse_rms(x, token, matrices[index].COLUMNS, EPSILON)
-                tl.store(out + token * WIDTH + rows, row_sums(totals, token, walk) * scale, rows < matrices[index].ROWS)
+                values = row_sums(totals, token, walk) * scale
+                if CAP:
+                    values = (sigmoid(values * (2.0 / CAP)) * 2.0 - 1.0) * CAP
+                tl.store(out + token * WIDTH + rows, values, rows < matrices[index].ROWS)
         tile -= tiles
         out += matrices[index].ROWS
 
@@ -108,27 +112,41 @@ def add_residual_rows(
 
 def _product_reference(matrix: Matrix, x: Activation, epsilon: float | None = None) -> torch.Tensor:
     values = normed_values(x, matrix.format, epsilon)
-    parts = (dequantise_rows(matrix, slice(row, row + _TWIN_ROWS)) for row in range(0, matrix.rows, _TWIN_ROWS))
+    parts = (
+        dequantise_rows(matrix, slice(row, row + _REFERENCE_ROWS)) for row in range(0, matrix.rows, _REFERENCE_ROWS)
+    )
     return torch.cat([values @ part.T for part in parts], dim=1)
 
 
 def _project_reference(
-    out: torch.Tensor, matrices: tuple[Matrix, ...], x: Activation, epsilon: float | None, tile: MatvecTile
+    out: torch.Tensor,
+    matrices: tuple[Matrix, ...],
+    x: Activation,
+    epsilon: float | None,
+    tile: MatvecTile,
+    cap: float = 0.0,
 ) -> None:
     out.copy_(torch.cat([_product_reference(matrix, x, epsilon) for matrix in matrices], dim=1))
+    if cap:
+        out.div_(cap).tanh_().mul_(cap)
 
 
 @with_reference(_project_reference)
 def project(
-    out: torch.Tensor, matrices: tuple[Matrix, ...], x: Activation, epsilon: float | None, tile: MatvecTile
+    out: torch.Tensor,
+    matrices: tuple[Matrix, ...],
+    x: Activation,
+    epsilon: float | None,
+    tile: MatvecTile,
+    cap: float = 0.0,
 ) -> None:
     """Normalised `x` times each of `matrices`, side by side in `out`: Q, K and V in one launch, or the logits.
 
-    With no `epsilon`, `x` is taken as it is.
+    With no `epsilon`, `x` is taken as it is. A `cap` limits the results softly, by tanh.
     """
     walk = plan_walk(matrices[0], len(out), tile)
     grid = (sum(ceil_div(matrix.rows, tile.rows) for matrix in matrices),)
-    launch(_project, grid, out, matrices, x, walk, len(matrices), out.shape[1], epsilon, num_warps=tile.warps)
+    launch(_project, grid, out, matrices, x, walk, len(matrices), out.shape[1], epsilon, cap, num_warps=tile.warps)
 
 
 def _gate_up_reference(

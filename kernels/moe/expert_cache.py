@@ -22,7 +22,7 @@ class Residency(NamedTuple):
     counts: torch.Tensor
     """int32: how many experts were needed, and how many of those were missing."""
     tail_skip: torch.Tensor
-    """float32: the routing weight that a token may lose to experts which are missing."""
+    """float32: the share of its routing weight that a token may lose to experts which are missing."""
 
 
 class Moves(NamedTuple):
@@ -59,13 +59,14 @@ def _admit(
     for token in tl.static_range(TOKENS):
         experts = tl.load(routing.experts + token * USED + ranks, live, -1)
         weights = tl.load(routing.weights + token * USED + ranks, live, 0.0)
-        in_tail = live & (ranks > 0) & (tl.cumsum(weights, 0, reverse=True) < tail_skip)
+        total = tl.sum(weights)
+        in_tail = live & (ranks > 0) & (tl.cumsum(weights, 0, reverse=True) < tail_skip * total)
         skipped = in_tail & (tl.load(cache.slots + experts, live, 0) < 0)
         chosen |= tl.max((experts[:, None] == lanes[None, :]).to(tl.int32), 0) > 0
         # A skipped choice weighs nothing, and points at the first, which is read in any case.
         experts = tl.where(skipped, tl.load(routing.experts + token * USED), experts)
         needed |= tl.max((experts[:, None] == lanes[None, :]).to(tl.int32), 0) > 0
-        lost = tl.sum(tl.where(skipped, weights, 0.0))
+        lost = tl.sum(tl.where(skipped, weights, 0.0)) / total
         tokens += ((experts, tl.where(skipped, 0.0, tl.where(lost > 0, weights / (1.0 - lost), weights))),)
     frequency += (chosen.to(tl.int32) << BITS[1]) - ((frequency + ((1 << BITS[0]) - 1)) >> BITS[0])
 
@@ -96,12 +97,14 @@ def _admit(
 
 def _admit_reference(routing: Routing, moves: Moves, cache: Residency, tile: RowTile) -> None:
     chosen, weights = routing.experts.long(), routing.weights
-    in_tail = weights.flip(1).cumsum(1).flip(1) < cache.tail_skip
+    in_tail = weights.flip(1).cumsum(1).flip(1) < cache.tail_skip * weights.sum(1, keepdim=True)
     in_tail[:, 0] = False
     skipped = in_tail & (cache.slots[chosen] == ABSENT)
     cache.frequency.sub_((cache.frequency + (1 << _FADING_BITS) - 1) >> _FADING_BITS)
     cache.frequency[chosen.unique()] += 1 << _USE_BITS
-    weights.copy_(weights.masked_fill(skipped, 0) / (1 - (weights * skipped).sum(1, keepdim=True)))
+    weights.copy_(
+        weights.masked_fill(skipped, 0) / (1 - (weights * skipped).sum(1, keepdim=True) / weights.sum(1, keepdim=True))
+    )
     kept = torch.where(skipped, chosen[:, :1], chosen)
 
     needed, slots, frequency = kept.unique().tolist(), cache.slots.tolist(), cache.frequency.tolist()

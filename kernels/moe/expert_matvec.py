@@ -108,7 +108,7 @@ def _gate_up_reference(
         return gated_reference(gate, up, network.GATING.value)
 
     if router:
-        route.reference(routing, *router, RowTile(rows=1, columns=0, warps=1))
+        route.reference(routing, router, RowTile(rows=1, columns=0, warps=1))
     choices = list(enumerate(routing.experts.tolist()))
     results = torch.stack([torch.stack([through(experts, one, token) for one in chosen]) for token, chosen in choices])
     store_activation_reference(out, (results * routing.weights[..., None]).flatten(1), None)
@@ -162,7 +162,10 @@ def _expert_down(
     start, token = tl.program_id(0) * walk.ROWS, tl.program_id(1)
     rows, choices = start + tl.arange(0, walk.ROWS), routing.experts + token * walk.SLOTS
     live = rows < HIDDEN
-    weights, values = tl.load(weight + rows, live, 0.0), tl.load(residual + token * HIDDEN + rows, live, 0.0)
+    if weight is None:
+        values = tl.zeros((walk.ROWS,), tl.float32)
+    else:
+        weights, values = tl.load(weight + rows, live, 0.0), tl.load(residual + token * HIDDEN + rows, live, 0.0)
     if experts.down_bias is not None:
         slots = tl.arange(0, PADDED_USED)[:, None]
         shares = tl.load(routing.weights + token * walk.SLOTS + slots, slots < walk.SLOTS, 0.0)
@@ -175,14 +178,14 @@ def _expert_down(
     if SHARED:
         values += row_sums(shared_totals, 0, shared_walk)
     tl.store(residual + token * HIDDEN + rows, values, live)
-    if walk.ROWS % 32 == 0:
+    if weight is not None and walk.ROWS % 32 == 0:
         store_activation(out, token, start, values, weights, HIDDEN)
 
 
 def _down_reference(
     residual: torch.Tensor,
     out: Activation,
-    weight: torch.Tensor,
+    weight: torch.Tensor | None,
     experts: Experts,
     shared: Experts | None,
     x: Activation,
@@ -191,6 +194,8 @@ def _down_reference(
     tile: MatvecTile,
     quantise: RowTile,
 ) -> None:
+    if weight is None:
+        residual.zero_()
     results = normed_values(x, experts.down.format, None).unflatten(1, (-1, experts.down.columns))
     for token, chosen in enumerate(routing.experts.tolist()):
         for slot, expert in enumerate(chosen):
@@ -199,14 +204,15 @@ def _down_reference(
                 residual[token] += experts.down_bias[expert] * routing.weights[token, slot]
     if shared and shared_x:
         residual += normed_values(shared_x, shared.down.format, None) @ dequantise_expert(shared.down, 0).T
-    store_activation_reference(out, residual, weight)
+    if weight is not None:
+        store_activation_reference(out, residual, weight)
 
 
 @with_reference(_down_reference)
 def expert_down(
     residual: torch.Tensor,
     out: Activation,
-    weight: torch.Tensor,
+    weight: torch.Tensor | None,
     experts: Experts,
     shared: Experts | None,
     x: Activation,
@@ -215,11 +221,14 @@ def expert_down(
     tile: MatvecTile,
     quantise: RowTile,
 ) -> None:
-    """Add the experts' sum to `residual`, and quantise that into `out` with the next norm's `weight`."""
+    """Add the experts' sum to `residual`, and quantise that into `out` with the next norm's `weight`.
+
+    With no `weight`, the sum replaces what `residual` holds, and that is all.
+    """
     tokens, used = routing.experts.shape
     walks = plan_walk(experts.down, 1, tile, used), plan_walk((shared or experts).down, 1, tile)
     networks = experts, shared or experts, x, shared_x or x, routing, *walks, padded(used), shared is not None
     grid = (ceil_div(experts.down.rows, tile.rows), tokens)
     launch(_expert_down, grid, residual, out, weight, *networks, num_warps=tile.warps)
-    if tile.rows % GROUP:
+    if weight is not None and tile.rows % GROUP:
         norm_quantise.kernel(out, residual, weight, quantise)

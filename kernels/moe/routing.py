@@ -28,17 +28,24 @@ class Routing(NamedTuple):
     experts: torch.Tensor
     """int32 [tokens, used], the likeliest first."""
     weights: torch.Tensor
-    """float32 [tokens, used]; a token's add up to 1."""
+    """float32 [tokens, used]."""
     shared_weights: torch.Tensor | None
     """float32 [tokens]."""
 
 
 class Router(NamedTuple):
-    """The inputs of `route`, for a launch that does its own routing."""
+    """The inputs of routing. `scores` are float32, and the capitals are `tl.constexpr`."""
 
     scores: Rows
     bias: torch.Tensor | None
     uses: torch.Tensor | None
+    """Counts each expert's choices."""
+    expert_scales: torch.Tensor | None = None
+    """A factor on each expert's weight."""
+    SIGMOID: Any = tl.constexpr(False)
+    """In place of a softmax. The bias then only chooses, and is no part of the weights."""
+    GATES_SHARED: Any = tl.constexpr(True)
+    """Whether a shared expert's gate follows the scores. If not, that expert weighs 1."""
 
 
 class Experts(NamedTuple):
@@ -79,13 +86,16 @@ def choose_experts(
     """
     NUMBER: tl.constexpr = (1 << log2_up(EXPERTS)) - 1
     LOWEST: tl.constexpr = -(2**31)
-    row = router.scores.scaled + tokens * (EXPERTS + SHARED)
+    GATED: tl.constexpr = SHARED and router.GATES_SHARED
+    row = router.scores.scaled + tokens * (EXPERTS + GATED)
     scale = 1.0 if router.scores.scales is None else tl.load(router.scores.scales + tokens)
-    shared = sigmoid(tl.load(row + EXPERTS) * scale) if SHARED else 0.0
+    shared = sigmoid(tl.load(row + EXPERTS) * scale) if GATED else 1.0
     keys: Record = ()
     for start in tl.static_range(0, EXPERTS, 32):  # a block of 32 lies in one warp, where a reduction needs no barrier
         lanes = start + tl.arange(0, 32)
         logits = tl.load(row + lanes, lanes < EXPERTS, 0.0) * scale
+        if router.SIGMOID:  # in float64, or a near-tie could fall otherwise than in the reference
+            logits = (1.0 / (1.0 + tl.exp(-logits.to(tl.float64)))).to(tl.float32)
         if router.bias is not None:
             logits += tl.load(router.bias + lanes, lanes < EXPERTS, 0.0)
         keys += (tl.where(lanes < EXPERTS, (_ordered(logits.to(tl.int32, bitcast=True)) | NUMBER) - lanes, LOWEST),)
@@ -100,11 +110,14 @@ def choose_experts(
         experts += (tl.minimum(~key & NUMBER, EXPERTS - 1),)
         best += ((_ordered(key) & ~NUMBER).to(tl.float32, bitcast=True),)
     total = 0.0
+    shares: Record = ()
     for slot in tl.static_range(USED):  # in one order, whatever the launch
-        total += tl.exp(best[slot] - best[0])
+        shares += (sigmoid(tl.load(row + experts[slot]) * scale) if router.SIGMOID else tl.exp(best[slot] - best[0]),)
+        total += shares[slot]
     weights: Record = ()
     for slot in tl.static_range(USED):
-        weights += (tl.exp(best[slot] - best[0]) / total,)
+        factor = 1.0 if router.expert_scales is None else tl.load(router.expert_scales + experts[slot])
+        weights += (shares[slot] / total * factor,)
     return experts, weights, shared
 
 
@@ -133,29 +146,31 @@ def _route(
     store_routing(out, choices, router.uses, tokens, tokens < count)
 
 
-def _route_reference(
-    out: Routing, scores: Rows, bias: torch.Tensor | None, uses: torch.Tensor | None, tile: RowTile
-) -> None:
+def _route_reference(out: Routing, router: Router, tile: RowTile) -> None:
+    scores, used = router.scores, out.experts.shape[1]
     # In float64, which rounds as the kernel's fused multiply-add does: a near-tie must fall the same way.
     logits = scores.scaled.double() * (1.0 if scores.scales is None else scores.scales[:, None])
     if out.shared_weights is not None:
-        out.shared_weights.copy_(logits[:, -1].sigmoid())
-        logits = logits[:, :-1]
-    logits = (logits if bias is None else logits + bias).float()
-    shortened = (logits.view(torch.int32) & -padded(logits.shape[1])).view(torch.float32)
-    best, chosen = shortened.sort(dim=1, descending=True, stable=True)
-    out.experts.copy_(chosen[:, : out.experts.shape[1]])
-    out.weights.copy_(best[:, : out.experts.shape[1]].softmax(1))
-    if uses is not None:
-        uses += out.experts.flatten().bincount(minlength=len(uses)).int()
+        out.shared_weights[:] = logits[:, -1].sigmoid() if router.GATES_SHARED.value else 1.0
+        logits = logits[:, : logits.shape[1] - router.GATES_SHARED.value]
+    logits = logits.float().double().sigmoid().float() if router.SIGMOID.value else logits
+    biased = (logits if router.bias is None else logits + router.bias).float()
+    shortened = (biased.view(torch.int32) & -padded(logits.shape[1])).view(torch.float32)
+    best, chosen = (part[:, :used] for part in shortened.sort(dim=1, descending=True, stable=True))
+    shares = logits.gather(1, chosen) if router.SIGMOID.value else best.softmax(1)
+    out.experts.copy_(chosen)
+    out.weights.copy_(shares / shares.sum(1, keepdim=True) if router.SIGMOID.value else shares)
+    if router.expert_scales is not None:
+        out.weights.mul_(router.expert_scales[chosen])
+    if router.uses is not None:
+        router.uses.add_(out.experts.flatten().bincount(minlength=len(router.uses)).int())
 
 
 @with_reference(_route_reference)
-def route(out: Routing, scores: Rows, bias: torch.Tensor | None, uses: torch.Tensor | None, tile: RowTile) -> None:
-    """`scores` are float32: the router's, and then the shared expert's gate. `uses` counts each expert's choices."""
-    (count, width), used = scores.scaled.shape, out.experts.shape[1]
-    sizes = width - (out.shared_weights is not None), used, tile.rows
-    launch(_route, (ceil_div(count, tile.rows),), out, Router(scores, bias, uses), count, *sizes, num_warps=tile.warps)
+def route(out: Routing, router: Router, tile: RowTile) -> None:
+    (count, width), used = router.scores.scaled.shape, out.experts.shape[1]
+    sizes = width - (out.shared_weights is not None and router.GATES_SHARED.value), used, tile.rows
+    launch(_route, (ceil_div(count, tile.rows),), out, router, count, *sizes, num_warps=tile.warps)
 
 
 @jit_any_length("count")

@@ -7,7 +7,7 @@ from redkiln.engine import open_backend
 from redkiln.engine.api.events import ignore_progress
 from redkiln.engine.convert.shapes import SHAPES
 from redkiln.engine.gguf.header import read_header
-from redkiln.engine.models import spec
+from redkiln.engine.models import parts
 from redkiln.engine.settings import parse_settings
 from support import faults
 from support.models import rewrite, write_tiny
@@ -29,6 +29,18 @@ FAULTS = {
         faults.leave_out_the_clamp,
     ],
     "gemma3": [*ATTENTION, faults.widen_the_window],
+    "gemma4": [*ATTENTION, faults.widen_the_window, faults.leave_the_values_unnormed, faults.forget_the_layer_scale],
+    "gemma4-moe": [*faults.ROUTING_FAULTS, faults.forget_the_experts_scales],
+    "gemma4-e": [*ATTENTION, faults.lose_the_shared_keys, faults.take_the_next_layers_embedding],
+    "granitemoe": [*ATTENTION, *faults.ROUTING_FAULTS],
+    "mistral3": [*ATTENTION, faults.forget_the_temperature],
+    "qwen3next": [*ATTENTION, *faults.STATE_FAULTS, faults.take_key_heads_in_turn],
+    "deepseek2": [
+        faults.halve_rope_base,
+        *faults.ROUTING_FAULTS,
+        faults.misscale_the_latent,
+        faults.forget_the_experts_scales,
+    ],
 }
 
 
@@ -100,7 +112,7 @@ def test_a_switch_over_loaded_weights_equals_a_fresh_load(tmp_path, engine, chan
 def test_a_windows_ring_wraps_and_a_rewind_past_it_starts_over(tmp_path, monkeypatch):
     path, settings = write_tiny(tmp_path, "gemma3", "F32"), {"engine": "triton", "prefill_chunk": 32, **REFERENCES}
     whole = trace(path, TOKENS, settings)
-    monkeypatch.setattr(spec, "RING_SLACK", 40)
+    monkeypatch.setattr(parts, "RING_SLACK", 40)
     assert np.array_equal(trace(path, TOKENS, settings), whole)
     with open_backend(path, settings | {"context": 512}) as backend:
         assert backend.model.transformer.attentions[0].layer.capacity == 64

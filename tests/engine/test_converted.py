@@ -39,7 +39,7 @@ def test_the_converter_merged_tensors(folder):
 @pytest.mark.parametrize("name", FILES)
 def test_the_references_match_transformers_and_a_planted_fault_does_not(folder, monkeypatch, name):
     assert error(folder / f"{name}.gguf", REFERENCES) <= LIMIT
-    faults.misscale_attention(monkeypatch)
+    (faults.misscale_the_latent if name == "deepseek2" else faults.misscale_attention)(monkeypatch)
     assert error(folder / f"{name}.gguf", REFERENCES) > LIMIT
 
 

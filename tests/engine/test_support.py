@@ -45,7 +45,7 @@ def test_unknown_metadata_and_tensors(tmp_path, metadata, tensors, reason):
 
 
 def test_another_architecture(tmp_path):
-    assert_goes_to_llamacpp(write_tiny(tmp_path, "llama", architecture="mistral3"), "mistral3")
+    assert_goes_to_llamacpp(write_tiny(tmp_path, "llama", architecture="ernie4_5"), "ernie4_5")
 
 
 def test_another_format(tmp_path):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from redkiln.engine.backends.triton.rotations import rotation_table
-from redkiln.engine.models.spec import Rope
+from redkiln.engine.models.parts import Rope
 from redkiln.kernels.attention.decode import decode_attention, empty_parts
 from redkiln.kernels.attention.kv_cache import AttentionLayer, describe_heads, store_cached_reference
 from redkiln.kernels.attention.prefill import prefill_attention, vendor_attention
@@ -71,7 +71,7 @@ def test_rope_then_prefill_attention_a_span_at_a_time(bench, geometry, start, co
     bench.assert_matches_reference(rope_cache, queries, qkv, layer, heads, start, bench.preset.rope)
     tile, scratch = (
         AttentionTile(queries=64, keys=32, warps=4, stages=1, slice=slice_for(geometry)),
-        bench.floats(count, geometry["queries"], 2),
+        bench.floats(count, geometry["queries"], 4),
     )
     for op in (prefill_attention, vendor_attention)[: 1 if "sinks" in geometry else 2]:
         bench.assert_matches_reference(op, out, queries, qkv, layer, heads, start, 50, scratch, tile)

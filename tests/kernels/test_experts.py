@@ -38,7 +38,7 @@ def routed(bench, tokens, shared):
         bench.ints(*[0] * EXPERTS),
     )
     bias[UNCHOSEN] = -100
-    bench.assert_matches_reference(route, routing, scores, bias, uses, bench.preset.routing)
+    bench.assert_matches_reference(route, routing, Router(scores, bias, uses), bench.preset.routing)
     assert uses.sum() == tokens * USED and uses[UNCHOSEN] == 0
     return routing
 
@@ -46,14 +46,14 @@ def routed(bench, tokens, shared):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_routing_is_the_softmax_of_the_best_scores_and_a_tie_goes_to_the_first(bench, sign):
     routing, scores = routed(bench, 1, shared=False), bench.ints(2, 7, 1, 7, 3)[None] * sign / 3
-    route.kernel(routing, Rows(scores, None), None, None, bench.preset.routing)
+    route.kernel(routing, Router(Rows(scores, None), None, None), bench.preset.routing)
     assert routing.experts.tolist() == [[1, 3, 4] if sign > 0 else [2, 0, 4]]
     assert torch.allclose(routing.weights, scores.topk(USED).values.softmax(1))
 
 
 def test_scores_that_are_no_numbers_still_choose_experts_that_exist(bench):
     routing = routed(bench, 2, shared=False)
-    route.kernel(routing, Rows(bench.floats(2, EXPERTS) * torch.nan, None), None, None, bench.preset.routing)
+    route.kernel(routing, Router(Rows(bench.floats(2, EXPERTS) * torch.nan, None), None, None), bench.preset.routing)
     assert ((routing.experts >= 0) & (routing.experts < EXPERTS)).all()
 
 

@@ -5,6 +5,7 @@ tokenizer and the folder to fill. It runs apart from the tests, because the conv
 """
 
 import hashlib
+import json
 import runpy
 import shutil
 import subprocess
@@ -52,7 +53,91 @@ GEMMA_ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e5},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
 }
+GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 24,
+    "global_head_dim": 64,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "final_logit_softcapping": 3.0,
+    "tie_word_embeddings": True,
+}
 CHECKPOINTS = {
+    "gemma4": ("Gemma4", GEMMA4),
+    "gemma4-moe": (
+        "Gemma4",
+        GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32},
+    ),
+    "gemma4-e": (
+        "Gemma4",
+        GEMMA4
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": 2 * GEMMA4["layer_types"],
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+        }
+        | {
+            "attention_k_eq_v": False,
+            "num_global_key_value_heads": None,
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": 49152,
+        },
+    ),
+    "granitemoe": (
+        "GraniteMoe",
+        {
+            "hidden_size": 128,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "embedding_multiplier": 0.5,
+            "residual_multiplier": 0.4,
+        }
+        | {"attention_multiplier": 0.3, "logits_scaling": 0.8, "rms_norm_eps": 0.05},
+    ),
+    "mistral3": (
+        "Ministral3",
+        {
+            "rope_parameters": YARN
+            | {
+                "original_max_position_embeddings": 16,
+                "factor": 32.0,
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+                "llama_4_scaling_beta": 0.3,
+            }
+        },
+    ),
+    "qwen3next": (
+        "Qwen3Next",
+        HYBRID
+        | MIXTURE
+        | {
+            "shared_expert_intermediate_size": 32,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+        },
+    ),
+    "deepseek2": (
+        "Glm4MoeLite",
+        {
+            "num_key_value_heads": 4,
+            "vocab_size": 49160,
+            "q_lora_rank": 64,
+            "kv_lora_rank": 64,
+            "qk_nope_head_dim": 32,
+            "qk_rope_head_dim": 32,
+            "v_head_dim": 32,
+        }
+        | {
+            "n_routed_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "scoring_func": "sigmoid",
+            "first_k_dense_replace": 1,
+        },
+    ),
     "llama": ("Llama", {"rope_parameters": LLAMA3_ROPE | {"original_max_position_embeddings": 64}}),
     "qwen2": ("Qwen2", {"hidden_size": 128, "tie_word_embeddings": True}),
     "qwen3": ("Qwen3", {"rope_parameters": YARN | {"beta_fast": 4.0, "beta_slow": 2.0}}),
@@ -112,14 +197,38 @@ def _random_model(family, changes):
             weights.data.normal_(-1, 0.5)
         elif name.endswith(("bias", "sinks")):
             weights.data.normal_(0, 0.3)
+        elif name.endswith("scale"):
+            weights.data.normal_(8 if name.endswith("router.scale") else 1, 0.3)
         else:
-            scaled_on_reading = "embed" in name and (family == "Gemma3" or model.config.tie_word_embeddings)
+            scaled_on_reading = "embed" in name and (family.startswith("Gemma") or model.config.tie_word_embeddings)
             weights.data.normal_(0, 1 if "embed" in name and not scaled_on_reading else weights.shape[-1] ** -0.5)
+        if family == "Gemma4" and "q_norm" in name:  # its scores have no factor of their own
+            weights.data *= 0.25
+    for name, values in model.named_buffers():
+        if name.endswith(("layer_scalar", "correction_bias")):
+            values.uniform_(0.5, 1.0)
     return model
+
+
+def _write_byte_tokenizer(checkpoint):
+    """Gemma 4's converter takes only a vocabulary that falls back on bytes."""
+    from tokenizers import Tokenizer, decoders, models
+
+    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    tokens = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    tokens += [f"▁w{number}" for number in range(SIZES["vocab_size"] - len(tokens))]
+    tokenizer = Tokenizer(models.BPE({text: at for at, text in enumerate(tokens)}, [("▁", "a")], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback()])
+    tokenizer.add_special_tokens(specials)
+    tokenizer.save(str(checkpoint / "tokenizer.json"))
+    config = json.loads((checkpoint / "tokenizer_config.json").read_text())
+    del config["added_tokens_decoder"]
+    (checkpoint / "tokenizer_config.json").write_text(json.dumps(config))
 
 
 def _write_all(source, tokenizer, folder):
     import torch
+    from transformers import AutoTokenizer
     from transformers.models.auto.tokenization_auto import MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
 
     MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS.clear()  # or a Qwen would get Qwen's splitter over this vocabulary
@@ -129,11 +238,17 @@ def _write_all(source, tokenizer, folder):
         model.save_pretrained(checkpoint)
         for file in tokenizer.glob("tokenizer*"):
             shutil.copy(file, checkpoint)
+        if family == "Gemma4":
+            _write_byte_tokenizer(checkpoint)
+        if family == "Glm4MoeLite":
+            named = AutoTokenizer.from_pretrained(checkpoint)
+            named.add_tokens(["[gMASK]", "<|user|>", "<|observation|>"], special_tokens=True)
+            named.save_pretrained(checkpoint)
         with torch.no_grad():
             logits = model(torch.tensor([TOKENS])).logits[0, -33:].numpy()
         variants = {name: []} | ({f"{name}-fused": FUSED[name]} if name in FUSED else {})
         for stem, flags in variants.items():
-            flags = [*flags, "--no-mtp"] if name.startswith("qwen35") else flags
+            flags = [*flags, "--no-mtp"] if name.startswith(("qwen35", "qwen3next")) else flags
             sys.argv = [
                 "convert",
                 str(checkpoint),

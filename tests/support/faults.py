@@ -3,15 +3,20 @@
 from dataclasses import replace
 
 from redkiln.engine.backends.triton import model
-from redkiln.engine.backends.triton.blocks import delta_net, moe
+from redkiln.engine.backends.triton.blocks import attention, delta_net, latent_attention, layer_embedding, moe
+from redkiln.engine.models.parts import Attention, LatentAttention, Moe, Parallel
 from redkiln.engine.models.reading import read_spec
-from redkiln.engine.models.spec import Attention, Moe
+from redkiln.engine.models.spec import Stage
 from redkiln.kernels.attention import decode as attention_decode
 from redkiln.kernels.core.launch import Op
 
 
 def _change_parts(monkeypatch, kind, change):
     def changed(stage):
+        if kind is Stage:
+            return change(stage)
+        if kind is Moe and isinstance(stage.part, Parallel):
+            return replace(stage, part=replace(stage.part, moe=change(stage.part.moe)))
         return replace(stage, part=change(stage.part)) if isinstance(stage.part, kind) else stage
 
     def read_changed(*arguments):
@@ -30,7 +35,11 @@ def _follow_with(monkeypatch, module, name, spoil):
 
 
 def halve_rope_base(monkeypatch):
-    _change_parts(monkeypatch, Attention, lambda part: replace(part, rope=replace(part.rope, base=part.rope.base / 2)))
+    _change_parts(
+        monkeypatch,
+        Attention | LatentAttention,
+        lambda part: replace(part, rope=replace(part.rope, base=part.rope.base / 2)),
+    )
 
 
 def misscale_attention(monkeypatch):
@@ -78,6 +87,54 @@ def fade_the_state_too_fast(monkeypatch):
 
 def lose_the_convolutions_past(monkeypatch):
     _follow_with(monkeypatch, delta_net, "delta_step", lambda _out, _projected, layer, *_: layer.recent[0].zero_())
+
+
+def leave_the_values_unnormed(monkeypatch):
+    _change_parts(monkeypatch, Attention, lambda part: replace(part, norms_values=False))
+
+
+def forget_the_layer_scale(monkeypatch):
+    _change_parts(monkeypatch, Stage, lambda stage: replace(stage, scales_residual=False))
+
+
+def forget_the_experts_scales(monkeypatch):
+    _change_parts(monkeypatch, Moe, lambda part: replace(part, scales_each=False, weight_scale=1.0))
+
+
+def forget_the_temperature(monkeypatch):
+    _change_parts(monkeypatch, Attention, lambda part: replace(part, temperature=0.0))
+
+
+def lose_the_shared_keys(monkeypatch):
+    build = attention.AttentionBlock.__init__
+
+    def with_keys_of_its_own(block, spec, *given):
+        build(block, spec, *given)
+        if spec.shares_cache:
+            block.layer = block.layer._replace(key_cache=block.layer.key_cache.new_zeros(block.layer.key_cache.shape))
+
+    monkeypatch.setattr(attention.AttentionBlock, "__init__", with_keys_of_its_own)
+
+
+def take_the_next_layers_embedding(monkeypatch):
+    build = layer_embedding.LayerEmbeddingBlock.__init__
+    monkeypatch.setattr(
+        layer_embedding.LayerEmbeddingBlock, "__init__", lambda block, own, at: build(block, own, at ^ 1)
+    )
+
+
+def take_key_heads_in_turn(monkeypatch):
+    build = delta_net.DeltaNetBlock.__init__
+
+    def ungrouped(block, *given):
+        build(block, *given)
+        block.layer = block.layer._replace(GROUPED=type(block.layer.GROUPED)(False))
+
+    monkeypatch.setattr(delta_net.DeltaNetBlock, "__init__", ungrouped)
+
+
+def misscale_the_latent(monkeypatch):
+    _follow_with(monkeypatch, latent_attention, "head_gemm", lambda results, *_: results.mul_(1.1))
 
 
 ATTENTION_FAULTS = [halve_rope_base, misscale_attention, drop_newest_key]

@@ -21,7 +21,16 @@ from redkiln.kernels.formats.matrix import LAYOUTS, matrices_in
 from redkiln.presets.preset import Preset
 
 _USES_DOT = ("project", "gate_up", "add_residual", "expert_gate_up", "expert_down", "persistent_feed_forward")
-_USES_MATRIX_UNIT = ("gemm", "prefill_attention", "split_attention", "grouped_gate_up", "grouped_down", "delta_scan")
+_USES_MATRIX_UNIT = (
+    "gemm",
+    "prefill_attention",
+    "split_attention",
+    "cached_attention",
+    "head_gemm",
+    "grouped_gate_up",
+    "grouped_down",
+    "delta_scan",
+)
 _CONTEXT = 32_768
 
 
@@ -43,7 +52,7 @@ def compile_preset(
         DummyModel(
             header, replace(preset, prefill_gemm=way), torch.device("meta"), record, layers, _CONTEXT, kv_type
         ).exercise()
-    # A draft, expert expert_cache and the persistent kernel launch kernels of their own.
+    # A draft, the expert cache and the persistent kernel launch kernels of their own.
     if draft_tokens:
         optional, features = (
             replace(preset, persistent_kernel=True),

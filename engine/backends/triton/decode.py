@@ -31,6 +31,8 @@ class Decoder:
         model, step = self._model, self._step
         tokens = model.history, model.length
         step.run(embed, step.residual, model.embedding, *tokens, step.preset.dequantise, model.spec.embedding_scale)
+        if model.layer_embeddings:
+            step.layer_embeddings = model.layer_embeddings.for_step(step, model.history)
         step.run(norm_quantise, step.normed, step.residual, model.first_norm, step.preset.quantise)
         for block, norms in model.stages:
             block.decode(step, norms)
@@ -46,5 +48,5 @@ class Decoder:
         self._project_logits()
 
     def _project_logits(self) -> None:
-        step = self._step
-        step.run(project, self.logits, (self._model.head,), step.normed, step.epsilon, step.preset.matvec_head)
+        step, head, cap = self._step, self._model.head, self._model.spec.logit_cap
+        step.run(project, self.logits, (head,), step.normed, step.epsilon, step.preset.matvec_head, cap)

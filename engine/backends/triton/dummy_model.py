@@ -15,7 +15,7 @@ from redkiln.engine.convert.random_blocks import random_weights
 from redkiln.engine.gguf.header import Header
 from redkiln.engine.memory.offload import Offload
 from redkiln.engine.models.reading import read_spec, unmerged
-from redkiln.engine.models.spec import ModelSpec, Moe
+from redkiln.engine.models.spec import ModelSpec
 from redkiln.engine.settings import Sampling
 from redkiln.kernels.core.launch import Runner
 from redkiln.kernels.formats.matrix import Matrix, empty_matrix, repack_rows
@@ -133,10 +133,10 @@ class DummyModel:
 
 def _expert_cache(spec: ModelSpec, step_tokens: int) -> Offload | None:
     """The smallest cache, so that steps miss; and two waves for the rest."""
-    if not (mixture := next((part for part in spec.parts if isinstance(part, Moe)), None)):
+    if not (moe := next(iter(spec.moes), None)):
         return None
-    slots = min(mixture.used * step_tokens, mixture.experts)
-    return Offload(len(spec.layers), 0, slots=slots, staged=(mixture.experts - slots + 1) // 2)
+    slots = min(moe.used * step_tokens, moe.experts)
+    return Offload(len(spec.layers), 0, slots=slots, staged=(moe.experts - slots + 1) // 2)
 
 
 def _seeded(device: torch.device, seed: int = 0) -> torch.Generator | None:

@@ -15,6 +15,7 @@ from redkiln.engine.backends.triton.device import Target
 from redkiln.engine.backends.triton.dummy_model import DummyModel
 from redkiln.engine.gguf.header import Header
 from redkiln.engine.models.reading import read_spec
+from redkiln.kernels.attention.cached import cached_attention
 from redkiln.kernels.attention.decode import decode_attention
 from redkiln.kernels.core.launch import Arguments, Op, ceil_div
 from redkiln.kernels.delta_net.decode import delta_step
@@ -29,6 +30,7 @@ _CONTEXT = 8192
 _WEIGHT_BYTES = 2 * 2**30
 _CEILING_BYTES = 2**30
 _TIMED_RUNS = 7
+_ATTENTIONS = decode_attention.name, cached_attention.name
 
 
 def bench_kernels(header: Header, preset: Preset, target: Target, report: Report) -> KernelBench:
@@ -58,10 +60,11 @@ def bench_kernels(header: Header, preset: Preset, target: Target, report: Report
 
 def bytes_read_by(op: Op[...], arguments: tuple[Any, ...], depth: int) -> int:
     """The weights and cache that a decode operation has to read, with `depth` tokens in the context."""
-    if op.name == decode_attention.name:
+    if op.name in _ATTENTIONS:
         layer, seen = arguments[2], min(depth, arguments[3].WINDOW.value or depth)
+        planes = 1 if layer.value_cache is layer.key_cache else 2
         return sum(
-            2 * int(plane[:, :seen].nbytes) for plane in (layer.key_cache, layer.key_scales) if plane is not None
+            planes * int(plane[:, :seen].nbytes) for plane in (layer.key_cache, layer.key_scales) if plane is not None
         )
     if op.name == delta_step.name:
         return int(arguments[2].state.nbytes)
@@ -83,7 +86,7 @@ def _describe(op: Op[...], arguments: tuple[Any, ...]) -> tuple[str, int] | None
     if not (size := bytes_read_by(op, arguments, _CONTEXT)):
         return None
     if not (matrices := _matrices_read(op, arguments)):
-        return f"{op.name} at {_CONTEXT}" if op.name == decode_attention.name else op.name, size
+        return f"{op.name} at {_CONTEXT}" if op.name in _ATTENTIONS else op.name, size
     formats = "+".join(dict.fromkeys(matrix.format for matrix in matrices))
     return f"{op.name} {sum(matrix.rows for matrix in matrices)} x {matrices[0].columns} {formats}", size
 

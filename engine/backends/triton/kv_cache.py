@@ -6,7 +6,7 @@ import torch
 
 from redkiln.engine.api.backend import KVCache
 from redkiln.engine.backends.triton.transformer import Transformer
-from redkiln.engine.models.spec import DeltaNet
+from redkiln.engine.models.parts import DeltaNet
 
 
 class _Snapshot(NamedTuple):

@@ -1,10 +1,11 @@
 """Reading a chunk of the prompt. All scratch is allocated once, for the largest chunk."""
 
+from dataclasses import replace
+
 import torch
 
 from redkiln.engine.backends.triton.blocks.base import LAUNCH_FLOPS, Arena, Chunk, Update, longest_short_chunk
 from redkiln.engine.backends.triton.transformer import Transformer
-from redkiln.engine.models.spec import Moe
 from redkiln.kernels.core.launch import Runner
 from redkiln.kernels.elementwise.rows import Rows, add_norm_rows, norm_rows
 from redkiln.kernels.matmul.dequantise import embed
@@ -24,8 +25,8 @@ class Prefiller:
     def warm_up_lengths(self) -> list[int]:
         """A chunk for each way to multiply."""
         lengths = {3, longest_short_chunk(self._preset) + 1}
-        for mixture in {part for part in self._model.spec.parts if isinstance(part, Moe)}:
-            lengths |= {most * mixture.experts // mixture.used + 1 for most, _ in self._preset.expert_heights}
+        for moe in set(self._model.spec.moes):
+            lengths |= {most * moe.experts // moe.used + 1 for most, _ in self._preset.expert_heights}
         return sorted({min(length, self.longest_chunk) for length in lengths})
 
     def chunk_size(self, start: int) -> int:
@@ -37,17 +38,17 @@ class Prefiller:
 
     def forward(self, start: int, count: int) -> tuple[torch.Tensor, Rows]:
         """Run `count` tokens of the history from `start`, the model's length. Return the residual and its norm."""
-        chunk = Chunk(self._run, self._preset, self._arena, start, count, self.launch_flops)
-        model, spec, arena, run, tile = self._model, self._model.spec, chunk.arena, chunk.run, self._preset.rowwise
+        model, spec, arena, run, tile = self._model, self._model.spec, self._arena, self._run, self._preset.rowwise
         arena.used = 0
-        residual, normed = (
-            arena.take(chunk.count, spec.hidden, kind=torch.float32),
-            arena.rows(chunk.count, spec.hidden),
+        residual, normed = arena.take(count, spec.hidden, kind=torch.float32), arena.rows(count, spec.hidden)
+        chunk, tokens = (
+            Chunk(run, self._preset, arena, start, residual, self.launch_flops),
+            (model.history, model.length),
         )
+        run(embed, residual, model.embedding, *tokens, self._preset.dequantise, spec.embedding_scale)
+        if model.layer_embeddings:
+            chunk = replace(chunk, layer_embeddings=model.layer_embeddings.for_chunk(chunk, *tokens))
         lasting = arena.used
-        run(
-            embed, residual, model.embedding, model.history, model.length, self._preset.dequantise, spec.embedding_scale
-        )
         run(add_norm_rows, normed, residual, None, model.first_norm, spec.epsilon, tile)
         for block, norms in model.stages:
             arena.used = lasting
@@ -55,6 +56,8 @@ class Prefiller:
             if norms.own is not None:
                 (raw,), updates = updates, [Update(arena.rows(chunk.count, spec.hidden))]
                 run(norm_rows, updates[0].rows, raw.rows, norms.own, spec.epsilon, tile)
+            if norms.residual_scale is not None:
+                residual *= norms.residual_scale
             for update in updates:
                 run(add_norm_rows, normed, residual, update.rows, norms.next, spec.epsilon, tile, update.bias)
         if model.draft_layer:
@@ -71,7 +74,8 @@ class Prefiller:
             logits = torch.empty((len(values), head.rows), dtype=torch.float32, device=values.device)
             self._run(gemm, logits, head, values, tile)
             parts.append(logits.cpu())
-        return torch.cat(parts) * normed.scales.cpu()[:, None]
+        logits, cap = torch.cat(parts) * normed.scales.cpu()[:, None], self._model.spec.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
 def _halved_to_fit(chunk: int, flops_per_token: int) -> int:

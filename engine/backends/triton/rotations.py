@@ -4,14 +4,14 @@ import math
 
 import torch
 
-from redkiln.engine.models.spec import Rope
+from redkiln.engine.models.parts import Attention, Rope
 
 
 def rotation_table(rope: Rope, rotary: int, positions: int, divisors: torch.Tensor | None) -> torch.Tensor:
     """float32 [positions, 2, rotary / 2]. Angles are float64: float32 loses them late in a long context."""
     pairs = torch.arange(rotary // 2, dtype=torch.float64)
     frequencies = rope.base ** (-2 * pairs / rotary)
-    if divisors is not None:
+    if divisors is not None and not divisors.is_meta:
         frequencies /= divisors.cpu()
     slowed, magnitude = torch.ones_like(pairs), rope.magnitude
     if rope.scaling == "yarn":
@@ -29,3 +29,8 @@ def rotation_table(rope: Rope, rotary: int, positions: int, divisors: torch.Tens
         torch.arange(positions, dtype=torch.float64), frequencies * (1 - slowed + slowed / rope.factor)
     )
     return torch.stack([(magnitude * wave(angles)).float() for wave in (torch.cos, torch.sin)], dim=1)
+
+
+def query_scales(attention: Attention, positions: int) -> torch.Tensor:
+    contexts = torch.arange(positions) // attention.rope.original_context
+    return 1 + attention.temperature * contexts.log1p()

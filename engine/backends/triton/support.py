@@ -1,6 +1,7 @@
 """Whether the Triton engine takes a file with these settings. It imports no torch, which takes seconds."""
 
 from redkiln.engine.gguf.header import Header
+from redkiln.engine.models.parts import Attention
 from redkiln.engine.models.reading import read_spec
 from redkiln.engine.models.refusals import Unsupported
 from redkiln.engine.settings import Settings
@@ -23,8 +24,11 @@ def check_supported(header: Header, settings: Settings, preset: Preset) -> None:
         fix = "Download the model again."
         raise Unsupported(f"finds {tokens:,} tokens for an embedding of {spec.vocabulary:,}", fix)
     for attention in set(spec.attentions):
-        if settings.kv_type == "q8_0" and attention.head_size % 32:
-            raise Unsupported(f"does not implement kv_type=q8_0 with a head size of {attention.head_size}")
-        if preset.prefill_attention == "vendor" and (attention.window or attention.sinks or settings.kv_type != "f16"):
+        if settings.kv_type == "q8_0" and (size := attention.cache_shape(1).size) % 32:
+            raise Unsupported(f"does not implement kv_type=q8_0 with a head size of {size}")
+        is_plain = isinstance(attention, Attention) and not (attention.window or attention.sinks)
+        if preset.prefill_attention == "vendor" and not (is_plain and settings.kv_type == "f16"):
             fix = "Use --set prefill_attention=triton."
-            raise Unsupported("cannot pass a window, sinks or a quantised cache to the vendor's attention", fix)
+            raise Unsupported(
+                "cannot pass a window, sinks, a latent or a quantised cache to the vendor's attention", fix
+            )

@@ -9,14 +9,30 @@ from redkiln.engine.backends.triton.blocks.attention import AttentionBlock
 from redkiln.engine.backends.triton.blocks.base import Block, LayerWeights, Norms
 from redkiln.engine.backends.triton.blocks.delta_net import DeltaNetBlock
 from redkiln.engine.backends.triton.blocks.feed_forward import FeedForwardBlock
+from redkiln.engine.backends.triton.blocks.kv_layer import KVLayer
+from redkiln.engine.backends.triton.blocks.latent_attention import LatentAttentionBlock
+from redkiln.engine.backends.triton.blocks.layer_embedding import LayerEmbeddingBlock, LayerEmbeddings
 from redkiln.engine.backends.triton.blocks.moe import MoeBlock
+from redkiln.engine.backends.triton.blocks.parallel import ParallelBlock
 from redkiln.engine.backends.triton.draft_layer import DraftLayer
 from redkiln.engine.backends.triton.expert_cache.cache import ExpertCache
 from redkiln.engine.backends.triton.rotations import rotation_table
 from redkiln.engine.backends.triton.weights import WeightSource
 from redkiln.engine.common.errors import EngineFailure
 from redkiln.engine.memory.offload import Offload
-from redkiln.engine.models.spec import Attention, DeltaNet, FeedForward, ModelSpec, Moe, Part, Rope, cache_capacity
+from redkiln.engine.models.parts import (
+    Attention,
+    DeltaNet,
+    FeedForward,
+    LatentAttention,
+    LayerEmbedding,
+    Moe,
+    Parallel,
+    Part,
+    Rope,
+    cache_capacity,
+)
+from redkiln.engine.models.spec import ModelSpec, Stage
 from redkiln.kernels.core.launch import ceil_div
 from redkiln.kernels.matmul.persistent import empty_queue, has_timed_out
 
@@ -30,56 +46,64 @@ class Transformer:
         self.capacity = capacity = cache_capacity(context)
         self.embedding = weights.matrix("token_embd.weight")
         self.head = self.embedding if spec.tied else weights.matrix("output.weight")
-        self.output_norm = weights.floats("output_norm.weight")
-        divisors = weights.floats("rope_freqs.weight") if spec.has_rope_divisors else None
+        self.output_norm = weights.floats("output_norm.weight") * spec.logit_scale
+        self.layer_embeddings = LayerEmbeddings(weights, spec.epsilon) if spec.layer_embedding_size else None
         sizes = spec.state_sizes()
         self.recurrent_state = torch.zeros(sum(sizes), dtype=torch.float32, device=self.device)
         """In one piece, so that a checkpoint is one copy."""
         states = iter(self.recurrent_state.split(sizes))
+        attentions: list[KVLayer] = []
+        moes: list[MoeBlock] = []
 
         @cache
         def rotations(rope: Rope, rotary: int) -> torch.Tensor:
+            divisors = weights.floats("rope_freqs.weight") if rope.has_divisors else None
             return rotation_table(rope, rotary, capacity, divisors).to(weights.device)
 
         def layer_weights(index: int) -> LayerWeights:
-            return LayerWeights(
-                weights,
-                f"blk.{index}.",
-                spec.epsilon,
-                capacity,
-                kv_type,
-                lambda one: rotations(one.rope, one.rotary),
-            )
+            return LayerWeights(weights, f"blk.{index}.", spec.epsilon, capacity, kv_type, rotations)
+
+        def moe(part: Moe, index: int, expert_cache: ExpertCache | None) -> MoeBlock:
+            moes.append(MoeBlock(part, layer_weights(index), expert_cache, index))
+            return moes[-1]
 
         def block(part: Part, index: int, expert_cache: ExpertCache | None) -> Block:
+            own = layer_weights(index)
             match part:
                 case Attention():
-                    return AttentionBlock(part, layer_weights(index))
+                    alike = [one for one in attentions if one.window == part.window]
+                    attentions.append(attention := AttentionBlock(part, own, alike[-1] if part.shares_cache else None))
+                    return attention
+                case LatentAttention():
+                    attentions.append(latent := LatentAttentionBlock(part, own))
+                    return latent
                 case DeltaNet():
-                    return DeltaNetBlock(part, layer_weights(index), next(states))
+                    return DeltaNetBlock(part, own, next(states))
                 case FeedForward():
-                    return FeedForwardBlock(part, layer_weights(index))
+                    return FeedForwardBlock(part, own)
+                case Parallel():
+                    return ParallelBlock(part, own, moe(part.moe, index, expert_cache))
+                case LayerEmbedding():
+                    return LayerEmbeddingBlock(own, index)
                 case _:
-                    return MoeBlock(part, layer_weights(index), expert_cache)
+                    return moe(part, index, expert_cache)
 
-        experts = max((part.experts for part in spec.parts if isinstance(part, Moe)), default=0)
+        experts = max((part.experts for part in spec.moes), default=0)
         self.expert_cache = ExpertCache(offload, experts, self.device) if offload else None
         stages = [(index, stage) for index, layer in enumerate(spec.layers) for stage in layer]
         blocks = [block(stage.part, index, self.expert_cache) for index, stage in stages]
-        norms = [layer_weights(index).floats(f"{stage.norm}.weight") for index, stage in stages]
-        own_norms = [
-            layer_weights(index).floats(f"{one.norm_after}.weight", bool(one.norm_after)) for index, one in stages
-        ]
-        self.first_norm: torch.Tensor = norms[0]
-        self.stages = list(zip(blocks, map(Norms, own_norms, [*norms[1:], self.output_norm]), strict=True))
-        self.attentions = [block for block in blocks if isinstance(block, AttentionBlock)]
-        self.moes = [block for block in blocks if isinstance(block, MoeBlock)]
+        no_norm = torch.ones(spec.hidden, device=self.device)
+        before = [layer_weights(index).floats(f"{one.norm}.weight") if one.norm else no_norm for index, one in stages]
+        self.first_norm: torch.Tensor = before[0]
+        following = zip(stages, [*before[1:], self.output_norm], strict=True)
+        norms = [_norms_after(stage, layer_weights(index), norm) for (index, stage), norm in following]
+        self.stages = list(zip(blocks, norms, strict=True))
+        self.attentions, self.moes = attentions, list(moes)
         self.draft_layer = None
         if spec.draft:
             index, shared = len(spec.layers), (self.embedding, self.head, self.output_norm)
             blocks = [block(stage.part, index, None) for stage in spec.draft.layer]
             self.draft_layer = DraftLayer(spec.draft, layer_weights(index), blocks, shared, next(states))
-            self.attentions.append(self.draft_layer.attention)
 
         self.queue = empty_queue(self.device)
         # One more than the cache holds: the sampler writes the token that comes next.
@@ -106,3 +130,9 @@ class Transformer:
     def ring_slack(self) -> int:
         """How far the cache can be written past a position before that position's window is lost."""
         return min((block.ring - block.window for block in self.attentions if block.ring), default=self.capacity)
+
+
+def _norms_after(stage: Stage, weights: LayerWeights, next_norm: torch.Tensor) -> Norms:
+    own = weights.floats(f"{stage.norm_after}.weight", bool(stage.norm_after))
+    scale = weights.floats("layer_output_scale.weight", stage.scales_residual)
+    return Norms(own if scale is None else own * scale, next_norm, scale)

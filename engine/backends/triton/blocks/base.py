@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 
 from redkiln.engine.backends.triton.weights import Half, WeightSource
-from redkiln.engine.models.spec import Attention
+from redkiln.engine.models.parts import Rope
 from redkiln.kernels.core.launch import Runner, ceil_div
-from redkiln.kernels.elementwise.activation import Activation, add_normed, empty_activation
+from redkiln.kernels.elementwise.activation import Activation, NormedUpdate, add_normed, empty_activation
 from redkiln.kernels.elementwise.rows import Rows, rescale_rows
 from redkiln.kernels.formats.matrix import Matrix
 from redkiln.kernels.matmul.dequantise import dequantise
@@ -37,7 +37,7 @@ class LayerWeights:
     epsilon: float
     capacity: int
     kv_type: str
-    rotations: Callable[[Attention], torch.Tensor]
+    rotations: Callable[[Rope, int], torch.Tensor]
 
     def matrix(self, name: str, half: Half | None = None) -> Matrix:
         return self.source.matrix(f"{self.prefix}{name}.weight", half)
@@ -50,6 +50,8 @@ class Norms(NamedTuple):
     own: torch.Tensor | None
     """Of a block's result, before that joins the residual."""
     next: torch.Tensor
+    residual_scale: torch.Tensor | None = None
+    """A factor on the residual, where `own` has it too."""
 
 
 class Update(NamedTuple):
@@ -73,6 +75,7 @@ class Step:
     """The persistent kernel's."""
     snapshots: torch.Tensor | None = None
     """The model's recurrent state after each token but the last."""
+    layer_embeddings: torch.Tensor | None = None
     _buffers: dict[Hashable, Any] = field(default_factory=dict)
 
     def buffer(self, key: Hashable, make: Callable[[], Buffer]) -> Buffer:
@@ -88,9 +91,9 @@ class Step:
     def activation(self, role: str, columns: int) -> Activation:
         return self.buffer((role, columns), lambda: empty_activation(len(self.residual), columns, self.residual.device))
 
-    def project(self, matrices: tuple[Matrix, ...], tile: MatvecTile) -> torch.Tensor:
+    def project(self, matrices: tuple[Matrix, ...], tile: MatvecTile, x: Activation | None = None) -> torch.Tensor:
         out = self.tensor("projected", sum(matrix.rows for matrix in matrices))
-        self.run(project, out, matrices, self.normed, self.epsilon, tile)
+        self.run(project, out, matrices, x or self.normed, self.epsilon, tile)
         return out
 
     def finish(
@@ -104,7 +107,14 @@ class Step:
             assert bias is None
             update = self.tensor("update", matrix.rows)
             self.run(project, update, (matrix,), x, None, self.preset.matvec_qkv)
-            self.run(add_normed, residual, self.normed, norms.next, update, norms.own, self.epsilon, quantise)
+            self.add_normed((update,), norms)
+
+    def add_normed(
+        self, results: tuple[torch.Tensor, ...], norms: Norms, own: tuple[torch.Tensor, ...] | None = None
+    ) -> None:
+        assert norms.own is not None
+        update = NormedUpdate(results, own, norms.own, norms.residual_scale)
+        self.run(add_normed, self.residual, self.normed, norms.next, update, self.epsilon, self.preset.quantise)
 
 
 class Arena:
@@ -136,14 +146,19 @@ def longest_short_chunk(preset: Preset) -> int:
 
 @dataclass(frozen=True)
 class Chunk:
-    """`count` tokens of the prompt, from position `start`."""
+    """Some tokens of the prompt, from position `start`."""
 
     run: Runner
     preset: Preset
     arena: Arena
     start: int
-    count: int
+    residual: torch.Tensor
     launch_flops: float = LAUNCH_FLOPS
+    layer_embeddings: torch.Tensor | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self.residual)
 
     def multiply(self, matrices: Sequence[Matrix], x: Rows, kind: torch.dtype = torch.float16) -> Rows:
         preset, widths = self.preset, [matrix.rows for matrix in matrices]

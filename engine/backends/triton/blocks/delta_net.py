@@ -1,9 +1,11 @@
 """Gated DeltaNet, and its recurrent state."""
 
 import torch
+import triton.language as tl
 
 from redkiln.engine.backends.triton.blocks.base import Chunk, LayerWeights, Norms, Step, Update, flops_of
-from redkiln.engine.models.spec import DeltaNet
+from redkiln.engine.backends.triton.weights import Half
+from redkiln.engine.models.parts import DeltaNet
 from redkiln.kernels.core.launch import ceil_div
 from redkiln.kernels.delta_net.decode import DeltaLayer, delta_constants, delta_step
 from redkiln.kernels.delta_net.prefill import BLOCK, DeltaScratch, delta_chunk
@@ -15,7 +17,9 @@ class DeltaNetBlock:
         """`state` is its `state_size` floats of the model's."""
         self._spec, self._width = spec, spec.value_heads * spec.size
         self._place = slice(start := int(state.storage_offset()), start + len(state))
-        self._inputs = tuple(map(weights.matrix, ("attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha")))
+        in_turn = [("ssm_ba", Half(index, spec.value_heads // spec.key_heads)) for index in (0, 1)]
+        gates = in_turn if spec.is_grouped else [("ssm_beta", None), ("ssm_alpha", None)]
+        self._inputs = weights.matrix("attn_qkv"), weights.matrix("attn_gate"), *(weights.matrix(*one) for one in gates)
         self._output = weights.matrix("ssm_out")
         self.layer = DeltaLayer(
             state[: self._width * spec.size].view(spec.value_heads, spec.size, spec.size),
@@ -25,7 +29,7 @@ class DeltaNetBlock:
             weights.floats("ssm_dt.bias"),
             weights.floats("ssm_norm.weight"),
             *delta_constants(spec.key_heads, spec.value_heads, spec.size, spec.taps, weights.epsilon),
-        )
+        )._replace(GROUPED=tl.constexpr(spec.is_grouped))
 
     @property
     def flops_per_token(self) -> int:

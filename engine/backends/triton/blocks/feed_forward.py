@@ -1,7 +1,8 @@
 """A dense feed-forward network."""
 
 from redkiln.engine.backends.triton.blocks.base import Chunk, LayerWeights, Norms, Step, Update, flops_of
-from redkiln.engine.models.spec import FeedForward
+from redkiln.engine.models.parts import FeedForward
+from redkiln.kernels.elementwise.activation import Activation
 from redkiln.kernels.elementwise.rows import Rows, gate_rows
 from redkiln.kernels.matmul.matvec import gate_up
 from redkiln.kernels.matmul.persistent import persistent_feed_forward
@@ -23,9 +24,12 @@ class FeedForwardBlock:
             form = step.epsilon, self._spec.gating, preset.matvec_gate_up, preset.persistent_programs
             step.run(persistent_feed_forward, *into, matrices, step.queue, *form)
             return
-        tiles = preset.matvec_gate_up, preset.quantise
+        step.finish(self.down, self.gated(step), norms, preset.matvec_down)
+
+    def gated(self, step: Step) -> Activation:
+        gated, tiles = step.activation("gated", self._spec.width), (step.preset.matvec_gate_up, step.preset.quantise)
         step.run(gate_up, gated, self.gate, self.up, step.normed, step.epsilon, *tiles, self._spec.gating)
-        step.finish(self.down, gated, norms, preset.matvec_down)
+        return gated
 
     def prefill(self, chunk: Chunk, normed: Rows) -> list[Update]:
         gated = chunk.arena.rows(chunk.count, self._spec.width)

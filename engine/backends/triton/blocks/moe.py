@@ -11,7 +11,8 @@ from redkiln.engine.backends.triton.blocks.base import Chunk, LayerWeights, Norm
 from redkiln.engine.backends.triton.blocks.feed_forward import FeedForwardBlock
 from redkiln.engine.backends.triton.expert_cache.cache import ExpertCache
 from redkiln.engine.backends.triton.weights import Half
-from redkiln.engine.models.spec import FeedForward, Moe
+from redkiln.engine.models.parts import FeedForward, Moe
+from redkiln.kernels.elementwise.activation import Activation
 from redkiln.kernels.elementwise.rows import Rows
 from redkiln.kernels.moe.expert_cache import admit_experts, no_moves
 from redkiln.kernels.moe.expert_gemm import grouped_down, grouped_gate_up
@@ -41,13 +42,20 @@ def _read_experts(
 
 
 class MoeBlock:
-    def __init__(self, spec: Moe, weights: LayerWeights, expert_cache: ExpertCache | None = None) -> None:
+    def __init__(self, spec: Moe, weights: LayerWeights, expert_cache: ExpertCache | None, layer: int) -> None:
         self._spec, gating = spec, tl.constexpr(spec.gating)
-        self._routers = tuple(map(weights.matrix, ["ffn_gate_inp"] + ["ffn_gate_inp_shexp"] * spec.shared))
-        self._router_bias = weights.floats("ffn_gate_inp.bias", spec.biases)
+        self._routers = tuple(
+            map(weights.matrix, ["ffn_gate_inp"] + ["ffn_gate_inp_shexp"] * (spec.shared and spec.gates_shared))
+        )
+        bias = weights.floats("exp_probs_b.bias" if spec.sigmoid else "ffn_gate_inp.bias", spec.sigmoid or spec.biases)
+        scales = weights.floats("ffn_down_exps.scale", spec.scales_each)
+        if spec.weight_scale != 1:
+            scales = torch.full((spec.experts,), spec.weight_scale, device=weights.source.device)
+        form = {"SIGMOID": tl.constexpr(spec.sigmoid), "GATES_SHARED": tl.constexpr(spec.gates_shared)}
+        self._router = partial(Router, bias=bias, expert_scales=scales, **form)
         biases = [weights.floats(f"ffn_{name}_exps.bias", spec.biases) for name in ("gate", "up", "down")]
         read = partial(_read_experts, spec, weights, biases)
-        self._expert_cache, self._cached = expert_cache, expert_cache.add_layer(read) if expert_cache else None
+        self._expert_cache, self._cached = expert_cache, expert_cache.add_layer(read, layer) if expert_cache else None
         self._experts = self._cached.cache if self._cached else read(None)
         self._shared = (
             FeedForwardBlock(FeedForward(spec.width, spec.gating), weights, "_shexp") if spec.shared else None
@@ -62,8 +70,14 @@ class MoeBlock:
         return 2 * self._spec.used * flops_of(self._experts.gate)
 
     def decode(self, step: Step, norms: Norms) -> None:
-        spec, preset, networks = self._spec, step.preset, (self._experts, self._shared_expert)
         assert norms.own is None
+        self.decode_into(step.residual, norms.next, step, step.normed, step.normed)
+
+    def decode_into(
+        self, out: torch.Tensor, next_norm: torch.Tensor | None, step: Step, x: Activation, for_router: Activation
+    ) -> None:
+        """With a `next_norm`, `out` is the residual. With none it gets the result alone."""
+        spec, preset, networks = self._spec, step.preset, (self._experts, self._shared_expert)
         shared_weights = step.tensor("shared weights") if spec.shared else None
         routing = Routing(
             step.tensor("experts", spec.used, kind=torch.int32), step.tensor("weights", spec.used), shared_weights
@@ -72,18 +86,19 @@ class MoeBlock:
             step.activation("gated", spec.used * spec.width),
             step.activation("shared", spec.width) if spec.shared else None,
         )
-        router = Router(Rows(step.project(self._routers, preset.matvec_router), None), self._router_bias, self.uses)
+        router = self._router(Rows(step.project(self._routers, preset.matvec_router, for_router), None), uses=self.uses)
+        if routes_apart := bool(self._cached or spec.sigmoid):
+            step.run(route, routing, router, preset.routing)
         if layer := self._cached:
-            step.run(route, routing, *router, preset.routing)
             moves = step.buffer("moves", lambda: no_moves(routing))
             step.run(admit_experts, routing, moves, layer.residency, preset.expert_admission)
             layer.fetch(layer.cache, moves, step.run, preset.expert_fetch)
-        tile, unrouted = preset.matvec_expert_gate_up, None if layer else router
-        step.run(expert_gate_up, *gated, *networks, step.normed, routing, step.epsilon, tile, unrouted)
+        tile, unrouted = preset.matvec_expert_gate_up, None if routes_apart else router
+        step.run(expert_gate_up, *gated, *networks, x, routing, step.epsilon, tile, unrouted)
         tiles = preset.matvec_expert_down, preset.quantise
-        step.run(expert_down, step.residual, step.normed, norms.next, *networks, *gated, routing, *tiles)
+        step.run(expert_down, out, step.normed, next_norm, *networks, *gated, routing, *tiles)
 
-    def prefill(self, chunk: Chunk, normed: Rows) -> list[Update]:
+    def prefill(self, chunk: Chunk, normed: Rows, for_router: Rows | None = None) -> list[Update]:
         spec, preset, arena, count = self._spec, chunk.preset, chunk.arena, chunk.count
         choices, tile = count * spec.used, expert_tile(spec, preset, count)
         shared_weights = arena.take(count, kind=torch.float32) if spec.shared else None
@@ -93,14 +108,8 @@ class MoeBlock:
             shared_weights,
         )
         by_expert = Sorted(arena.take(choices, kind=torch.int32), arena.take(spec.experts, kind=torch.int32))
-        chunk.run(
-            route,
-            routing,
-            chunk.multiply(self._routers, normed, torch.float32),
-            self._router_bias,
-            None,
-            preset.routing,
-        )
+        scores = chunk.multiply(self._routers, for_router or normed, torch.float32)
+        chunk.run(route, routing, self._router(scores, uses=None), preset.routing)
         chunk.run(sort_choices, by_expert, routing.experts, preset.rowwise)
 
         gated, results = (

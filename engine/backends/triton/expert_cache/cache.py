@@ -25,10 +25,10 @@ class ExpertCache:
         self.layers: list[CachedExperts] = []
         self._saved: CachedResult[list[list[int]]] | None = None
 
-    def add_layer(self, read: ReadExperts) -> CachedExperts:
-        index = len(self.layers)
+    def add_layer(self, read: ReadExperts, layer: int) -> CachedExperts:
+        index = len(self.layers)  # `layer` counts the dense ones too
         residency = Residency(self.slots[index], self.frequency[index], self._counts[index], self.tail_skip)
-        self.layers.append(CachedExperts(read, residency, self._offload.slots, index < self._offload.pinned_layers))
+        self.layers.append(CachedExperts(read, residency, self._offload.slots, layer < self._offload.pinned_layers))
         return self.layers[-1]
 
     @cached_property
@@ -57,5 +57,5 @@ class ExpertCache:
     def take_traffic(self) -> ExpertTraffic:
         needed, missed = self._counts.T.tolist()
         self._counts.zero_()
-        sizes = (4 * layer.words * count for layer, count in zip(self.layers, missed, strict=True))
+        sizes = (4 * layer.words * count for layer, count in zip(self.layers, missed, strict=False))
         return ExpertTraffic(sum(needed), sum(missed), sum(sizes), self._offload.slots / self.slots.shape[1])
