@@ -4,6 +4,8 @@ Their planes and decoders are in `kernels/formats/`.
 """
 
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -43,4 +45,25 @@ WEIGHT_FORMATS = {
     "IQ2_S": Format(256, is_low_bit=True, scale_at=0),
     "IQ2_XS": Format(256, is_low_bit=True, scale_at=0),
     "IQ2_XXS": Format(256, is_low_bit=True, scale_at=0),
+    "IQ1_M": Format(256, growth=58 / 56, is_low_bit=True),
+    "Q2_0": Format(64, is_low_bit=True, scale_at=0),
 }
+
+
+class TensorType(NamedTuple):
+    number: int
+    """What a GGUF file calls it."""
+    block_weights: int
+    block_bytes: int
+
+
+_NEWER_THAN_GGUF = {"Q2_0": TensorType(42, 64, 18)}
+"""llama.cpp has these, and the gguf package does not yet."""
+
+
+@cache
+def tensor_types() -> dict[str, TensorType]:
+    """Every type whose size is known, whether or not the Triton engine runs it."""
+    from gguf import GGML_QUANT_SIZES  # slow to import
+
+    return {kind.name: TensorType(kind.value, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()} | _NEWER_THAN_GGUF

@@ -14,6 +14,7 @@ from redkiln.engine.gguf.cursor import FileBytes as FileBytes
 from redkiln.engine.gguf.cursor import SkippedArray as SkippedArray
 from redkiln.engine.gguf.cursor import Vocabularies as Vocabularies
 from redkiln.engine.gguf.plausibility import check_plausible
+from redkiln.presets.formats import tensor_types
 
 _MOST_TENSORS, _MOST_KEYS = 1 << 16, 1 << 14
 _LONGEST_DIMENSION = 1 << 40
@@ -157,6 +158,4 @@ def _describe(name: str, shape: tuple[int, ...], kind: int, offset: int) -> Tens
 
 @cache
 def _block_sizes() -> dict[int, tuple[str, int, int]]:
-    from gguf import GGML_QUANT_SIZES  # slow to import, and require_gguf() does without
-
-    return {kind.value: (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
+    return {kind.number: (name, kind.block_weights, kind.block_bytes) for name, kind in tensor_types().items()}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gguf
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from redkiln.engine.api.events import Progress, Report
 from redkiln.engine.common.storage import replacing
+from redkiln.presets.formats import tensor_types
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class PlannedTensor:
 
 
 def stored_size(shape: Sequence[int], format_name: str) -> int:
-    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format_name]]
+    _, block_weights, block_bytes = tensor_types()[format_name]
     return math.prod(shape) // block_weights * block_bytes
 
 
@@ -41,7 +42,7 @@ def write_gguf(
             if key != "general.architecture":
                 _add_value(writer, key, value)
         for tensor in tensors:
-            kind = gguf.GGMLQuantizationType[tensor.format]
+            kind = cast(gguf.GGMLQuantizationType, tensor_types()[tensor.format].number)  # it only writes the number
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, kind)
         total, done = sum(tensor.size for tensor in tensors), 0
         try:

@@ -4,7 +4,7 @@ import triton.language as tl
 
 from redkiln.kernels.core.launch import Block, Pointer, Record, compile_time, jit
 from redkiln.kernels.core.primitives import signed_byte
-from redkiln.kernels.formats import codebook, linear, lookup, narrow
+from redkiln.kernels.formats import codebook, linear, lookup, narrow, ternary
 from redkiln.kernels.formats.matrix import FLOAT_TYPES, LAYOUTS
 from redkiln.kernels.formats.planes import FOUR_WORDS
 
@@ -34,13 +34,18 @@ def _has_four_words(format_name: str, plane: int) -> bool:
     return LAYOUTS[format_name].planes()[plane] == FOUR_WORDS
 
 
+@compile_time
+def _block_shift(format_name: str) -> int:
+    return LAYOUTS[format_name].block_groups.bit_length() - 1
+
+
 @jit
 def fetch(matrix: Record, index: Block, CACHE: tl.constexpr) -> Record:
     """The groups' entries of each plane, undecoded. A plane that the format lacks repeats another."""
     words = index[:, None] * 4 + tl.arange(0, 4)[None, :]
     codes = tl.load(matrix.codes + (words if _has_four_words(matrix.FORMAT, 0) else index), cache_modifier=CACHE)
     if matrix.scales is None:
-        extra = tl.load(matrix.extra + index)
+        extra = codes if matrix.extra is None else tl.load(matrix.extra + index)
         scales = extra
     else:
         scales = tl.load(matrix.scales + index)
@@ -49,7 +54,7 @@ def fetch(matrix: Record, index: Block, CACHE: tl.constexpr) -> Record:
         extra = scales
         if matrix.extra is not None:
             extra = tl.load(matrix.extra + (words if _has_four_words(matrix.FORMAT, 1) else index))
-    blocks = scales if matrix.blocks is None else tl.load(matrix.blocks + (index >> 3))
+    blocks = scales if matrix.blocks is None else tl.load(matrix.blocks + (index >> _block_shift(matrix.FORMAT)))
     return codes, extra, scales, blocks
 
 
@@ -62,6 +67,8 @@ def decode(fetched: Record, groups: Block, table: Pointer, FORMAT: tl.constexpr)
         return narrow.decode_codes(fetched, FORMAT), narrow.decode_scales(fetched, FORMAT)
     elif _family(FORMAT) == "lookup":
         return lookup.decode_codes(fetched, FORMAT), lookup.decode_scales(fetched, FORMAT)
+    elif _family(FORMAT) == "ternary":
+        return ternary.decode_codes(fetched, table), ternary.decode_scales(fetched)
     else:
         return codebook.decode_codes(fetched, table, FORMAT), codebook.decode_scales(fetched, FORMAT)
 

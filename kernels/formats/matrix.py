@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-import gguf
 import torch
 import triton.language as tl
 
-from redkiln.kernels.formats import codebook, linear, lookup, narrow
+from redkiln.kernels.formats import codebook, linear, lookup, narrow, ternary
+from redkiln.presets.formats import tensor_types
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-LAYOUTS = linear.LAYOUTS | narrow.LAYOUTS | lookup.LAYOUTS | codebook.LAYOUTS
+LAYOUTS = linear.LAYOUTS | narrow.LAYOUTS | lookup.LAYOUTS | codebook.LAYOUTS | ternary.LAYOUTS
 
 
 class Matrix(NamedTuple):
@@ -80,7 +80,7 @@ def repack_rows(matrix: Matrix, first_row: int, file_rows: torch.Tensor) -> None
     """Fill `matrix` from `first_row` on, on whichever device holds `file_rows`: uint8 [rows, bytes per row]."""
     contents: tuple[torch.Tensor | None, ...] = (file_rows,)
     if matrix.format in LAYOUTS:
-        _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[matrix.format]]
+        block_bytes = tensor_types()[matrix.format].block_bytes
         contents = LAYOUTS[matrix.format].unpack(matrix.format, file_rows.view(-1, block_bytes))
     for plane, content in zip(matrix.planes, contents, strict=False):
         if plane is not None and content is not None:

@@ -1,6 +1,7 @@
-"""Q2_K and Q3_K. `codes` has a word for each half, whose byte b holds two bits of byte b of each of four words.
+"""Q2_0, Q2_K and Q3_K. `codes` has a word for each half, whose byte b holds two bits of byte b of each of four words.
 
-Q3_K's `extra` holds its sign bits in the same way. `scales` has a byte for each half.
+Q3_K's `extra` holds its sign bits in the same way. `scales` has a byte for each half. Q2_0 has neither: its weight is
+one less than its code, times a scale that two groups share.
 """
 
 import torch
@@ -21,6 +22,9 @@ from redkiln.kernels.formats.planes import (
 
 
 def _unpack(format_name: str, blocks: torch.Tensor) -> Planes:
+    if format_name == "Q2_0":
+        in_order = bit_fields(blocks[:, 2:].reshape(-1, 4), 2).transpose(1, 2)
+        return packed_fields(in_order, 2), None, None, blocks[:, :2]
     at = 16 if format_name == "Q2_K" else 32
     codes = packed_fields(bit_fields(blocks[:, at : at + 64].unflatten(1, (2, 32)), 2).reshape(-1, 4, 4), 2)
     if format_name == "Q2_K":
@@ -32,6 +36,9 @@ def _unpack(format_name: str, blocks: torch.Tensor) -> Planes:
 
 def _decode_reference(format_name: str, planes: Planes) -> Decoded:
     codes = bit_fields(group_bytes(planes[0], 4), 2).view(-1, 2, 16).to(torch.int8)
+    if format_name == "Q2_0":
+        scale = block_scales(planes[3], 2)
+        return codes, scale, -scale
     fields, shared = group_bytes(planes[2], 2)[..., None], block_scales(planes[3])
     if format_name == "Q2_K":
         return codes, shared[:, :1] * (fields & 15), -shared[:, 1:] * (fields >> 4)
@@ -59,7 +66,10 @@ def decode_codes(fetched: Record, FORMAT: tl.constexpr) -> tuple[Block, Block]:
 @jit
 def decode_scales(fetched: Record, FORMAT: tl.constexpr) -> Record:
     _, _, fields, block = fetched
-    if FORMAT == "Q2_K":
+    if FORMAT == "Q2_0":
+        unit = block.to(tl.float32)
+        return unit, unit, -unit, -unit
+    elif FORMAT == "Q2_K":
         unit, floor = half_of(block, 0), -half_of(block, 1)
         first, second = unit * (fields & 15).to(tl.float32), unit * (fields >> 8 & 15).to(tl.float32)
         return first, second, floor * (fields >> 4 & 15).to(tl.float32), floor * (fields >> 12 & 15).to(tl.float32)
@@ -70,6 +80,7 @@ def decode_scales(fetched: Record, FORMAT: tl.constexpr) -> Record:
 
 
 LAYOUTS = {
+    "Q2_0": Layout(torch.int64, None, None, torch.float16, _unpack, _decode_reference, has_offset=True, block_groups=2),
     "Q2_K": Layout(
         torch.int64,
         None,

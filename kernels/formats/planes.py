@@ -14,7 +14,7 @@ import triton.language as tl
 from redkiln.kernels.core.launch import GROUP, Block, jit
 
 Planes = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
-"""`codes`, `extra` and `scales` hold a group's own fields; `blocks` the scales that 256 weights share."""
+"""`codes`, `extra` and `scales` hold a group's own fields; `blocks` the scales that several groups share."""
 Decoded = tuple[torch.Tensor, torch.Tensor, torch.Tensor | float]
 """Codes as [group, half, 16], and the scales and offsets that broadcast to them."""
 
@@ -36,13 +36,15 @@ class Layout:
     """Without it, kernels leave out the offsets that the decoder returns."""
     scales_halves_apart: bool = False
     """Without it, kernels may take the first half's scale and offset for the whole group."""
+    block_groups: int = 8
+    """How many groups share an entry of `blocks`: a power of two."""
 
     def planes(self) -> list[tuple[torch.dtype, int] | None]:
         """Each plane's element, and the number of weights that one covers."""
         own = [
             (kind, GROUP) if isinstance(kind, torch.dtype) else kind for kind in (self.codes, self.extra, self.scales)
         ]
-        return [*own, (self.blocks, 256) if self.blocks else None]
+        return [*own, (self.blocks, GROUP * self.block_groups) if self.blocks else None]
 
 
 def bit_fields(packed: torch.Tensor, width: int) -> torch.Tensor:
@@ -62,10 +64,10 @@ def group_bytes(plane: torch.Tensor | None, count: int) -> torch.Tensor:
     return plane.view(torch.uint8).view(-1, count)
 
 
-def block_scales(blocks: torch.Tensor | None) -> torch.Tensor:
+def block_scales(blocks: torch.Tensor | None, groups: int = 8) -> torch.Tensor:
     """Each group's copy of its block's one or two float16 scales: [group, scales, 1]."""
     assert blocks is not None
-    return blocks.view(torch.float16).view(blocks.numel(), -1, 1).float().repeat_interleave(8, 0)
+    return blocks.view(torch.float16).view(blocks.numel(), -1, 1).float().repeat_interleave(groups, 0)
 
 
 @jit

@@ -1,4 +1,3 @@
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -6,31 +5,34 @@ import torch
 from redkiln.engine.models.reading import FORMATS
 from redkiln.kernels.formats.matrix import FLOAT_TYPES, LAYOUTS, dequantise_rows, empty_matrix, repack_rows
 from redkiln.kernels.matmul.dequantise import dequantise, embed
-from redkiln.presets.formats import WEIGHT_FORMATS
+from redkiln.presets.formats import WEIGHT_FORMATS, tensor_types
+from support.ggml_types import dequantised, ggml_type
 
 ROWS, COLUMNS = 7, 768
 
 
 def arbitrary_blocks(format_name):
     """Every bit random, but for the one that would make a float infinite."""
-    kind = gguf.GGMLQuantizationType[format_name]
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    _, weights, size = tensor_types()[format_name]
     blocks = np.random.default_rng(1).integers(0, 256, (ROWS * COLUMNS // weights, size), dtype=np.uint8)
     at = WEIGHT_FORMATS[format_name].scale_at or 0
-    top_bytes = {"F32": [3], "MXFP4": [0]}.get(format_name) or [top for top in (at + 1, at + 3) if top < size]
+    unusual = {"F32": [3], "MXFP4": [0], "IQ1_M": [55], "Q2_0": [1]}
+    top_bytes = unusual.get(format_name) or [top for top in (at + 1, at + 3) if top < size]
     blocks[:, top_bytes] &= 0xBF
-    return blocks.reshape(ROWS, -1), gguf.quants.dequantize(blocks, kind).reshape(ROWS, COLUMNS)
+    return blocks.reshape(ROWS, -1), dequantised(blocks, format_name).reshape(ROWS, COLUMNS)
 
 
 def test_the_engine_offers_exactly_the_formats_that_the_kernels_decode():
     assert set(FORMATS) == {*FLOAT_TYPES, *LAYOUTS}
     for name, stored in WEIGHT_FORMATS.items():
-        weights, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+        number, weights, size = tensor_types()[name]
+        known = ggml_type(number)
+        assert (known.name.decode().upper(), known.block_weights, known.block_bytes) == (name, weights, size)
         assert (stored.block, stored.is_float) == (max(weights, 32), name in FLOAT_TYPES)
 
 
 @pytest.mark.parametrize("format_name", FORMATS)
-def test_reference_and_kernel_decode_what_gguf_decodes(bench, format_name):
+def test_reference_and_kernel_decode_what_llamacpp_decodes(bench, format_name):
     blocks, expected = arbitrary_blocks(format_name)
     matrix = empty_matrix(format_name, ROWS, COLUMNS, bench.device)
     for rows in (slice(0, 3), slice(3, ROWS)):

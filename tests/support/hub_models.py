@@ -4,11 +4,10 @@ import io
 import math
 import struct
 
-import gguf
-
 from redkiln.app.library.fit.catalogue import catalogue
 from redkiln.engine.convert.shapes import SHAPES
 from redkiln.engine.convert.synthetic import synthetic_header
+from redkiln.presets.formats import tensor_types
 from support.hub import Sparse
 
 # The nearest shape that can be written, for each entry that a first run may offer.
@@ -29,9 +28,7 @@ def hollow(shape, format_name="Q4_K_M", metadata=None, vocabulary=None, extra_te
     tokens = [f"token {number}" for number in range(vocabulary or min(600, SHAPES[shape].vocabulary))]
     keys = header.metadata | {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.tokens": tokens}
     keys |= {"tokenizer.chat_template": "{{ messages }}"} | (metadata or {})
-    tensors = [
-        (name, one.shape, gguf.GGMLQuantizationType[one.format], one.size) for name, one in header.tensors.items()
-    ]
+    tensors = [(name, one.shape, tensor_types()[one.format].number, one.size) for name, one in header.tensors.items()]
     tensors += [(name, (32,), kind, 128) for name, kind in extra_tensors]
     files = []
     for part in range(parts):
