@@ -17,6 +17,7 @@ from redkiln.engine.convert.convertible import (
     awq_group_size,
     check_convertible,
     head_size,
+    is_mixture,
     kv_heads,
     read_json,
 )
@@ -27,6 +28,12 @@ from redkiln.engine.gguf.writing import PlannedTensor, write_gguf
 _ROPE_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings", "finetuned"}
 # What both engines assume.
 _ROPE_CONSTANTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "partial_rotary_factor": 1}
+_GRANITE_FACTORS = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
 
 
 def convert_checkpoint(folder: Path, target: Path, name: str, report: Report) -> None:
@@ -40,7 +47,8 @@ def convert_checkpoint(folder: Path, target: Path, name: str, report: Report) ->
         metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
     try:
         rope_metadata, rope_tensors = _rope(config)
-        metadata |= {f"{family}.{key}": value for key, value in (_hyperparameters(config) | rope_metadata).items()}
+        own = _hyperparameters(config) | rope_metadata | (_granite_mixture(config) if is_mixture(config) else {})
+        metadata |= {f"{family}.{key}": value for key, value in own.items()}
         tensors = plan_tensors(folder, config) + rope_tensors
         metadata |= tokenizer_metadata(folder, config)
         metadata |= sampling_metadata(read_json(folder / "generation_config.json", required=False))
@@ -65,6 +73,14 @@ def _hyperparameters(config: dict[str, Any]) -> dict[str, Any]:
         "attention.layer_norm_rms_epsilon": float(config["rms_norm_eps"]),
         "rope.dimension_count": head_size(config),
     }
+
+
+def _granite_mixture(config: dict[str, Any]) -> dict[str, Any]:
+    factors = {key: float(config.get(name, 1)) for key, name in _GRANITE_FACTORS.items()}
+    for key, factor in factors.items():
+        if not 0 < factor < math.inf:  # GGUF takes 0 to mean "not set"
+            raise ValueError(f"{_GRANITE_FACTORS[key]} is {factor}")
+    return factors | {"expert_count": config["num_local_experts"], "expert_used_count": config["num_experts_per_tok"]}
 
 
 def _rope(config: dict[str, Any]) -> tuple[dict[str, Any], list[PlannedTensor]]:

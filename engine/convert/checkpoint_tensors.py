@@ -19,6 +19,7 @@ from redkiln.engine.convert.convertible import (
     architecture,
     awq_group_size,
     head_size,
+    is_mixture,
     kv_heads,
 )
 from redkiln.engine.convert.shards import FLOAT_FORMATS, read_floats, read_rows, read_shards
@@ -36,6 +37,9 @@ class _Module:
     has_bias: bool = False
     interleaved_head: int | None = None
     """The head size, if each head's rows change order."""
+    is_router: bool = False
+    halves: tuple[str, ...] = ()
+    """What follows `target` in the names of two tensors, if each expert's rows are shared out between them."""
 
 
 def plan_tensors(folder: Path, config: dict[str, Any]) -> list[PlannedTensor]:
@@ -50,6 +54,8 @@ def plan_tensors(folder: Path, config: dict[str, Any]) -> list[PlannedTensor]:
         # The tensors say which modules the quantiser skipped; tools differ on how modules_to_not_convert matches.
         if group and len(module.shape) == 2 and f"{module.source}.qweight" in shards:
             planned.append(_plan_awq(shards, module, group))
+        elif module.halves:
+            planned += _plan_halves(shards, module)
         else:
             planned.append(_plan_floats(shards, module, "weight", module.shape))
         if module.has_bias:
@@ -77,7 +83,7 @@ def _modules(config: dict[str, Any], tied: bool) -> Iterator[_Module]:
     mlp_bias = family == "llama" and bool(config.get("mlp_bias"))
     qkv_bias = family == "qwen2" or output_bias
     # A checkpoint rotates element i with i + half, as GGUF's Qwens do; GGUF's llama rotates neighbours.
-    interleaved = head if family == "llama" else None
+    interleaved = head if family in ("llama", "granitemoe") else None
     yield _Module(_EMBEDDING, "token_embd", (config["vocab_size"], hidden))
     for index in range(config["num_hidden_layers"]):
         layer, block = f"model.layers.{index}", f"blk.{index}"
@@ -90,6 +96,9 @@ def _modules(config: dict[str, Any], tied: bool) -> Iterator[_Module]:
             yield _Module(f"{layer}.self_attn.k_norm", f"{block}.attn_k_norm", (head,))
         yield _Module(f"{layer}.self_attn.o_proj", f"{block}.attn_output", (hidden, queries), output_bias)
         yield _Module(f"{layer}.post_attention_layernorm", f"{block}.ffn_norm", (hidden,))
+        if is_mixture(config):
+            yield from _experts(f"{layer}.block_sparse_moe", block, config["num_local_experts"], hidden, inner)
+            continue
         yield _Module(f"{layer}.mlp.gate_proj", f"{block}.ffn_gate", (inner, hidden), mlp_bias)
         yield _Module(f"{layer}.mlp.up_proj", f"{block}.ffn_up", (inner, hidden), mlp_bias)
         yield _Module(f"{layer}.mlp.down_proj", f"{block}.ffn_down", (hidden, inner), mlp_bias)
@@ -98,11 +107,29 @@ def _modules(config: dict[str, Any], tied: bool) -> Iterator[_Module]:
         yield _Module(_HEAD, "output", (config["vocab_size"], hidden))
 
 
+def _experts(source: str, block: str, experts: int, hidden: int, inner: int) -> Iterator[_Module]:
+    yield _Module(f"{source}.router.layer", f"{block}.ffn_gate_inp", (experts, hidden), is_router=True)
+    both = experts, 2 * inner, hidden
+    yield _Module(f"{source}.input_linear", block, both, halves=("ffn_gate_exps", "ffn_up_exps"))
+    yield _Module(f"{source}.output_linear", f"{block}.ffn_down_exps", (experts, hidden, inner))
+
+
+def _plan_halves(shards: _Shards, module: _Module) -> Iterator[PlannedTensor]:
+    tensor = _take(shards, f"{module.source}.weight", module.shape, FLOAT_FORMATS)
+    experts, rows, columns = module.shape
+
+    def read(half: int) -> NDArray[np.uint8]:
+        return np.ascontiguousarray(read_rows(tensor).reshape(experts, 2, -1)[:, half])
+
+    for half, name in enumerate(module.halves):
+        shape = experts, rows // 2, columns
+        yield PlannedTensor(f"{module.target}.{name}.weight", shape, tensor.dtype, partial(read, half))
+
+
 def _plan_floats(shards: _Shards, module: _Module, part: str, shape: tuple[int, ...]) -> PlannedTensor:
     tensor = _take(shards, f"{module.source}.{part}", shape, FLOAT_FORMATS)
-    stored, read = (
-        (tensor.dtype, partial(read_rows, tensor)) if len(shape) > 1 else ("F32", partial(read_floats, tensor))
-    )
+    as_f32 = len(shape) == 1 or module.is_router
+    stored, read = ("F32", partial(read_floats, tensor)) if as_f32 else (tensor.dtype, partial(read_rows, tensor))
     return PlannedTensor(f"{module.target}.{part}", shape, stored, partial(_in_gguf_order, read, module))
 
 

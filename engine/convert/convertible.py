@@ -16,13 +16,14 @@ DEFAULT_QUANT = "Q8_0"
 AWQ_QUANT = "Q4_1"
 AWQ_BLOCK = 32
 """Weights that share a scale in Q4_1."""
-ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "granitemoe": "granitemoe"}
 """GGUF's name for each `model_type`."""
 
 _COUNTS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "max_position_embeddings", "vocab_size"),
 )
+_EXPERT_COUNTS = ("num_local_experts", "num_experts_per_tok")
 _OPTIONAL_COUNTS = ("num_key_value_heads", "head_dim")
 # Some quantisers describe their work in a file of their own, and leave config.json as it was.
 _QUANTISER_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
@@ -56,6 +57,10 @@ def kv_heads(config: dict[str, Any]) -> int:
     return int(config.get("num_key_value_heads") or config["num_attention_heads"])
 
 
+def is_mixture(config: dict[str, Any]) -> bool:
+    return architecture(config) == "granitemoe"
+
+
 def awq_group_size(config: dict[str, Any]) -> int | None:
     """Of a checkpoint that passed the check: None if it is unquantised, -1 if a whole row is one group."""
     scheme = config.get("quantization_config")
@@ -79,13 +84,15 @@ def choose_quant(config: dict[str, Any], asked: str) -> str:
 def check_convertible(config: dict[str, Any], file_names: Collection[str]) -> None:
     """`config` is the checkpoint's config.json."""
     if not isinstance(kind := config.get("model_type"), str) or kind not in ARCHITECTURES:
-        raise RedkilnError(
-            f"redkiln converts Llama, Mistral, Qwen2 and dense Qwen3 checkpoints, and this one is {kind!r}.", USE_A_GGUF
-        )
+        families = "Llama, Mistral, Qwen2, dense Qwen3 and Granite MoE"
+        raise RedkilnError(f"redkiln converts {families} checkpoints, and this one is {kind!r}.", USE_A_GGUF)
     _check_quantisation(config, file_names)
-    for key in (*_COUNTS, *(key for key in _OPTIONAL_COUNTS if config.get(key) is not None)):
+    counts = _COUNTS + (_EXPERT_COUNTS if is_mixture(config) else ())
+    for key in (*counts, *(key for key in _OPTIONAL_COUNTS if config.get(key) is not None)):
         if type(count := config.get(key)) is not int or not 0 < count < 2**31:
             raise RedkilnError(f"The checkpoint's config.json needs a positive whole {key}, and has {count!r}.")
+    if is_mixture(config) and config["num_experts_per_tok"] > config["num_local_experts"]:
+        raise RedkilnError("The checkpoint's config.json has a num_experts_per_tok above its num_local_experts.")
     if lost := _unconvertible_setting(config):
         raise RedkilnError(f"Cannot convert a {kind} checkpoint with {lost} = {config[lost]!r}.", USE_A_GGUF)
     if "tokenizer.json" not in file_names:
@@ -102,6 +109,8 @@ def _unconvertible_setting(config: dict[str, Any]) -> str | None:
         plain["head_dim"] = config["hidden_size"] / config["num_attention_heads"]
     if family == "qwen3":  # and its qwen3 has no bias on the attention's output
         plain["attention_bias"] = False
+    if is_mixture(config):  # AWQ packs no stack of experts
+        plain |= {"attention_bias": False, "quantization_config": None}
     return next((key for key, value in plain.items() if config.get(key) not in (None, value)), None)
 
 

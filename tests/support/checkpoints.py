@@ -28,6 +28,8 @@ FAMILIES = {
     "mistral": {"eos_token_id": 2, "sliding_window": None},
     "qwen2": QWEN,
     "qwen3": QWEN | {"head_dim": 64},
+    "granitemoe": {"architectures": ["GraniteMoeForCausalLM"], "num_local_experts": 6, "num_experts_per_tok": 2}
+    | {"attention_multiplier": 0.3, "embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 6},
 }
 QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -98,7 +100,11 @@ def _shapes(config):
     attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
     mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
     layer = {f"self_attn.{part}_proj.weight": shape for part, shape in attention.items()}
-    layer |= {f"mlp.{part}_proj.weight": shape for part, shape in mlp.items()}
+    if experts := config.get("num_local_experts"):
+        stacks = {"router.layer": (hidden,), "input_linear": (2 * inner, hidden), "output_linear": (hidden, inner)}
+        layer |= {f"block_sparse_moe.{part}.weight": (experts, *shape) for part, shape in stacks.items()}
+    else:
+        layer |= {f"mlp.{part}_proj.weight": shape for part, shape in mlp.items()}
     layer |= {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
     biased = "qkv" if family == "qwen2" else "qkvo" if config.get("attention_bias") else ""
     layer |= {f"self_attn.{part}_proj.bias": attention[part][:1] for part in biased}
