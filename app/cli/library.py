@@ -40,7 +40,8 @@ def pull(repo: str, as_json: bool) -> None:
 def import_(path: str, quant: str, name: str, as_json: bool) -> None:
     """Add a checkpoint folder or a GGUF file to the library.
 
-    Converts Llama, Mistral, Qwen2 and Qwen3 safetensors, unquantised or 4-bit AWQ. PATH is left as it is.
+    Converts Llama, Mistral, Qwen2, Qwen3 and Granite MoE safetensors. PATH is left as it is.
+    All but Granite may also be 4-bit AWQ.
     """
     from redkiln.app.cli.output import showing_progress
     from redkiln.app.library.local.importing import import_model

@@ -66,7 +66,7 @@ def plan_compiles(
         ]
     jobs = []
     for index, (preset, target) in enumerate(pairs):
-        mixed = tuple(formats[(2 * index + slot) % len(formats)] for slot in _QUICK_MIX)
+        mixed = tuple(formats[(index * len(formats) // len(pairs) + slot) % len(formats)] for slot in _QUICK_MIX)
         for shape in shapes or _IN_EACH_FORMAT[: 1 if quick else None]:
             mixes = [mixed] if quick else [(name,) for name in formats]
             jobs += [CompileKernels(preset, target, shape, mix, overrides) for mix in mixes]

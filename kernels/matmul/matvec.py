@@ -40,7 +40,7 @@ def _project(
             for token in tl.static_range(walk.TOKENS):
                 scale = 1.0 if EPSILON is None else inverse_rms(x, token, matrices[index].COLUMNS, EPSILON)
                 values = row_sums(totals, token, walk) * scale
-                if CAP:
+                if CAP > 0:
                     values = (sigmoid(values * (2.0 / CAP)) * 2.0 - 1.0) * CAP
                 tl.store(out + token * WIDTH + rows, values, rows < matrices[index].ROWS)
         tile -= tiles

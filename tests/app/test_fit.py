@@ -101,7 +101,7 @@ def test_each_kind_of_file_gets_its_verdict(hub, machine):
         "Q3_K": {"extra_tensors": [("odd", 158)]},
         "Q4_0": {"metadata": {"llama.pooling_type": 1}},
         "Q5_0": {"metadata": {"general.type": "adapter"}},
-        "Q6_K": {"metadata": {"tokenizer.chat_template": None}, "extra_tensors": [("newer", 42)]},
+        "Q6_K": {"metadata": {"tokenizer.chat_template": None}, "extra_tensors": [("newer", 43)]},
     }.items():
         files[f"m-{quant}.gguf"] = hollow("tiny-llama", **changes)[0]
     found = fits(hub, files | {"m-Q8_0.gguf": b"GGUF\3\0\0\0", "mmproj-F16.gguf": b""})

@@ -10,6 +10,7 @@ from redkiln.engine.convert.random_blocks import random_weights
 from redkiln.engine.convert.shapes import FORMATS, MIX, SHAPES
 from redkiln.engine.gguf.header import read_header
 from redkiln.engine.models.reading import read_spec
+from support.ggml_types import dequantised
 
 
 def test_a_shape_with_no_file_gives_the_same_kernels_as_its_file(tiny_model):
@@ -42,7 +43,7 @@ def test_a_lying_count_is_refused_and_an_unknown_tensor_type_is_not(tmp_path):
 @pytest.mark.parametrize("format_name", FORMATS[1:])
 def test_random_weights_have_mean_zero_and_the_asked_deviation(format_name):
     blocks = random_weights(np.random.default_rng(0), (256, 1024), format_name, 1 / 32).reshape(256, -1)
-    values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[format_name])
+    values = dequantised(blocks, format_name)
     assert values.std() == pytest.approx(1 / 32, rel=0.05) and abs(values.mean()) < 5e-4
 
 

@@ -16,6 +16,7 @@ EXPERTS, USED, UNCHOSEN = 5, 3, 2
 MIXTURES = {
     "shared": (("Q4_K", "IQ3_S", "Q6_K"), 256, 256, False),
     "biased": (("MXFP4", "F16", "MXFP4"), 96, 160, True),
+    "lowest bits": (("IQ1_M", "IQ1_M", "Q2_0"), 256, 256, False),
 }
 
 

@@ -1,6 +1,5 @@
 from typing import get_args
 
-import gguf
 import pytest
 import torch
 
@@ -13,6 +12,7 @@ from redkiln.kernels.elementwise.rows import Rows, add_norm_rows, gate_rows, nor
 from redkiln.kernels.matmul.gemm import gemm
 from redkiln.kernels.matmul.matvec import add_residual, gate_up, project
 from redkiln.kernels.matmul.row_dot import plan_walk
+from redkiln.presets.formats import WEIGHT_FORMATS
 from redkiln.presets.preset import MatrixTile, MatvecTile
 
 QUANTISING = MatvecTile(rows=32, groups=16, warps=4, unroll=2)
@@ -20,7 +20,7 @@ PLAIN = MatvecTile(rows=16, groups=8, warps=1, unroll=1)
 
 
 def awkward_width(format_name):
-    return 1280 if gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format_name]][0] == 256 else 576
+    return 1280 if WEIGHT_FORMATS[format_name].block == 256 else 576
 
 
 @pytest.mark.parametrize("format_name", FORMATS)
