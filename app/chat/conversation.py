@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from msgspec.structs import asdict, replace
 
@@ -24,8 +25,14 @@ class DroppedTurns:
 
 
 class Conversation:
-    def __init__(self, session: Session, system: str | None = None, reasoning: bool | None = None) -> None:
-        self.session = session
+    def __init__(
+        self,
+        session: Session,
+        system: str | None = None,
+        reasoning: bool | None = None,
+        schema: dict[str, Any] | None = None,
+    ) -> None:
+        self.session, self._schema = session, schema
         self.turns: list[Message] = [Message("system", system)] if system else []
         self.options = ChatOptions(system or "", {}, reasoning)
         self.dropped = DroppedTurns()
@@ -55,7 +62,13 @@ class Conversation:
         # What was dropped for a later message, or for the one that this replaces, does not count.
         by_length = self.dropped.by_length
         dropped = by_length.get(max((length for length in by_length if length < len(turns)), default=0), 0)
-        job = Request(tuple(turns), sampling_for(self.session, self.options.sampling), self.options.reasoning, dropped)
+        job = Request(
+            tuple(turns),
+            sampling_for(self.session, self.options.sampling),
+            self.options.reasoning,
+            dropped,
+            constraint=self._schema,
+        )
         for event in self.session.run(job, stop):
             if isinstance(event, Fitted):
                 dropped = event.dropped_turns

@@ -2,7 +2,7 @@
 
 import click
 
-from redkiln.app.cli import chat, chats, checkup, integration, kernels, library, machine, rates, tuning, versus
+from redkiln.app.cli import chat, chats, checkup, integration, kernels, library, machine, rates, serve, tuning, versus
 from redkiln.app.cli.options import CommandGroup, settings_option
 
 
@@ -24,6 +24,7 @@ def main(context: click.Context, assignments: tuple[str, ...]) -> None:
 for command in (
     chat.chat,
     chat.ask,
+    serve.serve,
     chats.chats,
     library.pull,
     library.import_,

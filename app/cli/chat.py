@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -58,6 +59,7 @@ def chat(
 @click.option("--temperature", metavar="T", help="0 always takes the likeliest token.")
 @click.option("--system", help="A system prompt.")
 @click.option("--attach", multiple=True, type=click.Path(path_type=Path), help="A text file. May be repeated.")
+@click.option("--schema", metavar="FILE", type=click.Path(path_type=Path), help="A JSON Schema for the answer.")
 @click.option("--reasoning/--no-reasoning", default=None, help="Turn reasoning on or off, where the model allows it.")
 @settings_option
 @json_option
@@ -68,6 +70,7 @@ def ask(
     assignments: tuple[str, ...],
     as_json: bool,
     attach: tuple[Path, ...] = (),
+    schema: Path | None = None,
     reasoning: bool | None = None,
     **flags: str | None,
 ) -> None:
@@ -79,13 +82,30 @@ def ask(
     from redkiln.app.session.session import Session
 
     overrides = parse_assignments([*assignments, *(f"{key}={value}" for key, value in flags.items() if value)])
+    constraint = _read_schema(schema) if schema else None
     files = [read_attachment(path) for path in attach]
     text = "\n\n".join(part for part in (prompt, _piped_input()) if part.strip())
     text = with_attachments(text, files)
     if not text:
         raise RedkilnError("There is no prompt.", "Give it after the model, or pipe it in.")
-    with Session(model, overrides) as session:
-        (print_reply_json if as_json else print_reply)(Conversation(session, system, reasoning).send(text))
+    with Session(model, overrides, sharing="borrows") as session:
+        events = Conversation(session, system, reasoning, constraint).send(text)
+        (print_reply_json if as_json else print_reply)(events, is_json=bool(schema))
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    import msgspec
+
+    from redkiln.engine.api.schemas import check_size
+    from redkiln.engine.common.user_files import read_text
+
+    try:
+        schema = msgspec.json.decode(read_text(path), type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        fix = 'Give a JSON object, such as {"type": "string"}.'
+        raise RedkilnError(f"{path} is not a JSON Schema: {error}.", fix) from error
+    check_size(schema, str(path))
+    return schema
 
 
 def _checked_chat_id(chat_id: int | None) -> int:

@@ -14,7 +14,7 @@ from redkiln.engine.api.events import Event, Finished, Fragment, Loaded
 from redkiln.engine.common.errors import RedkilnError
 
 
-def print_reply(events: Iterable[Event]) -> None:
+def print_reply(events: Iterable[Event], is_json: bool = False) -> None:
     """Only the answer goes to stdout."""
     reasoning_is_open = has_answer = False
     for event in showing_progress(events):
@@ -34,13 +34,13 @@ def print_reply(events: Iterable[Event]) -> None:
                 click.echo()
                 print_aside(describe_reply(event))
                 finished = event
-    _require_whole(finished)
+    _require_whole(finished, is_json)
     if reasoning_is_open and not has_answer:
         fix = "Raise --max-tokens, or add --no-reasoning." if finished.stop_reason == "max_tokens" else "Ask again."
         raise RedkilnError("The reply ended in its reasoning, before any answer.", fix)
 
 
-def print_reply_json(events: Iterable[Event]) -> None:
+def print_reply_json(events: Iterable[Event], is_json: bool = False) -> None:
     reply: dict[str, Any] = {"text": "", "reasoning": ""}
     for event in showing_progress(events):
         match event:
@@ -54,11 +54,13 @@ def print_reply_json(events: Iterable[Event]) -> None:
             case Finished():
                 finished = event
     print_json(reply | msgspec.structs.asdict(finished))
-    _require_whole(finished)
+    _require_whole(finished, is_json)
 
 
-def _require_whole(finished: Finished) -> None:
-    """A script must not take a part for the answer. A limit that the user set is no failure."""
+def _require_whole(finished: Finished, is_json: bool) -> None:
+    """A script must not take a part for the answer. A limit that the user set is no failure, unless it cuts JSON."""
     if finished.stop_reason == "context_full":
         cause = f"The reply was cut off after {finished.generated_tokens:,} tokens: the context is full."
         raise RedkilnError(cause, "Raise it with --set context=N, shorten the prompt, or set --max-tokens.")
+    if is_json and finished.stop_reason != "end_of_turn":
+        raise RedkilnError("The reply ended before its JSON was whole.", "Raise --max-tokens, or set no stop text.")

@@ -43,6 +43,9 @@ class Preferences(msgspec.Struct, frozen=True, kw_only=True):
     model_folders: Annotated[
         tuple[_Text, ...], About("The app", "More folders to search for GGUF files, which are used in place.")
     ] = ()
+    serve_port: Annotated[
+        int, Meta(ge=0, le=65535), About("The app", "The server's port. 0 takes any free one.", see="server.md")
+    ] = 8080
     keys: Annotated[
         dict[str, _Text], About("Keys", "One key, or several with commas between them, such as `ctrl+t` or `f9`.")
     ] = {}
@@ -54,6 +57,7 @@ _FIXES = {
     "model_folders": 'Give a list of folders, such as ["~/models", "/mnt/gguf"].',
     "theme": 'Give a theme\'s name, such as "redkiln".',
     "idle_unload_minutes": "Give a number of minutes above 0, or auto for never.",
+    "serve_port": "Give a port's number, such as 8080.",
     "keys": 'Write a table [keys], with lines such as new_chat = "ctrl+t".',
 }
 

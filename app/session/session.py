@@ -1,29 +1,47 @@
 """One model, kept ready: obtained, loaded in a worker, and loaded again if that worker dies."""
 
 import threading
+import time
 from collections.abc import Iterable, Iterator
-from typing import Self
+from contextlib import suppress
+from typing import ClassVar, Literal, Self
 
 from redkiln.app.config.file import layered_overrides
 from redkiln.app.library.hub.obtain import obtain
 from redkiln.app.library.local.store import LocalModel, spellings
 from redkiln.app.profiles.store import Layered, identify_if_tuned
+from redkiln.app.session.pausing import Marker, servers_pause
 from redkiln.app.session.remembered import find_again
+from redkiln.app.session.sharing import Borrowed, Lender, borrow
 from redkiln.app.session.tuned import TunedSettings
 from redkiln.engine.api.events import Event, Loaded, Progress
-from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.errors import EngineFailure, RedkilnError, Stopped
 from redkiln.engine.runtimes.installed import Runtime
 from redkiln.engine.runtimes.race import Launch, WorkerStarter
 from redkiln.engine.runtimes.routes import start_worker
 from redkiln.engine.settings import Overrides, Settings, parse_settings, without_sampling
 from redkiln.engine.worker.messages import ModelJob
 
+Sharing = Literal["alone", "borrows", "lends"]
+"""A measurement is alone, and pauses servers. One that borrows uses a worker that holds its model already. One that
+lends does so too, and otherwise offers its own."""
+_POLL_S = 0.05
+
 
 class Session:
-    """Use it from one thread at a time; `close` and `worker_pid` may come from any."""
+    """Any thread may use it."""
 
-    def __init__(self, spec: str | LocalModel, overrides: Overrides, start: WorkerStarter = start_worker) -> None:
-        self._given = spec
+    _holder: ClassVar["Session | None"] = None
+    """Of this process's sessions that lend, the last to start a worker. It makes way for the next."""
+
+    def __init__(
+        self,
+        spec: str | LocalModel,
+        overrides: Overrides,
+        start: WorkerStarter = start_worker,
+        sharing: Sharing = "alone",
+    ) -> None:
+        self._given, self._sharing = spec, sharing
         self.spec = spec if isinstance(spec, str) else spec.name
         self.model = None if isinstance(spec, str) else spec
         self.loaded: Loaded | None = None
@@ -36,6 +54,12 @@ class Session:
         self.start = start
         self._launch: Launch | None = None
         self._asked: Overrides = {}
+        self._borrowed: Borrowed | None = None
+        self._lender: Lender | None = None
+        self._measuring = Marker("measuring")
+        self._loading = threading.Lock()
+        self._jobs: set[object] = set()
+        self._used_at = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -45,8 +69,13 @@ class Session:
 
     @property
     def worker_pid(self) -> int | None:
-        worker = self._launch and self._launch.worker
+        worker = self._borrowed or (self._launch and self._launch.worker)
         return worker.pid if worker and worker.alive else None
+
+    @property
+    def idle_s(self) -> float:
+        """Since the last job, whoever sent it."""
+        return 0.0 if self._jobs else time.monotonic() - self._used_at
 
     def for_model(self, spec: str, path: str = "") -> "Session":
         """One like this for another model, or this one. `path` is where that model last was."""
@@ -54,7 +83,7 @@ class Session:
             return self
         if self.model and self.worker_pid and not path and spec in (self.spec, self.model.name, self.model.path):
             return self
-        session = Session(spec, self.command_line, self.start)
+        session = Session(spec, self.command_line, self.start, self._sharing)
         session.model = LocalModel(spec, path, 0) if path else None
         return session
 
@@ -70,16 +99,55 @@ class Session:
 
     def load(self, stop: threading.Event | None = None) -> Iterator[Event]:
         """Yield nothing if the model is loaded; else progress, the `LocalModel` and at last `Loaded`."""
-        is_running = self.loaded and self.worker_pid and self._launch and not self._launch.is_outdated()
-        if is_running and not self._has_new_settings():
-            return
-        if self.loaded and not self.worker_pid:
+        while not self._loading.acquire(timeout=_POLL_S):
+            _check(stop)
+        try:
+            if not (self.loaded and self.worker_pid and (self._borrowed or self._is_current())):
+                yield from self._load(stop)
+        finally:
+            self._loading.release()
+
+    def _load(self, stop: threading.Event | None) -> Iterator[Event]:
+        if self.loaded and not self.worker_pid and not self._borrowed:
             yield Progress("The engine's process had ended; loading the model again")
-        self.close()
+        yield from self._close_when_idle(stop)
         for event in self._obtain(stop):
             if isinstance(event, LocalModel):
                 self.model = event
             yield event
+        assert self.model
+        if self._sharing != "alone" and (borrowed := borrow(self.model, self.command_line)):
+            self._borrowed, self.loaded, self.runtime, self.tuned = borrowed, borrowed.loaded, None, None
+            self.recommended_sampling = dict(borrowed.loaded.recommended_sampling)
+            yield borrowed.loaded
+            return
+        try:
+            yield from self._claim_gpu(stop)
+            yield from self._start_worker(stop)
+        finally:
+            if not self.loaded:
+                self._measuring.remove()
+
+    def _claim_gpu(self, stop: threading.Event | None) -> Iterator[Progress]:
+        if self._sharing == "alone":
+            self._measuring.put()
+            for _ in servers_pause():
+                _check(stop)
+                yield Progress("Waiting for the server to pause")
+        elif self._sharing == "lends":
+            if (holder := Session._holder) and holder is not self:
+                yield from holder._close_when_idle(stop)
+            Session._holder = self
+
+    def _close_when_idle(self, stop: threading.Event | None) -> Iterator[Progress]:
+        if is_lent := bool(self._lender and self._jobs):
+            yield Progress("Waiting for the reply to another program")
+        while is_lent and self._jobs and self.worker_pid:
+            _check(stop)
+            time.sleep(_POLL_S)
+        self.close()
+
+    def _start_worker(self, stop: threading.Event | None) -> Iterator[Event]:
         assert self.model
         yield from identify_if_tuned(self.model, self.command_line, stop)
         settings = TunedSettings(self.model, self.command_line)
@@ -92,15 +160,19 @@ class Session:
                     self.runtime, self.tuned = runtime, settings.by_runtime.get(runtime)
                     self.recommended_sampling = dict(event.recommended_sampling)
                     event = self.loaded = settings.explained(event, runtime)
+                    if self._sharing == "lends" and (pid := self.worker_pid):
+                        with suppress(OSError):  # a full disk is no reason to refuse a load
+                            self._lender = Lender(self.model, parse_settings(self._asked), event, pid, self.run)
                 yield event
         except RedkilnError as error:
             if tuned:
                 error.fix = f"{error.fix} The model has a tuned profile, which --set profile=off leaves out.".strip()
             raise
 
-    def _has_new_settings(self) -> bool:
-        assert self.model
-        return without_sampling(layered_overrides(spellings(self.model.name), self.command_line)) != self._asked
+    def _is_current(self) -> bool:
+        assert self.model and self._launch
+        asked = without_sampling(layered_overrides(spellings(self.model.name), self.command_line))
+        return asked == self._asked and not self._launch.is_outdated()
 
     def _obtain(self, stop: threading.Event | None) -> Iterable[Event]:
         if not isinstance(self._given, str):
@@ -111,10 +183,25 @@ class Session:
     def run(
         self, job: ModelJob, stop: threading.Event | None = None, enough: threading.Event | None = None
     ) -> Iterator[Event]:
-        assert self._launch and self._launch.worker, "load() comes first"
-        return self._launch.worker.run(job, stop, enough)
+        worker = self._borrowed or (self._launch and self._launch.worker)
+        if not (worker and self.loaded):  # by another thread, since `load`
+            raise EngineFailure("The model was unloaded.", "Try again to reload it.")
+        self._jobs.add(ticket := object())
+        try:
+            yield from worker.run(job, stop, enough)
+        finally:
+            self._used_at = time.monotonic()
+            self._jobs.discard(ticket)
 
     def close(self) -> None:
-        self.loaded = None
+        lender, self._lender, self._borrowed, self.loaded = self._lender, None, None, None
+        if lender:
+            lender.close()
         if self._launch:
             self._launch.close()
+        self._measuring.remove()
+
+
+def _check(stop: threading.Event | None) -> None:
+    if stop and stop.is_set():
+        raise Stopped

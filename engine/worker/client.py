@@ -124,7 +124,7 @@ class Worker:
                 if isinstance(message, Failed):
                     if message.fatal:
                         self.close()
-                    raise _error_for(message)
+                    raise error_for(message)
                 if isinstance(message, Done):
                     if message.was_waiting:
                         raise Stopped
@@ -229,7 +229,7 @@ class Worker:
         )
 
 
-def _error_for(failed: Failed) -> RedkilnError:
+def error_for(failed: Failed) -> RedkilnError:
     if failed.too_long:
         return PromptTooLong(*failed.too_long, RedkilnError(failed.cause, failed.fix))
     kind = (

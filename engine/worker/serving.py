@@ -66,12 +66,12 @@ def serve(handle: Handler) -> NoReturn:
                 handle(job, partial(queue.send, job_id), cancel)
             queue.send(job_id, Done())
         except Exception as error:
-            queue.send(job_id, failure := _explain(error))
+            queue.send(job_id, failure := explain(error))
             if failure.fatal:
                 os._exit(1)
 
 
-def _explain(error: Exception) -> Failed:
+def explain(error: Exception) -> Failed:
     if isinstance(error, OSError) and error.errno:
         error = from_os_error(error)
     if isinstance(error, PromptTooLong):

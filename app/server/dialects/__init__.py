@@ -1,0 +1,1 @@
+"""What each family of clients sends, and what it expects in return."""
