@@ -39,7 +39,12 @@ def chosen_settings(record: Record) -> Overrides:
 def same_setup(record: Record) -> Overrides:
     """Those settings, on the same kind of device and runtime."""
     where = {"gpu": "none"} if record.hardware.cpu_only else {"runtime": record.settings.get("runtime", "auto")}
-    return chosen_settings(record) | where
+    return chosen_settings(record) | speculation_of(record) | where
+
+
+def speculation_of(record: Record) -> Overrides:
+    """`auto` would speculate where the record did not. The first release's default was `off`."""
+    return {"speculation": "off"} if record.settings.get("speculation", "off") == "off" else {}
 
 
 def context_of(record: Record) -> Overrides:

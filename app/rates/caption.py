@@ -27,12 +27,13 @@ def engine_title(record: Record) -> str:
 
 
 def device_title(record: Record) -> str:
-    """It says what a reader must not miss: random weights, or no GPU."""
+    """It says what a reader must not miss: random weights, no GPU, or drafts."""
     hardware = record.hardware
     card = (hardware.gpu or NOT_RECORDED).replace("Radeon RX", "RX")
     card = f"AMD {card}" if card.startswith(("RX", "Radeon")) else card
     parts = ["CPU only", hardware.cpu] if hardware.cpu_only else [card, hardware.gfx]
-    return ", ".join(filter(None, ["synthetic weights" if record.model.synthetic else "", *parts]))
+    drafts = "with speculation" if any(run.draft_acceptance is not None for run in record.runs) else ""
+    return ", ".join(filter(None, ["synthetic weights" if record.model.synthetic else "", *parts, drafts]))
 
 
 def formatted(tokens_per_second: float, rate: Rate) -> str:
@@ -79,6 +80,7 @@ def caption(record: Record) -> dict[str, str]:
         f"does not repeat; measured {_told(record.created)}",
         "Settings": describe_change({key: record.settings.get(key, NOT_RECORDED) for key in shown}),
         "Ranges (prompt, output)": "; ".join(_ranges(record, tier) for tier in record.measured_tiers),
+        "Speculation": _speculation(record),
         "Tokens a step": _by_tier(record, "tokens_per_step", ".2f"),
         "Drafted tokens kept": _by_tier(record, "draft_acceptance", ".0%"),
         "Expert cache hits": _by_tier(record, "expert_hit_rate", ".0%"),
@@ -132,6 +134,14 @@ def _by_tier(record: Record, field: str, form: str) -> str:
         for tier in record.measured_tiers
     }
     return "; ".join(f"{tier} {statistics.median(each):{form}}" for tier, each in figures.items() if each)
+
+
+def _speculation(record: Record) -> str:
+    way = str(record.settings.get("speculation", "off"))
+    if way == "lookup" and not any(run.draft_acceptance is not None for run in record.runs):
+        return "lookup, which had no part in these rates"
+    drafter = {"mtp": "the model's draft layer", "model": "a draft model"}.get(way, way)
+    return way if way == "off" else f"{drafter}, up to {record.settings.get('draft_tokens', NOT_RECORDED)} tokens"
 
 
 def _stalls(record: Record) -> str:

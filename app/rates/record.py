@@ -74,7 +74,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     gpu_layers: Amount | None = None
     disturbance: str | None = None
     tokens_per_step: Annotated[float, Meta(ge=0, le=1000)] | None = None
-    """Only with speculation."""
+    """Only where something drafted."""
     draft_acceptance: Share | None = None
     expert_hit_rate: Share | None = None
 

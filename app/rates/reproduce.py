@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from redkiln.app.config.allow_list import is_shared
 from redkiln.app.config.file import layered_overrides
 from redkiln.app.library.local.store import LocalModel, find_model, spellings
-from redkiln.app.rates.borrowing import chosen_settings, context_of, source_of
+from redkiln.app.rates.borrowing import chosen_settings, context_of, source_of, speculation_of
 from redkiln.app.rates.record import Record
 from redkiln.app.rates.sweep import SweepRequest
 from redkiln.engine.common.errors import RedkilnError
@@ -37,10 +37,10 @@ def plan_reproduction(record: Record, model: LocalModel, command_line: Overrides
     if not record.measured_tiers:
         raise RedkilnError("The record has no clean run, so there is nothing to reproduce.")
     config = layered_overrides(spellings(model.name), {})
-    overrides: Overrides = {key: "auto" for key in config if is_shared(key) or key == "context"}
+    overrides: Overrides = {key: "auto" for key in config if is_shared(key) or key in ("context", "draft_model")}
     overrides |= {f"env.{name}": UNSET for name in allowed_variables()}
     overrides |= {"profile": False} | chosen_settings(record) | ({"gpu": "none"} if record.hardware.cpu_only else {})
-    overrides |= context_of(record)
+    overrides |= context_of(record) | speculation_of(record)
 
     notes, software = [], record.software
     gpu = place(parse_settings(config, {"gpu": overrides.get("gpu", config.get("gpu", "auto"))}, command_line)).gpu

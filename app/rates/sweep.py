@@ -160,7 +160,7 @@ class Sweep:
                 gpu_layers=loaded.settings.gpu_layers,
                 disturbance=card_in_use
                 or self._monitor.since(before, session.worker_pid, loaded, finished.steps_per_s),
-                tokens_per_step=finished.tokens_per_step if loaded.settings.step_tokens > 1 else None,
+                tokens_per_step=finished.tokens_per_step if loaded.settings.has_drafter else None,
                 draft_acceptance=finished.draft_acceptance,
                 expert_hit_rate=finished.expert_hit_rate,
             )

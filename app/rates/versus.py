@@ -91,7 +91,8 @@ def run_versus(spec: str, overrides: Overrides, plan: Plan) -> Iterator[Event]:
     yield from obtain(spec)  # so that no load time includes a download
     context = max(prompt + reply for prompt, reply in plan.columns().values())
     for engine, arms in ARMS.items():
-        settings = {"context": context, "profile": False} | _AS_ALONE.get(engine, {}) | overrides | {"engine": engine}
+        settings = {"context": context, "profile": False, "speculation": "off"} | _AS_ALONE.get(engine, {})
+        settings |= overrides | {"engine": engine}
         with Session(spec, settings) as session:
             yield from _run_engine(session, [arm for arm in arms if plan.variants or not arm.variant], plan)
             ran = session.loaded and session.loaded.settings

@@ -45,6 +45,7 @@ _REFERENCE = {
     "gpu": "none",
     "kv_type": "f16",
     "flash_attention": "auto",
+    "speculation": "off",
 }
 _REFERENCE_LIMIT_S = 120.0
 _PAST_THE_CHUNK = 256

@@ -10,6 +10,7 @@ from redkiln.engine.api.events import Loaded
 from redkiln.engine.gguf.header import Header
 from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.engine.hardware.gpu import Gpu
+from redkiln.engine.models.drafters import has_draft_layer
 from redkiln.engine.runtimes.installed import Runtime
 from redkiln.engine.runtimes.routes import drives
 from redkiln.engine.settings import Overrides, about, parse_settings, value_of
@@ -41,7 +42,7 @@ class Situation:
         is_mixture, is_hybrid = (self.header.hyperparameter(key) for key in ("expert_count", "ssm.state_size"))
         settings = self.loaded.settings
         kinds = {"moe": is_mixture, "dense": not is_mixture, "hybrid": is_hybrid}
-        kinds |= {"offloaded": settings.offloads_experts, "speculating": settings.step_tokens > 1}
+        kinds |= {"offloaded": settings.offloads_experts, "speculating": settings.has_drafter}
         return {
             "engine": {self.loaded.engine},
             "runtime": {self.runtime.build if self.loaded.settings.gpu_layers else "cpu"},
@@ -107,7 +108,10 @@ def _resolved(change: Overrides, situation: Situation) -> Overrides | None:
         if key.startswith("tiles.") and typed[key] is None:
             typed[key] = tile_texts(load_preset(situation.loaded.settings.preset or "generic"))[key.partition(".")[2]]
     typed = {key: "auto" if value is None else value for key, value in typed.items()}
-    if settings.speculation == "mtp" and not situation.header.hyperparameter("nextn_predict_layers"):
+    # Timed text is never looked up, so without a drafter there is nothing to compare.
+    if settings.speculation in ("mtp", "off") and not (
+        situation.loaded.settings.has_drafter or has_draft_layer(situation.header)
+    ):
         return None
     if ENGINE_KEYS.isdisjoint(change):
         return typed

@@ -10,6 +10,8 @@ from redkiln.engine.common.units import MIB
 from redkiln.engine.settings import parse_settings, spelled
 from redkiln.presets.variables import UNSET
 
+_SPECULATION = {"lookup": "ngram-simple", "mtp": "draft-mtp", "model": "draft-simple"}
+
 
 def server_command(profile: Profile, model_path: str, windows: bool = sys.platform == "win32") -> str:
     """It spells out all that took effect in the tune, because the server's defaults are not ours."""
@@ -31,7 +33,8 @@ def server_command(profile: Profile, model_path: str, windows: bool = sys.platfo
         "--n-cpu-moe": settings.cpu_expert_layers,
         "--moe-cache-mib": settings.expert_cache and settings.expert_cache // MIB,
         "--moe-cache-cpu-share": settings.expert_cpu_share,
-        "--spec-type": {"lookup": "ngram-simple", "mtp": "draft-mtp"}.get(settings.speculation),
+        "--spec-type": _SPECULATION.get(settings.speculation or "off"),
+        "--model-draft": settings.draft_model,
         "--spec-draft-n-max": settings.step_tokens - 1 or None,
     }
     words = [

@@ -61,6 +61,11 @@ class ModelRunner(ABC):
     """Forward passes. `start` is the number of tokens that the cache holds."""
 
     @property
+    @abstractmethod
+    def draft_lengths(self) -> tuple[int, ...]:
+        """Those that `verify` takes, the shortest first."""
+
+    @property
     def drafter(self) -> Drafter | None:
         """The model's own, where one is loaded."""
         return None
@@ -140,6 +145,8 @@ class Model(ABC):
     runner: ModelRunner
     cache: KVCache
     profiler: Profiler
+    draft_model: "Model | None" = None
+    """A small one that drafts for this one, and is closed with it."""
     resident: Resident | None = None
     """The sequence that the cache holds."""
 

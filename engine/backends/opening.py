@@ -15,6 +15,7 @@ from redkiln.engine.common.errors import DoesNotFit, RedkilnError
 from redkiln.engine.gguf.header import Header, read_header
 from redkiln.engine.hardware.placement import Placement, place
 from redkiln.engine.hardware.variables import variables_in
+from redkiln.engine.memory.needs import draft_model_settings
 from redkiln.engine.models.refusals import Unsupported
 from redkiln.engine.settings import Settings, parse_settings
 from redkiln.presets.variables import UNSET
@@ -26,12 +27,27 @@ def open_model(path: str | os.PathLike[str], overrides: Mapping[str, Any], repor
         if variables_in(os.environ).get(name, UNSET) != value:
             raise RedkilnError(f"{name} is read at start-up, so it cannot change now.", "Set it before Python starts.")
     header, placement = read_header(Path(path)), place(settings)
-    lacks_draft_layer = settings.speculation == "mtp" and not header.hyperparameter("nextn_predict_layers")
-    model = _open(header, replace(settings, speculation="off") if lacks_draft_layer else settings, placement, report)
-    if lacks_draft_layer:
-        note = "Speculation is off: this file has no draft layer for `mtp`."
-        model.loaded = replace(model.loaded, notes=(note, *model.loaded.notes))
+    model = _open(header, settings, placement, report)
+    if model.settings.speculation == "model":
+        try:
+            model.draft_model = _open_draft_model(model, settings, placement, report)
+        except BaseException:
+            model.close()
+            raise
     return model
+
+
+def _open_draft_model(model: Model, asked: Settings, placement: Placement, report: Report) -> Model:
+    """On the model's engine: one process can hold only one."""
+    assert model.settings.draft_model
+    settings = replace(draft_model_settings(asked), engine=model.loaded.engine, context=model.context, gpu_layers=None)
+    if model.loaded.engine == "llamacpp" and not model.settings.gpu_layers:
+        settings = replace(settings, gpu_layers=0)
+
+    def titled(progress: Progress) -> None:
+        report(replace(progress, stage=f"Draft model: {progress.stage}"))
+
+    return _open(read_header(Path(model.settings.draft_model)), settings, placement, titled)
 
 
 def _open(header: Header, settings: Settings, placement: Placement, report: Report) -> Model:

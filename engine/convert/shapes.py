@@ -124,7 +124,8 @@ SHAPES = {
     "tiny-granitemoe": replace(_TINY_MOE, architecture="granitemoe", tied=True),
     "tiny-mistral3": replace(_TINY, architecture="mistral3", keys=(("rope.scaling.original_context_length", 32),)),
 }
-SHAPES["tiny-qwen35moe-mtp"] = replace(SHAPES["tiny-qwen35moe"], has_draft_layer=True)
+for _name in ("tiny-qwen35moe", "qwen35-27b", "qwen35-35b-a3b"):
+    SHAPES[f"{_name}-mtp"] = replace(SHAPES[_name], has_draft_layer=True)
 
 
 def parse_shape(text: str) -> tuple[str, str]:

@@ -4,6 +4,7 @@ from collections.abc import Generator, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import cycle
 from typing import Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,21 +12,28 @@ from redkiln.engine.api.backend import Constraint, Logits, Model, Snapshot
 from redkiln.engine.api.events import Loaded, Report
 from redkiln.engine.common.errors import RedkilnError, too_long
 from redkiln.engine.generation.checkpoints import Checkpoints
+from redkiln.engine.generation.draft_model import ModelDrafter
+from redkiln.engine.generation.pace import Pace
 from redkiln.engine.generation.speculation import DraftCounts, Lookup, drafted_steps
 from redkiln.engine.settings import Sampling, Settings
+
+_PACES = WeakKeyDictionary[Model, Pace]()
+"""What one reply learns of a model's drafts serves the next."""
 
 
 class Sequence:
     """The device holds one sequence at a time. Using this one parks that one in RAM, and brings this one back."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, looks_up: bool = True) -> None:
+        """One that is timed never `looks_up`: a model that is made to run on repeats itself, and flatters lookup."""
+        self.model, self._looks_up = model, looks_up
         self.tokens: list[int] = []
         self.checkpoints = Checkpoints(model.settings.checkpoint_budget)
         self.drafts = DraftCounts()
         """Of the latest `generate`."""
         self._parked: tuple[Hashable, Snapshot] | None = None
         self._has_logits = False
+        self._drafter = ModelDrafter(Sequence(small), model.vocabulary_size) if (small := model.draft_model) else None
 
     @property
     def loaded(self) -> Loaded:
@@ -51,7 +59,8 @@ class Sequence:
     def parked_bytes(self) -> int:
         """What it takes of RAM once it is parked."""
         own = self.model.cache.snapshot_bytes(len(self.tokens), whole=True) if self.is_resident else 0
-        return self.checkpoints.nbytes + (self._parked[1].nbytes if self._parked else own)
+        drafter = self._drafter.sequence.parked_bytes if self._drafter else 0
+        return self.checkpoints.nbytes + drafter + (self._parked[1].nbytes if self._parked else own)
 
     def read(self, token_ids: Iterable[int]) -> Iterator[int]:
         """Append `token_ids` chunk by chunk, yielding how many are in. Stop iterating to cancel."""
@@ -60,6 +69,8 @@ class Sequence:
             with self._running():
                 self.model.runner.forward(len(self.tokens), chunk)
             self._record(chunk)
+            if self._drafter and len(chunk) > 1:
+                self._drafter.follow(self.tokens)
             yield (done := done + len(chunk))
 
     def prefill(self, token_ids: Iterable[int]) -> Logits:
@@ -80,7 +91,9 @@ class Sequence:
             self._record(chunk)
         return np.concatenate(rows)
 
-    def generate(self, sampling: Sampling, constraint: Constraint | None = None) -> Generator[list[int], None, None]:
+    def generate(
+        self, sampling: Sampling, constraint: Constraint | None = None, speculates: bool = True
+    ) -> Generator[list[int], None, None]:
         """Sample and append until `sampling.max_tokens` or a full context, yielding each step's tokens."""
         if not self._has_logits:
             raise ValueError("generate() follows prefill(), step() or score(): a rewind leaves no logits")
@@ -88,9 +101,10 @@ class Sequence:
         room, self.drafts = min(room, sampling.max_tokens or room), DraftCounts()
         with self._running(), runner.sampler(self.tokens, sampling, constraint) as sampler:
             steps: Iterator[list[int]] = ([sampler.append_next()] for _ in range(room))
-            if self.settings.speculation != "off":
-                limits = len(self.tokens) + room, self.settings.draft_tokens
-                steps = drafted_steps(sampler, runner.drafter or Lookup(), self.tokens, *limits, self.drafts)
+            drafter = self._drafter or runner.drafter or (Lookup() if self._looks_up else None)
+            if speculates and drafter and runner.draft_lengths:
+                pace = self._pace(is_seeded=sampling.seed is not None)
+                steps = drafted_steps(sampler, drafter, pace, self.tokens, len(self.tokens) + room, self.drafts)
             for tokens in steps:
                 self.tokens += tokens
                 yield tokens
@@ -100,10 +114,11 @@ class Sequence:
     def replay(self, token_ids: Iterable[int]) -> Iterator[Logits]:
         """Append `token_ids` as decoding would have, and yield the logits after each.
 
-        With speculation on they go as drafts that fail at each place in turn, so this covers the rollback too.
+        With speculation on, plain steps take turns with drafts that fail at each place, which covers the rollback.
         """
-        pending, width = [int(token) for token in token_ids], self.settings.step_tokens
-        for count in cycle(range(width, 0, -1)):
+        pending, lengths = [int(token) for token in token_ids], self.model.runner.draft_lengths or (0,)
+        drafts = [(1 + lengths[-1], count) for count in range(1 + lengths[-1], 0, -1)] + [(1 + lengths[0], 1)]
+        for width, count in cycle([step for draft in drafts for step in (draft, (1, 1), (1, 1))]):
             if not pending:
                 return
             if width == 1 or not self.tokens or len(self.tokens) + width > self.context:
@@ -156,6 +171,7 @@ class Sequence:
         except RedkilnError:
             self.reset()
             raise
+        _PACES.pop(self.model, None)
         self._forget_after(len(self.tokens) * is_kept)
 
     def park(self) -> None:
@@ -175,7 +191,8 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """Another sequence with the same tokens. It takes this one's place on the device, which costs no reading."""
-        other, was_resident = Sequence(self.model), self.is_resident
+        other, was_resident = Sequence(self.model, self._looks_up), self.is_resident
+        other._drafter = self._drafter.fork() if self._drafter else None
         self.park()
         other.tokens, other.checkpoints = list(self.tokens), self.checkpoints.copy()
         if was_resident:
@@ -183,6 +200,11 @@ class Sequence:
         else:
             other._parked = self._parked
         return other
+
+    def _pace(self, is_seeded: bool) -> Pace:
+        """Steps of different widths round differently, so no clock may choose them for a reply that has to repeat."""
+        fresh = Pace(self.model.runner.draft_lengths, not self.settings.has_drafter, is_timed=not is_seeded)
+        return fresh if is_seeded else _PACES.setdefault(self.model, fresh)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -200,6 +222,8 @@ class Sequence:
     def _forget_after(self, length: int) -> None:
         del self.tokens[length:]
         self.checkpoints.forget_after(length)
+        if self._drafter:
+            self._drafter.forget_after(length)
         self._has_logits = False
 
     def _chunks(self, token_ids: Iterable[int], scoring: bool = False) -> Iterator[list[int]]:

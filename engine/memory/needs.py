@@ -1,14 +1,16 @@
 """What a model takes, worked out from its header."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from redkiln.engine.api.events import MemoryPlan
 from redkiln.engine.common.units import MIB
-from redkiln.engine.gguf.header import Header
+from redkiln.engine.gguf.header import Header, read_header
 from redkiln.engine.memory.kv_layout import LayerCache, layer_cache, whole_number
 from redkiln.engine.memory.offload import LOADING_PIECE, ExpertSizes, Offload
+from redkiln.engine.models.drafters import has_draft_layer, is_assistant, with_draft_head
 from redkiln.engine.models.reading import is_drafting_tensor, read_spec
 from redkiln.engine.settings import EngineName, Settings
 from redkiln.presets.formats import WEIGHT_FORMATS
@@ -28,6 +30,7 @@ _TORCH_OVERHEAD = 256 * MIB
 """Its allocator's rounding, graphs and the vendor GEMM's workspace. On an H100 they took 100 to 270 MiB."""
 _PROCESS_BYTES = {"llamacpp": 200 * MIB, "triton": 1024 * MIB}
 _USUAL_CHECKPOINTS = 32
+_DRAFT_CHECKPOINTS = 256 * MIB
 _TABLE, _LARGEST_TABLE_IN_RAM = "per_layer_token_embd.weight", 4096 * MIB
 _READ_BY_THE_ROW = ("deepseek41", "gemma4", "qwen4exp")
 LLAMACPP_LOGIT_ROWS = 64
@@ -47,8 +50,20 @@ class Footprint:
     """One model on one engine; `plan` gives its needs at a context and an offload."""
 
     def __init__(self, header: Header, engine: EngineName, settings: Settings, preset: Preset) -> None:
+        drafter = read_header(Path(settings.draft_model)) if settings.draft_model and settings.has_drafter else None
+        self._draft_model: Footprint | None = None
+        self._beside = 0
+        """Weights beside the model's: llama.cpp loads a draft head as a model, with an embedding and an output."""
+        if drafter and settings.speculation == "model":
+            self._draft_model = Footprint(drafter, engine, draft_model_settings(settings), preset)
+        elif drafter and engine == "llamacpp" and is_assistant(drafter):
+            self._beside = drafter.file_bytes
+        elif drafter:
+            header = with_draft_head(header, settings)
+            repeated = (one.size or 0 for name, one in drafter.tensors.items() if not name.startswith("blk."))
+            self._beside = sum(repeated) * (engine == "llamacpp")
         self._header, self._engine, self._settings, self._preset = header, engine, settings, preset
-        self._drafts = settings.speculation == "mtp" and bool(self._number("nextn_predict_layers"))
+        self._drafts = settings.speculation == "mtp" and bool(drafter or has_draft_layer(header))
         self._sizes = _tensor_sizes(header, engine == "triton", self._drafts)
         if engine == "llamacpp" and table_on_disk(header):
             del self._sizes[_TABLE]
@@ -94,7 +109,7 @@ class Footprint:
             host += max(weights - on_gpu, embedding) + cached(elsewhere) + sum(layer.state for layer in elsewhere)
             weights = on_gpu
         plan = MemoryPlan(
-            weights=weights,
+            weights=weights + self._beside,
             cache=cache,
             # A draft keeps the state after each of its tokens, to go back to.
             recurrent_state=state * self._settings.step_tokens,
@@ -102,6 +117,8 @@ class Footprint:
             runtime=0 if gpu_layers is None else self._preset.runtime_mib * MIB + _TORCH_OVERHEAD * bool(spec),
             host=host + min(self._settings.checkpoint_budget, _USUAL_CHECKPOINTS * checkpoint),
         )
+        if small := self._draft_model:
+            plan = _with_draft_model(plan, small.plan(context, gpu_layers and small.all_layers), self._engine)
         return self._offloaded(plan, offload, first) if offload and offload.layers else plan
 
     def _offloaded(self, plan: MemoryPlan, offload: Offload, first_on_gpu: int) -> MemoryPlan:
@@ -145,6 +162,19 @@ class Footprint:
         # With flash attention only a mask spans the context; without it, every head's scores do.
         per_position = 4 * self._number("attention.head_count") if self._settings.flash_attention is False else 2
         return max(activations, 4 * LLAMACPP_LOGIT_ROWS * self._vocabulary) + chunk * context * per_position
+
+
+def draft_model_settings(settings: Settings) -> Settings:
+    """A draft model runs whole, where the model does. The model's plan has counted it."""
+    anew = dict.fromkeys(("draft_model", "expert_cache", "cpu_expert_layers", "expert_offload", "tail_skip"))
+    budget = min(settings.checkpoint_budget, _DRAFT_CHECKPOINTS)
+    return replace(settings, **anew, speculation="off", memory_check=False, checkpoint_budget=budget)
+
+
+def _with_draft_model(plan: MemoryPlan, small: MemoryPlan, engine: EngineName) -> MemoryPlan:
+    parts = ("weights", "cache", "recurrent_state", "scratch")
+    sums = {part: getattr(plan, part) + getattr(small, part) for part in parts}
+    return replace(plan, **sums, host=plan.host + small.host - _PROCESS_BYTES[engine])
 
 
 def table_on_disk(header: Header) -> bool:

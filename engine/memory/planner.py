@@ -21,6 +21,7 @@ from redkiln.engine.hardware.sensors import Reading, Sensors
 from redkiln.engine.memory.needs import Footprint
 from redkiln.engine.memory.offload import Offload, llamacpp_offload, triton_offload
 from redkiln.engine.memory.room import Room, measure_room
+from redkiln.engine.models.drafters import ways_to_speculate
 from redkiln.engine.settings import EngineName, Settings
 from redkiln.presets.preset import Preset
 
@@ -29,6 +30,11 @@ _ROOMY_CONTEXT_ON_GPU, _ROOMY_CONTEXT_ON_CPU = 32_768, 8192
 _SMALL_CONTEXT = 4096
 _CONTEXT_STEP = 256
 _CONTEXT_SHARE, _CHUNK_SHARE = 8, 16
+_DRAFTS: dict[str | None, str] = {
+    "lookup": "drafts",
+    "mtp": "the draft layer's drafts",
+    "model": "the draft model's drafts",
+}
 _OFFLOAD_CHUNKS = {"triton": 4096, "llamacpp": 2048}
 
 
@@ -46,6 +52,12 @@ class Choice:
     def with_chunk(self, settings: Settings) -> Settings:
         return structs.replace(settings, prefill_chunk=settings.prefill_chunk or self.prefill_chunk)
 
+    def places_as_much_as(self, other: "Choice") -> bool:
+        """Whether it has that one's context, and no less of the model on the GPU or in RAM."""
+        mapped = [one.offload.mapped_layers if one.offload else 0 for one in (self, other)]
+        is_alike = (self.context, self.gpu_layers) == (other.context, other.gpu_layers)
+        return is_alike and self.plan.offloaded_experts <= other.plan.offloaded_experts and mapped[0] <= mapped[1]
+
 
 class Planner:
     """Reads the sensors once, before the load: later, not every driver could tell our memory from others'."""
@@ -53,6 +65,23 @@ class Planner:
     def __init__(self, header: Header, engine: EngineName, gpu: Gpu | None, on_gpu: bool) -> None:
         self._header, self._engine, self._on_gpu = header, engine, on_gpu
         self._reading = Sensors(gpu if on_gpu else None).read(os.getpid())
+
+    def settle(self, settings: Settings, preset: Preset) -> tuple[Settings, Choice]:
+        """Choose the way to speculate too. Left to `auto`, it gets only memory that the model has no use for."""
+        (*ways, last), notes = ways_to_speculate(self._header, settings, self._engine)
+        choice, room = self.choose(last, preset), measure_room(self._reading, settings, self._on_gpu)
+        for way in ways:
+            with suppress(DoesNotFit):
+                drafting = self.choose(way, preset)
+                is_affordable = room.holds(drafting.plan) or drafting.plan == choice.plan
+                if is_affordable and drafting.places_as_much_as(choice):
+                    last, choice = way, drafting
+                    break
+        if ways and last != ways[0]:
+            outcome = "Speculation is off" if last.speculation == "off" else "Speculation uses lookup"
+            fix = f"To have them anyway, use --set speculation={ways[0].speculation}."
+            notes.append(f"{outcome}: {_DRAFTS[ways[0].speculation]} would take memory that the model needs. {fix}")
+        return choice.with_chunk(last), replace(choice, notes=(*notes, *choice.notes))
 
     def choose(self, settings: Settings, preset: Preset) -> Choice:
         choice = self._choose(settings, preset)

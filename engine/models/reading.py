@@ -9,11 +9,12 @@ import re
 
 from redkiln.engine.gguf.header import Header, TensorInfo
 from redkiln.engine.gguf.parts import joined
+from redkiln.engine.models import gemma4_assistant
 from redkiln.engine.models.architectures import ARCHITECTURES
 from redkiln.engine.models.keys import Keys
 from redkiln.engine.models.parts import Shapes
 from redkiln.engine.models.refusals import Unsupported
-from redkiln.engine.models.spec import MERGED_TENSORS, ModelSpec
+from redkiln.engine.models.spec import ASSISTANT, MERGED_TENSORS, ModelSpec
 from redkiln.presets.formats import WEIGHT_FORMATS
 
 FORMATS = tuple(WEIGHT_FORMATS)
@@ -39,6 +40,9 @@ def read_spec(header: Header, drafting: bool = False) -> ModelSpec:
     if drafting and header.hyperparameter("nextn_predict_layers") and not spec.draft:
         raise Unsupported("does not implement this model's draft layers", "Use --set speculation=lookup.")
     spec = spec if drafting else dataclasses.replace(spec, draft=None)
+    for part in (header.known_parts or ()) if drafting else ():
+        if part.architecture == gemma4_assistant.ARCHITECTURE:
+            spec = dataclasses.replace(spec, assistant=gemma4_assistant.describe(part, spec))
     _check_tensors(header, spec)
     return spec
 
@@ -69,7 +73,9 @@ def _split_merged(stored: dict[str, TensorInfo], expected: Shapes) -> dict[str, 
 
 
 def is_drafting_tensor(name: str, header: Header) -> bool:
-    """Of the layers for multi-token prediction, which follow the model's own."""
+    """Of the layers for multi-token prediction, which follow the model's own, or of an assistant."""
+    if name.startswith(ASSISTANT):
+        return True
     layer, drafting = re.match(r"blk\.(\d+)\.", name), header.hyperparameter("nextn_predict_layers", 0)
     return bool(layer and drafting and int(layer[1]) >= header.hyperparameter("block_count") - drafting)
 
@@ -78,7 +84,7 @@ def _check_tensors(header: Header, spec: ModelSpec) -> None:
     expected = spec.tensors()
     tensors = _split_merged(header.tensors, expected)
     for name, tensor in tensors.items():
-        if name in spec.unused or (not spec.draft and is_drafting_tensor(name, header)):
+        if name in spec.unused or (not (spec.draft or spec.assistant) and is_drafting_tensor(name, header)):
             continue
         if name not in expected:
             raise Unsupported(f"does not implement the tensor {name}")

@@ -21,6 +21,8 @@ MERGED_TENSORS = {
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
 """A file may hold these in place of their parts, whose rows then follow one another."""
+ASSISTANT = "assistant."
+"""Starts the names of an assistant's tensors."""
 _SCRATCH_PADDING = 2**16
 """For aligning each buffer, and for those that do not grow with the chunk."""
 
@@ -59,6 +61,23 @@ class DraftSpec:
 
 
 @dataclass(frozen=True)
+class AssistantSpec:
+    """A narrow network that drafts from the model's hidden state, and attends to the model's KV cache."""
+
+    hidden: int
+    epsilon: float
+    layers: tuple[Layer, ...]
+
+    def tensors(self, model_hidden: int, vocabulary: int) -> Shapes:
+        shapes: Shapes = {"token_embd.weight": (vocabulary, self.hidden), "output_norm.weight": (self.hidden,)}
+        shapes["nextn.pre_projection.weight"] = self.hidden, 2 * model_hidden
+        shapes["nextn.post_projection.weight"] = model_hidden, self.hidden
+        for index, layer in enumerate(self.layers):
+            shapes |= {f"{index}.{name}": one for stage in layer for name, one in stage.tensors(self.hidden).items()}
+        return {ASSISTANT + name: shape for name, shape in shapes.items()}
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     hidden: int
     vocabulary: int
@@ -73,6 +92,7 @@ class ModelSpec:
     unused: frozenset[str] = frozenset()
     """Tensors that a file may hold, and that nothing reads."""
     draft: DraftSpec | None = None
+    assistant: AssistantSpec | None = None
 
     @property
     def parts(self) -> list[Part]:
@@ -94,7 +114,7 @@ class ModelSpec:
     def state_sizes(self) -> list[int]:
         """In floats: each recurrent layer's state, and the hidden state that a draft layer carries on."""
         sizes = [part.state_size for part in self.parts if isinstance(part, DeltaNet)]
-        return sizes + [self.hidden] * bool(self.draft)
+        return sizes + [self.hidden] * bool(self.draft or self.assistant)
 
     def rotation_bytes(self, context: int) -> int:
         tables = {(attention.rope, attention.rotary) for attention in self.attentions}
@@ -125,6 +145,7 @@ class ModelSpec:
             )
         drafting = self.draft.tensors(self.hidden, self.vocabulary) if self.draft else {}
         shapes |= {f"blk.{len(self.layers)}.{name}": shape for name, shape in drafting.items()}
+        shapes |= self.assistant.tensors(self.hidden, self.vocabulary) if self.assistant else {}
         return shapes | {
             f"blk.{index}.{name}": shape
             for index, layer in enumerate(self.layers)

@@ -44,7 +44,8 @@ def flattened(layer: Mapping[str, Any]) -> Overrides:
 
 def with_speculation_of(loaded: Settings, settings: Settings) -> Settings:
     """Speculation cannot change while the weights stay loaded."""
-    return msgspec.structs.replace(settings, speculation=loaded.speculation, draft_tokens=loaded.draft_tokens)
+    kept = {key: getattr(loaded, key) for key in ("speculation", "draft_tokens", "draft_model")}
+    return msgspec.structs.replace(settings, **kept)
 
 
 def without_sampling(overrides: Overrides) -> Overrides:

@@ -215,18 +215,28 @@ class Settings(Sampling, frozen=True, kw_only=True):
         ),
     ] = None
     speculation: Annotated[
-        Literal["off", "lookup", "mtp"],
+        Literal["off", "lookup", "mtp", "model"] | None,
         About(
             "Speed",
-            "Checks several guessed tokens in one step. `lookup` guesses from earlier text, and `mtp` with the "
-            "model's own draft layer.",
+            "Checks several guessed tokens in one step. `lookup` guesses from earlier text, `mtp` with the "
+            "model's own draft layer, and `model` with `draft_model`.",
+            auto="a drafter if there is one and it fits, or else `lookup`",
             shared=True,
             see="speculation.md",
         ),
-    ] = "off"
+    ] = None
     draft_tokens: Annotated[
-        int, Meta(ge=1, le=7), About("Speed", "How many tokens speculation guesses at once.", shared=True)
+        int, Meta(ge=1, le=7), About("Speed", "The most tokens that speculation guesses at once.", shared=True)
     ] = 3
+    draft_model: Annotated[
+        str | None,
+        About(
+            "Speed",
+            "What drafts for the model: a smaller model with the same vocabulary, or a draft head's file.",
+            auto="an `mtp-*.gguf` beside the model's file",
+            see="speculation.md#drafts-from-another-file",
+        ),
+    ] = None
     graph: Annotated[
         bool | None,
         About("Speed", "Replays a decode step as one graph.", auto="`on`", engine="triton", live=True, shared=True),
@@ -313,8 +323,13 @@ class Settings(Sampling, frozen=True, kw_only=True):
 
     @property
     def step_tokens(self) -> int:
-        """The most that one decode step runs."""
-        return 1 if self.speculation == "off" else 1 + self.draft_tokens
+        """The most that one decode step runs. `auto` promises no draft until a load has settled it."""
+        return 1 if self.speculation in (None, "off") else 1 + self.draft_tokens
+
+    @property
+    def has_drafter(self) -> bool:
+        """Of the settings that took effect: whether a draft layer or a draft model is loaded."""
+        return self.speculation in ("mtp", "model")
 
     @property
     def offloads_experts(self) -> bool:

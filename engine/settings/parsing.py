@@ -50,6 +50,7 @@ def _parse_value(key: str, given: object) -> Any:
         word = given.strip().lower()
         if word == "auto":
             return field.default
+        word = given.strip() if key == "draft_model" else word  # a path keeps its case
         value = _SWITCH_WORDS.get(word, word) if field.is_switch else _bytes(word) if field.is_size else word
     elif key == "speculation" and given is False:
         value = "off"

@@ -11,9 +11,11 @@ from redkiln.engine.backends.llamacpp.runner import HostSampler
 from redkiln.engine.backends.triton.draft_layer import DraftLayer
 from redkiln.engine.backends.triton.graphs import Verifier
 from redkiln.engine.backends.triton.sampler import DeviceSampler
-from redkiln.engine.generation import sequence, speculation
-from redkiln.engine.generation.speculation import DraftCounts, Lookup, Pace, drafted_steps
+from redkiln.engine.generation import sequence
+from redkiln.engine.generation.pace import Pace
+from redkiln.engine.generation.speculation import DraftCounts, Lookup, drafted_steps
 from redkiln.engine.settings import Sampling
+from support.drafts import draft_at_every_step, draft_logits
 from support.models import write_tiny
 
 ENGINES = ("llamacpp", "triton")
@@ -28,9 +30,7 @@ def hybrid(tmp_path_factory):
 
 @pytest.fixture
 def always_drafting(monkeypatch):
-    """Whether a draft pays depends on the machine's load."""
-    monkeypatch.setattr(Pace, "allows_draft", True)
-    monkeypatch.setattr(Pace, "note_draft", lambda *_: None)
+    draft_at_every_step(monkeypatch)
 
 
 def drafting_with(monkeypatch, guess):
@@ -60,10 +60,11 @@ def test_lookup_continues_the_longest_and_latest_match():
 
 
 class TimedText:
-    """A model whose plain step takes 1, and whose step with a draft takes 1.4."""
+    """A model whose plain step takes 1, and `each` more for a drafted token. As a drafter it is right by `chances`."""
 
-    def __init__(self, text):
-        self.text, self.tokens, self.now = text, [], 0.0
+    def __init__(self, text, each=0.13, chances=None):
+        self.text, self.each, self.chances, self.tokens, self.now = text, each, chances, [], 0.0
+        self.lengths, self.rng = Counter(), np.random.default_rng(0)
 
     def next_token(self):
         return self.text[len(self.tokens)]
@@ -73,30 +74,61 @@ class TimedText:
         return self.next_token()
 
     def verify(self, draft):
-        self.now += 1.4
+        self.now += 1 + self.each * len(draft)
+        self.lengths[len(draft)] += 1
         pairs = zip(draft, self.text[len(self.tokens) + 1 :], strict=False)
         return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
-    def run(self):
-        for step in drafted_steps(self, Lookup(), self.tokens, len(self.text), 3, DraftCounts(), lambda: self.now):
+    def may_draft(self, tokens):
+        return True
+
+    def draft(self, tokens, following, count):
+        right = self.text[len(tokens) + 1 :][:count]
+        return [token if self.rng.random() < self.chances[len(tokens)] else -1 for token in right]
+
+    def run(self, lengths=(1, 2, 3)):
+        """The time that a token took."""
+        drafter, pace = self if self.chances else Lookup(), Pace(lengths, is_lookup=not self.chances)
+        for step in drafted_steps(self, drafter, pace, self.tokens, len(self.text), DraftCounts(), lambda: self.now):
             self.tokens += step
         assert self.tokens == self.text
         return self.now / len(self.text)
 
 
-def test_drafting_backs_off_where_it_does_not_pay_and_comes_back(monkeypatch):
-    misleading = [token for fresh in range(10, 510) for token in (1, 2, 3, fresh)][:2000]
-    noise = np.random.default_rng(0).integers(12, size=2000).tolist()
-    assert TimedText(noise).run() < 1.02
-    assert TimedText(list(range(1000))).run() == 1
-    assert TimedText(noise + misleading[:40] * 50).run() < 0.75
-    monkeypatch.setattr(speculation, "_TOLERATED_STEPS", np.inf)
-    assert TimedText(noise).run() > 1.15
+@pytest.mark.parametrize("lengths", [(1, 2, 3), (1, 3), (3,)])
+@pytest.mark.parametrize("each", [0.1, 0.35])
+def test_drafts_that_never_match_cost_under_two_percent_and_come_back(each, lengths):
+    noise, copied = np.random.default_rng(0).integers(12, size=1000).tolist(), list(range(20, 60)) * 25
+    assert TimedText(noise, each).run(lengths) < 1.02
+    assert TimedText(list(range(1000)), each).run(lengths) == 1
+    assert TimedText(noise, each, [0] * 1000).run(lengths) < 1.02
+    at_best = (1 + (1 + 3 * each) / 4) / 2
+    assert TimedText(noise + copied, each).run(lengths) < at_best + 0.03
+    assert TimedText(noise + copied, each, [0] * 1000 + [1] * 1000).run(lengths) < at_best + 0.08
+
+
+@pytest.mark.parametrize(("chance", "each", "best"), [(0.9, 0.1, 3), (0.55, 0.35, 1), (0.95, 1.5, 0)])
+def test_a_draft_is_as_long_as_pays(chance, each, best):
+    timed = TimedText(list(range(2000)), each, [chance] * 2000)
+    assert timed.run() < 1.05 * (1 + each * best) / sum(chance**kept for kept in range(best + 1))
+    assert timed.lengths.most_common(1)[0][0] == best if best else timed.lengths.total() < 40
+
+
+def test_a_seeded_replys_drafts_do_not_depend_on_the_clock(tiny_model, monkeypatch):
+    monkeypatch.setattr(Pace, "note_plain", lambda pace, _, noted=Pace.note_plain: noted(pace, next(seconds)))
+    with open_backend(tiny_model, EXACT) as backend:
+        seconds, sampling = itertools.repeat(1), Sampling(seed=1, max_tokens=40)
+        text, replies = [*PROMPT, *itertools.chain(*reply(backend, sampling))], []
+        drafting_with(monkeypatch, lambda known, count: text[len(known) :][:count])
+        for plain_s in (1e-9, 1e3):
+            seconds = itertools.repeat(plain_s)
+            replies.append(reply(backend, sampling))
+    assert replies[0] == replies[1] and len(replies[0]) < 20
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_greedy_and_seeded_text_is_the_plain_runs(engine, hybrid, monkeypatch, always_drafting):
-    with open_backend(hybrid, {"engine": engine, **EXACT}) as backend:
+    with open_backend(hybrid, {"engine": engine, "speculation": "off", **EXACT}) as backend:
         samplings = [Sampling(temperature=0, max_tokens=24, repetition_penalty=1.3), Sampling(seed=3, max_tokens=24)]
         plain = [PROMPT + [token for (token,) in reply(backend, sampling)] for sampling in samplings]
         after = backend.step(5)
@@ -118,7 +150,7 @@ def test_a_rollback_restores_the_cache_and_the_recurrent_state(engine, hybrid, m
             backend.prefill(PROMPT[:9])
             return np.stack(list(backend.replay(PROMPT[9:])))
 
-    plain = logits()
+    plain = logits(speculation="off")
     assert np.abs(logits(speculation="lookup") - plain).max() < 0.02
     if engine == "triton":
         keep = Verifier.keep
@@ -136,7 +168,7 @@ def test_sampling_is_unbiased(engine, decoding, tmp_path, monkeypatch, always_dr
             backend.rewind(2)
             best = np.argsort(-(logits := backend.step(first)))[:3]
             shares[first] = dict(zip(best.tolist(), np.exp(logits[best]) / np.exp(logits[best]).sum(), strict=True))
-        drafting_with(monkeypatch, lambda known, _: [next(iter(shares[known[-1]]))])
+        drafting_with(monkeypatch, lambda known, _: [next(iter(shares.get(known[-1], [0])))])
 
         def chi_squared(runs):
             pairs = Counter()
@@ -156,27 +188,19 @@ def test_sampling_is_unbiased(engine, decoding, tmp_path, monkeypatch, always_dr
         assert chi_squared(40) > limit
 
 
-def draft_logits(backend, token):
-    if backend.loaded.engine == "llamacpp":
-        return backend.model.runner.drafter.draft_logits(len(backend.tokens), token, 3)
-    backend.model.runner.stage(len(backend.tokens), [token])
-    backend.model.runner.stepper.drafter.step()
-    return backend.model.runner.stepper.drafter.logits[:, 0].cpu().numpy().copy()
-
-
 def drafts_along_a_chat(path, engine):
     """After a prompt in two chunks, after drafts that fail at each place, and after a rewind."""
     with open_backend(path, {"engine": engine, "speculation": "mtp", "prefill_chunk": 16, **EXACT}) as backend:
         backend.prefill(PROMPT[:20])
-        rows = [draft_logits(backend, 7)]
+        rows = [draft_logits(backend, 8)]
         for count in (4, 2, 1):
             list(backend.replay(PROMPT[20 : 20 + count]))
-            rows.append(draft_logits(backend, 7))
+            rows.append(draft_logits(backend, 8))
         backend.step(9)
-        rows.append(draft_logits(backend, 7))
+        rows.append(draft_logits(backend, 8))
         assert backend.rewind(22) == 20
         backend.prefill([11, 12])
-        return np.stack([*rows, draft_logits(backend, 7)])
+        return np.stack([*rows, draft_logits(backend, 8)])
 
 
 def test_the_draft_layer_matches_llamacpps(hybrid, monkeypatch):

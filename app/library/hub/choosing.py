@@ -1,19 +1,22 @@
 """Which of a repo's GGUF files a pull means. Names say little, so a file's header has the last word."""
 
+import re
 from collections.abc import Generator
 from dataclasses import replace
 
-from redkiln.app.library.hub.remote import Refused, Repo
+from redkiln.app.library.hub.remote import Refused, RemoteFile, Repo
 from redkiln.app.library.hub.remote_header import remote_header
 from redkiln.app.library.hub.variants import Variant, default_variants, list_variants
 from redkiln.app.library.local.suitability import other_kind
 from redkiln.engine.api.events import Progress
 from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.gguf.header import Header
 
 
 class Chooser:
     def __init__(self, repo: Repo) -> None:
         self._repo = repo
+        self._headers: dict[tuple[RemoteFile, ...], Header] = {}
         self.variants = list_variants(repo)
         """Each gets its `other_kind` when its header is read."""
 
@@ -25,6 +28,23 @@ class Chooser:
             if variant := (yield from self._only_model(candidates)):
                 return variant
         return (yield from self._only_model((yield from self.models())))
+
+    def drafter_for(self, model: Variant) -> Generator[Progress, None, Variant | None]:
+        """The repo's `mtp-*.gguf` that was made for it, unless it has a draft layer of its own."""
+        heads = [one for one in self.variants if re.match(r"(?i)mtp[-_.]", one.files[0].name) and not one.joined_name]
+        if not heads:
+            return None
+        from redkiln.engine.models.drafters import has_draft_layer, is_draft_head, mismatch  # slow to import
+
+        # A coarser one is right less often, and a finer one is only slower.
+        for head in sorted(heads, key=lambda one: (one.stated_quant != "Q8_0", one.bytes)):
+            yield Progress(f"Reading the header of {head.files[0].name}")
+            ours, theirs = self._header(model), self._header(head)
+            if not ours or has_draft_layer(ours):
+                return None
+            if theirs and is_draft_head(theirs) and not mismatch(ours, theirs):
+                return head
+        return None
 
     def named(self, quant: str) -> list[Variant]:
         exact = [one for one in self.variants if one.quant == quant]
@@ -50,11 +70,18 @@ class Chooser:
 
     def _kind_of(self, variant: Variant) -> Generator[Progress, None, str]:
         yield Progress(f"Reading the header of {variant.files[0].name}")
-        try:
-            kind = other_kind(remote_header(self._repo, variant))
-        except RedkilnError as error:
-            if isinstance(error, Refused):
-                raise
-            return ""  # it may be of a later GGUF version; listings and loads say what is wrong with it
+        if not (header := self._header(variant)):
+            return ""
+        kind = other_kind(header)
         self.variants = [replace(one, other_kind=kind) if one == variant else one for one in self.variants]
         return kind
+
+    def _header(self, variant: Variant) -> Header | None:
+        if variant.files not in self._headers:
+            try:
+                self._headers[variant.files] = remote_header(self._repo, variant)
+            except RedkilnError as error:
+                if isinstance(error, Refused):
+                    raise
+                return None  # it may be of a later GGUF version; listings and loads say what is wrong with it
+        return self._headers[variant.files]

@@ -25,7 +25,7 @@ from redkiln.engine.api.events import Event, Progress
 from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.engine.convert.shapes import parse_shape
 from redkiln.engine.gguf.header import require_gguf
-from redkiln.engine.settings import nearest
+from redkiln.engine.settings import Overrides, nearest, parse_settings
 from redkiln.engine.worker.client import Worker
 from redkiln.engine.worker.messages import Synthesise
 
@@ -69,6 +69,17 @@ def require_local(spec: str) -> LocalModel:
     if model := find_local(spec):
         return model
     raise RedkilnError(f"{spec} is no longer on this PC: it was deleted.", "Choose another model, or get it again.")
+
+
+def with_draft_path(overrides: Overrides) -> Overrides:
+    """`draft_model` is written as any MODEL is, and an engine takes only a path."""
+    if "draft_model" not in overrides or not (
+        spec := parse_settings({"draft_model": overrides["draft_model"]}).draft_model
+    ):
+        return overrides
+    if not (drafter := find_file(spec)):
+        raise RedkilnError(f"The draft_model {spec} is not on this PC.", f"Get it with `redkiln pull {spec}`.")
+    return overrides | {"draft_model": drafter.path}
 
 
 def is_synthetic(spec: str) -> bool:

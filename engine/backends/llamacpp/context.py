@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from redkiln.engine.common.errors import RedkilnError
 
 
 class Context:
-    def __init__(self, model: Any, parameters: Any, has_draft_layer: bool) -> None:
+    def __init__(self, model: Any, parameters: Any, draft_layer: Callable[[Any, Any], DraftLayer] | None) -> None:
+        """`draft_layer` makes one from this context's handle and parameters."""
         log.clear()
         self.handle = llama.llama_init_from_model(model, parameters)
         if not self.handle:
@@ -30,7 +32,7 @@ class Context:
         self.decode_s = self.wait_s = 0.0
         """All the time that was spent in llama_decode, and in waiting for the device's logits."""
         try:
-            self.draft_layer = DraftLayer(model, self.handle, parameters) if has_draft_layer else None
+            self.draft_layer = draft_layer(self.handle, parameters) if draft_layer else None
         except RedkilnError:
             self.close()
             raise
@@ -67,7 +69,7 @@ class Context:
             raise log.failure("run the model", "If memory ran out, lower context or prefill_chunk.")
         self.logit_row = -1
         if self.draft_layer:
-            self.draft_layer.follow(start, chunk)
+            self.draft_layer.follow(start, chunk, all_logits)
         self.decode_s += time.perf_counter() - begun
 
     def keep(self, start: int, count: int) -> None:

@@ -15,13 +15,15 @@ from redkiln.engine.backends.llamacpp.library import SEQUENCE, llama, log
 
 
 class DraftLayer:
+    has_own_cache = True
+
     def __init__(self, model: Any, target: Any, parameters: Any) -> None:
         """`parameters` are those that the `target` context was made with."""
         parameters.ctx_type, parameters.n_rs_seq, parameters.moe_cache_size = llama.LLAMA_CONTEXT_TYPE_MTP, 0, 0
         self._target, self.context = target, llama.llama_init_from_model(model, parameters)
         if not self.context:
             raise log.failure("set up the draft layer", "Use --set speculation=lookup.")
-        llama.llama_set_embeddings_nextn(target, True, False)
+        llama.llama_set_embeddings_nextn(target, True, not self.has_own_cache)
         llama.llama_set_embeddings_nextn(self.context, True, True)
         self._batch, self._memory = llama.llama_batch_ext_init(self.context), llama.llama_get_memory(self.context)
         self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
@@ -32,11 +34,9 @@ class DraftLayer:
         llama.llama_batch_ext_free(self._batch)
         llama.llama_free(self.context)
 
-    def follow(self, start: int, tokens: list[int]) -> None:
+    def follow(self, start: int, tokens: list[int], all_logits: bool) -> None:
         """Take in the tokens that the model has just run."""
-        shape = len(tokens), self._hidden.shape[1]
-        states = np.ctypeslib.as_array(llama.llama_get_embeddings_nextn(self._target), shape)
-        self._hidden = np.concatenate([self._hidden[-1:], states])
+        self._take_states(len(tokens))
         self._run(start, tokens, self._hidden[:-1], wants_logits=False)
 
     def keep(self, count: int) -> None:
@@ -59,14 +59,19 @@ class DraftLayer:
     def draft_logits(self, start: int, token: int, count: int) -> Logits:
         rows, state = np.empty((count, self._vocabulary), np.float32), self._hidden[-1:]
         for index in range(count):
-            self._run(start + index, [token], state, wants_logits=True)
+            self._run(start + index * self.has_own_cache, [token], state, wants_logits=True)
             rows[index] = np.ctypeslib.as_array(llama.llama_get_logits_ith(self.context, 0), (self._vocabulary,))
             state = np.ctypeslib.as_array(llama.llama_get_embeddings_nextn_ith(self.context, 0), state.shape).copy()
             token = int(rows[index].argmax())
         return rows
 
+    def _take_states(self, count: int) -> None:
+        states = np.ctypeslib.as_array(llama.llama_get_embeddings_nextn(self._target), (count, self._hidden.shape[1]))
+        self._hidden = np.concatenate([self._hidden[-1:], states])
+
     def _run(self, start: int, tokens: Sequence[int], states: NDArray[np.float32], wants_logits: bool) -> None:
-        llama.llama_memory_seq_rm(self._memory, SEQUENCE, start, -1)
+        if self.has_own_cache:
+            llama.llama_memory_seq_rm(self._memory, SEQUENCE, start, -1)
         llama.llama_batch_ext_clear(self._batch)
         for position, (token, state) in enumerate(zip(tokens, states, strict=True), start):
             index = llama.llama_batch_ext_add_token(self._batch, SEQUENCE, token)
@@ -76,3 +81,16 @@ class DraftLayer:
             llama.llama_batch_ext_set_output_logits(self._batch, index, wants_logits)
         if llama.llama_process(self.context, llama.LLAMA_PROCESS_TYPE_DECODE, self._batch):
             raise log.failure("run the draft layer", "Use --set speculation=lookup.")
+
+
+class Assistant(DraftLayer):
+    """Gemma 4's. Every guess attends to the model's own cache, from the same position."""
+
+    has_own_cache = False
+
+    def __init__(self, model: Any, target: Any, parameters: Any) -> None:
+        parameters.ctx_other = target
+        super().__init__(model, target, parameters)
+
+    def follow(self, start: int, tokens: list[int], all_logits: bool) -> None:
+        self._take_states(len(tokens) if all_logits else 1)

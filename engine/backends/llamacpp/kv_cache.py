@@ -66,7 +66,10 @@ class LlamaCppCache(KVCache):
 
     def _handles(self, whole: bool) -> list[Any]:
         draft_layer = self._context.draft_layer
-        return [self._context.handle, *([draft_layer.context] if whole and draft_layer else [])]
+        return [
+            self._context.handle,
+            *([draft_layer.context] if whole and draft_layer and draft_layer.has_own_cache else []),
+        ]
 
 
 def _size(handle: Any, flags: int) -> int:

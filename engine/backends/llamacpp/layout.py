@@ -44,6 +44,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "op_offload": True,
         "swa_full": True,
         "kv_unified": False,
+        "ctx_other": None,
     },
 }
 

@@ -48,7 +48,7 @@ def load_weights(header: Header, settings: Settings, choice: Choice, device: Dev
     parameters = llama.llama_model_default_params()
     parameters.devices = ctypes.addressof(handles)
     parameters.n_gpu_layers = choice.gpu_layers or 0
-    parameters.load_mtp = settings.speculation == "mtp"
+    parameters.load_mtp = settings.speculation == "mtp" and settings.draft_model in (None, str(header.path))
     mode: str = settings.load_mode or "auto"
     overrides = (_Override * 2)()
     if offload := choice.offload:

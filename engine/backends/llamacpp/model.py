@@ -1,13 +1,17 @@
 """A model that llama.cpp has loaded."""
 
+import dataclasses
 import re
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from redkiln.engine.api.backend import Model
 from redkiln.engine.api.events import Loaded, Progress, Report
 from redkiln.engine.backends.llamacpp.context import Context
+from redkiln.engine.backends.llamacpp.devices import Device
+from redkiln.engine.backends.llamacpp.draft_layer import Assistant, DraftLayer
 from redkiln.engine.backends.llamacpp.kv_cache import LlamaCppCache
 from redkiln.engine.backends.llamacpp.library import binding_version, llama, log
 from redkiln.engine.backends.llamacpp.loading import choose_device, context_parameters, load_weights
@@ -15,7 +19,7 @@ from redkiln.engine.backends.llamacpp.profiler import LlamaCppProfiler
 from redkiln.engine.backends.llamacpp.runner import LlamaCppRunner
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import MIB
-from redkiln.engine.gguf.header import Header
+from redkiln.engine.gguf.header import Header, read_header
 from redkiln.engine.gguf.metadata import suppressed_tokens
 from redkiln.engine.hardware.cpu import usable_cores
 from redkiln.engine.hardware.placement import Placement
@@ -32,6 +36,7 @@ _CONTEXT_KEYS = ("prefill_chunk", "kv_type", "flash_attention")
 
 class LlamaCppModel(Model):
     _context: Context | None = None
+    _draft_head: Any = None
 
     def __init__(self, header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> None:
         device, notes = choose_device(placement.gpu, settings)
@@ -39,9 +44,8 @@ class LlamaCppModel(Model):
         self._preset = load_preset("cpu") if device is None and settings.preset is None else placement.preset
         gpu = placement.gpu.seen_by(device.api) if placement.gpu and device else placement.gpu
         self._planner, self._on_gpu = Planner(header, "llamacpp", gpu, device is not None), device is not None
-        settings = self._with_defaults(settings)
-        self._choice = self._planner.choose(settings, self._preset)
-        settings = self._choice.with_chunk(settings)
+        may_give_way = settings.speculation is None
+        settings, self._choice = self._planner.settle(self._with_defaults(settings), self._preset)
         self._model = load_weights(header, settings, self._choice, device, report)
         self._header, offload = header, self._choice.offload
 
@@ -79,10 +83,27 @@ class LlamaCppModel(Model):
         )
         self.vocabulary_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
         try:
-            self._open_context(settings, self._choice, report)
+            self._start(settings, device, may_give_way, report)
         except BaseException:
             self.close()
             raise
+
+    def _start(self, settings: Settings, device: Device | None, may_give_way: bool, report: Report) -> None:
+        try:
+            if settings.speculation == "mtp" and settings.draft_model:
+                layers = dataclasses.replace(self._choice, gpu_layers=-bool(self.settings.gpu_layers), offload=None)
+                self._draft_head = load_weights(
+                    read_header(Path(settings.draft_model)), settings, layers, device, report
+                )
+            self._open_context(settings, self._choice, report)
+        except RedkilnError as failure:
+            if not may_give_way or settings.speculation == "off":
+                raise
+            self._close_drafts()
+            settings = replace(settings, speculation="off", draft_model=None)
+            notes = *self.loaded.notes, f"Speculation is off: {failure.cause}"
+            self.loaded = replace(self.loaded, settings=with_speculation_of(settings, self.settings), notes=notes)
+            self._open_context(settings, self._planner.check_kept(settings, self._preset, self._choice), report)
 
     def adjust(self, settings: Settings, report: Report, held: int) -> bool:
         settings = self._choice.with_chunk(self._with_defaults(with_speculation_of(self.settings, settings)))
@@ -102,11 +123,20 @@ class LlamaCppModel(Model):
         return snapshot is not None and self.cache.restore(snapshot)
 
     def close(self) -> None:
-        if self._context:
-            self._context.close()
+        self._close_drafts()
         if self._model:
             llama.llama_model_free(self._model)
             self._model = None
+
+    def _close_drafts(self) -> None:
+        """With the context, which holds on to them."""
+        if self._context:
+            self._context.close()
+        if self._draft_head:
+            llama.llama_model_free(self._draft_head)
+        if self.draft_model:
+            self.draft_model.close()
+        self._draft_head = self.draft_model = None
 
     def _with_defaults(self, settings: Settings) -> Settings:
         if settings.flash_attention is None and self._preset.llamacpp_flash_attention != "auto":
@@ -119,10 +149,11 @@ class LlamaCppModel(Model):
         chunk = min(settings.prefill_chunk or self._preset.llamacpp_prefill_chunk, choice.context)
         chunk = max(chunk, 2 * settings.step_tokens - 1)  # llama.cpp keeps a draft in one batch, with room to spare
         parameters = context_parameters(self._header, settings, choice, chunk, self._on_gpu)
-        self._context = context = Context(self._model, parameters, settings.speculation == "mtp")
-        self.runner = LlamaCppRunner(
-            context, self.vocabulary_size, suppressed_tokens(self._header, self.vocabulary_size)
+        self._context = context = Context(
+            self._model, parameters, self._draft_layer if settings.speculation == "mtp" else None
         )
+        suppressed = suppressed_tokens(self._header, self.vocabulary_size)
+        self.runner = LlamaCppRunner(context, self.vocabulary_size, suppressed, settings.step_tokens - 1)
         self.cache = LlamaCppCache(self._model, context, _layout(settings))
         self.profiler = LlamaCppProfiler(context, bool(self.settings.gpu_layers))
         if self.cache.is_recurrent and llama.llama_n_rs_seq(context.handle) < settings.step_tokens - 1:
@@ -140,6 +171,10 @@ class LlamaCppModel(Model):
         self._set_threads(settings)
         if self._on_gpu:
             self._warm_up(context.chunk, report)
+
+    def _draft_layer(self, target: Any, parameters: Any) -> DraftLayer:
+        is_gemma = self._draft_head and self._header.architecture == "gemma4"
+        return (Assistant if is_gemma else DraftLayer)(self._draft_head or self._model, target, parameters)
 
     def _warm_up(self, chunk: int, report: Report) -> None:
         """So that the first reply neither waits for the driver's compiler nor counts that in its rates."""

@@ -18,6 +18,11 @@ class LlamaCppRunner(ModelRunner):
     context: Context
     vocabulary_size: int
     suppressed: list[int]
+    longest_draft: int
+
+    @property
+    def draft_lengths(self) -> tuple[int, ...]:
+        return tuple(range(1, self.longest_draft + 1))
 
     @property
     def drafter(self) -> Drafter | None:

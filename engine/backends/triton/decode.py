@@ -18,11 +18,16 @@ def new_step(model: Transformer, preset: Preset, run: Runner, tokens: int, lengt
 
 
 class Decoder:
-    def __init__(self, model: Transformer, preset: Preset, run: Runner, tokens: int = 1) -> None:
+    def __init__(
+        self, model: Transformer, preset: Preset, run: Runner, tokens: int = 1, snapshots: torch.Tensor | None = None
+    ) -> None:
+        """It can borrow a wider decoder's `snapshots`."""
         spec, device, state = model.spec, model.device, model.recurrent_state
         self._model, self._step = model, new_step(model, preset, run, tokens, model.length)
         self._draft_step = new_step(model, preset, run, tokens, model.length) if model.draft_layer else None
-        self.snapshots = state.new_zeros((tokens - 1, len(state))) if tokens > 1 and len(state) else None
+        if snapshots is None and tokens > 1 and len(state):
+            snapshots = state.new_zeros((tokens - 1, len(state)))
+        self.snapshots = None if snapshots is None else snapshots[: tokens - 1]
         self._step.snapshots = self.snapshots
         self.logits = torch.zeros((tokens, spec.vocabulary), dtype=torch.float32, device=device)
 

@@ -62,12 +62,20 @@ class Stepper(Replayable):
     def __init__(self, model: Transformer, preset: Preset, run: Runner, draft_tokens: int = 0) -> None:
         self.model, self.decoder, self.draft_tokens = model, Decoder(model, preset, run), draft_tokens
         self.sampler = Sampler(model, preset, run, model.length)
-        self.verifier = Verifier(self, Decoder(model, preset, run, 1 + draft_tokens)) if draft_tokens else None
-        self.drafter = LayerDrafter(model, preset, run, draft_tokens) if draft_tokens and model.draft_layer else None
+        # Each width has kernels and a graph of its own, which take seconds at the first load. So there are few.
+        lengths = dict.fromkeys((draft_tokens, 1) if model.draft_layer else (draft_tokens,)) if draft_tokens else {}
+        self.verifiers: dict[int, Verifier] = {}
+        snapshots = None
+        for length in lengths:
+            self.verifiers[length] = Verifier(self, decoder := Decoder(model, preset, run, 1 + length, snapshots))
+            snapshots = decoder.snapshots
+        self.drafters = {length: LayerDrafter(model, preset, run, length) for length in lengths if model.draft_layer}
+        self.verified: torch.Tensor | None = None
+        """The logits of the latest step with a draft."""
 
     @property
     def all_steps(self) -> list[Replayable]:
-        return [step for step in (self, self.drafter, self.verifier) if step]
+        return [self, *self.drafters.values(), *self.verifiers.values()]
 
     def configure(self, sampling: Sampling) -> None:
         self.sampler.configure(sampling)
@@ -78,6 +86,19 @@ class Stepper(Replayable):
 
     def draw(self, appended: int) -> None:
         self.sampler.draw(self.decoder.logits[0], appended)
+
+    def verify(self, length: int) -> "Verifier":
+        """Run the token at the model's length, and the draft that follows it in the history."""
+        (verifier := self.verifiers[length]).step()
+        self.verified = verifier.decoder.logits
+        return verifier
+
+    def may_draft(self, tokens: list[int]) -> bool:
+        return True
+
+    def draft(self, tokens: list[int], following: int, count: int) -> list[int]:
+        self.drafters[count].step()
+        return self.model.history[len(tokens) + 1 :][:count].clamp(min=0).tolist()
 
 
 class Verifier(Replayable):
@@ -116,10 +137,3 @@ class LayerDrafter(Replayable):
         for logits in self.logits:
             hidden = layer.guess(self._step, model.history, hidden, logits)
             self._sampler.draw(logits[0], appended=1)
-
-    def may_draft(self, tokens: list[int]) -> bool:
-        return True
-
-    def draft(self, tokens: list[int], following: int, count: int) -> list[int]:
-        self.step()
-        return self._model.history[len(tokens) + 1 :][:count].clamp(min=0).tolist()

@@ -1,5 +1,6 @@
 """A model on the Triton engine: loading it, proving its kernels, and changing its settings."""
 
+import dataclasses
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +30,9 @@ from redkiln.engine.hardware.placement import PRESET_SETTINGS, Placement, adjust
 from redkiln.engine.hardware.variables import variables_in_effect
 from redkiln.engine.memory.offload import Offload
 from redkiln.engine.memory.planner import Choice, Planner
+from redkiln.engine.models.drafters import with_draft_head
 from redkiln.engine.models.reading import read_spec
+from redkiln.engine.models.refusals import FailedSelfCheck
 from redkiln.engine.settings import Settings, defaults_only_for, set_only_for, with_speculation_of
 from redkiln.presets.preset import Preset, load_preset
 from redkiln.presets.tiles import tile_texts
@@ -40,15 +43,13 @@ class TritonModel(Model):
     cache: TritonCache
 
     def __init__(self, header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> None:
-        spec, target = read_spec(header, settings.speculation == "mtp"), choose_target(placement.gpu)
+        target, asked = choose_target(placement.gpu), settings
         self._header, self._gpu, self._target = header, placement.gpu, target
         self._on_gpu = target.device.type == "cuda"
         self._planner = Planner(header, "triton", placement.gpu, self._on_gpu)
-        self._choice = choice = self._planner.choose(settings, placement.preset)
-        settings = choice.with_chunk(settings)
-        preset = adjust_preset(placement.preset, settings, placement.gpu)
-        self._cache_kind = cache_kind(header, choice.context, settings.kv_type)
-        graph_is_sound = self._check(settings, preset, self._cache_kind, report)
+        settings, preset, graph_is_sound = self._settle(asked, placement.preset, report)
+        choice, parts = self._choice, with_draft_head(header, settings)
+        spec = read_spec(parts, settings.speculation == "mtp")
         layers = header.hyperparameter("block_count") + 1 if self._on_gpu else 0
         effective = replace(
             settings,
@@ -66,7 +67,7 @@ class TritonModel(Model):
         self.vocabulary_size = spec.vocabulary
         with self._naming_a_shortage():
             torch.cuda.empty_cache()  # or the weights would be scattered among the self-check's leftovers
-            weights = FileWeights(header, target.device, keeps_pages=not (placement.gpu and placement.gpu.integrated))
+            weights = FileWeights(parts, target.device, keeps_pages=not (placement.gpu and placement.gpu.integrated))
             self.transformer = Transformer(spec, weights, choice.context, settings.kv_type, choice.offload)
             self.transformer.suppress(suppressed_tokens(header, spec.vocabulary))
             self.cache = TritonCache(self.transformer, settings.kv_type, settings.step_tokens)
@@ -96,6 +97,8 @@ class TritonModel(Model):
         return is_kept
 
     def close(self) -> None:
+        if self.draft_model:
+            self.draft_model.close()
         if hasattr(self, "transformer"):
             self.transformer.synchronize()
             del self.runner, self.profiler, self.cache, self.transformer
@@ -111,12 +114,28 @@ class TritonModel(Model):
             fix = "Lower it with --set context=N, or use a smaller quant."
             raise RedkilnError(f"{what} does not fit in the memory of {self._target.label}.", fix) from error
 
+    def _settle(self, asked: Settings, card: Preset, report: Report) -> tuple[Settings, Preset, bool]:
+        """Plan the load and prove its kernels. Drafts that nobody asked for must not cost the model this engine."""
+        settings, self._choice = self._planner.settle(asked, card)
+        preset = adjust_preset(card, settings, self._gpu)
+        self._cache_kind = cache_kind(self._header, self._choice.context, settings.kv_type)
+        try:
+            return settings, preset, self._check(settings, preset, self._cache_kind, report)
+        except FailedSelfCheck as failure:
+            if asked.speculation or settings.speculation == "off":
+                raise
+            note = f"Speculation is off: with drafts, the Triton engine {failure.lack}."
+        plain = self._settle(replace(asked, speculation="off"), card, report)
+        self._choice = dataclasses.replace(self._choice, notes=(note, *self._choice.notes))
+        return plain
+
     def _check(self, settings: Settings, preset: Preset, cache: CacheKind, report: Report) -> bool:
         """Raise unless the kernels pass the self-check. Return whether a graph may be used."""
         if not self._on_gpu:
             return False
         placement, features = Placement(self._gpu, preset), features_of(settings, bool(self._choice.offload))
-        return bool(passed_self_check(self._header, placement, self._target, report, cache, features).graph_matches)
+        header = with_draft_head(self._header, settings)
+        return bool(passed_self_check(header, placement, self._target, report, cache, features).graph_matches)
 
     def _make_runner(self, settings: Settings, preset: Preset, choice: Choice, graph_is_sound: bool) -> None:
         preset, run = replace(preset, prefill_chunk=min(preset.prefill_chunk, self.context)), self._target.run

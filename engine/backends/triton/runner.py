@@ -30,7 +30,11 @@ class TritonRunner(ModelRunner):
 
     @property
     def drafter(self) -> Drafter | None:
-        return self.stepper.drafter
+        return self.stepper if self.stepper.drafters else None
+
+    @property
+    def draft_lengths(self) -> tuple[int, ...]:
+        return tuple(sorted(self.stepper.verifiers))
 
     @property
     def warm_up_tokens(self) -> int:
@@ -53,17 +57,15 @@ class TritonRunner(ModelRunner):
         return self.stepper.decoder.logits[0].to("cpu", copy=True).numpy()
 
     def verified_logits(self, row: int) -> Logits:
-        assert self.stepper.verifier
-        return self.stepper.verifier.decoder.logits[row].to("cpu", copy=True).numpy()
+        assert self.stepper.verified is not None
+        return self.stepper.verified[row].to("cpu", copy=True).numpy()
 
     def score(self, start: int, chunk: list[int]) -> Logits:
         return self.prefiller.all_logits(self._prefill(start, chunk)).numpy()
 
     def score_draft(self, start: int, chunk: list[int], kept: int) -> Logits:
-        verifier = self.stepper.verifier
-        assert verifier
         self.stage(start, chunk)
-        verifier.step()
+        verifier = self.stepper.verify(len(chunk) - 1)
         verifier.keep(start, kept)
         return verifier.decoder.logits[:kept].to("cpu", copy=True).numpy()
 

@@ -43,11 +43,10 @@ class DeviceSampler:
         return token
 
     def verify(self, draft: list[int]) -> int:
-        verifier, start = self._stepper.verifier, self.position
-        assert verifier
+        start = self.position
         self._outbox.numpy()[: len(draft)] = draft
         self._model.history[start + 1 : start + 1 + len(draft)].copy_(self._outbox[: len(draft)], non_blocking=True)
-        verifier.step()
+        verifier = self._stepper.verify(len(draft))
         drawn = self._drawn_in_turn(verifier, draft) if self._constraint else self._drawn_at_once(draft)
         verifier.keep(start, len(drawn))
         self._next, self.position = drawn[-1], start + len(drawn)

@@ -162,5 +162,8 @@ def self_check_cache(
     gpu = placement.gpu
     card = gpu and (gpu.name, gpu.pci, gpu.driver)
     software = str(torch.__version__), triton.__version__, kernels_fingerprint(), variables_in_effect()
-    model = read_spec(header), sorted((name, tensor.format) for name, tensor in joined(header).tensors.items())
+    model = (
+        read_spec(header, features.has_draft_layer),
+        sorted((name, tensor.format) for name, tensor in joined(header).tensors.items()),
+    )
     return CachedResult("self-checks", SelfCheck, card, software, model, placement.preset, cache, features)

@@ -1,6 +1,7 @@
 """Whether the Triton engine takes a file with these settings. It imports no torch, which takes seconds."""
 
 from redkiln.engine.gguf.header import Header
+from redkiln.engine.models.drafters import check_on_triton, ways_to_speculate
 from redkiln.engine.models.parts import Attention
 from redkiln.engine.models.reading import read_spec
 from redkiln.engine.models.refusals import Unsupported
@@ -19,7 +20,9 @@ def check_supported(header: Header, settings: Settings, preset: Preset) -> None:
         raise Unsupported("has no attention but flash attention")
     if settings.gpu_layers is not None:
         raise Unsupported("keeps all layers on the GPU, so it does not take gpu_layers")
-    spec = read_spec(header, settings.speculation == "mtp")
+    spec = read_spec(header)
+    if settings.speculation:  # `auto` takes only what the engine implements
+        check_on_triton(header, ways_to_speculate(header, settings, "triton")[0][0])
     if (tokens := len(header.metadata.get("tokenizer.ggml.tokens", ()))) not in (0, spec.vocabulary):
         fix = "Download the model again."
         raise Unsupported(f"finds {tokens:,} tokens for an embedding of {spec.vocabulary:,}", fix)

@@ -1,10 +1,12 @@
 """A model on the device: its blocks in order, and all that remembers the tokens so far."""
 
+from dataclasses import replace
 from functools import cache
 
 import torch
 
 from redkiln.engine.api.backend import mask_without
+from redkiln.engine.backends.triton.assistant import Assistant
 from redkiln.engine.backends.triton.blocks.attention import AttentionBlock
 from redkiln.engine.backends.triton.blocks.base import Block, LayerWeights, Norms
 from redkiln.engine.backends.triton.blocks.delta_net import DeltaNetBlock
@@ -32,7 +34,7 @@ from redkiln.engine.models.parts import (
     Rope,
     cache_capacity,
 )
-from redkiln.engine.models.spec import ModelSpec, Stage
+from redkiln.engine.models.spec import ASSISTANT, AssistantSpec, ModelSpec, Stage
 from redkiln.kernels.core.launch import ceil_div
 from redkiln.kernels.matmul.persistent import empty_queue, has_timed_out
 
@@ -99,7 +101,13 @@ class Transformer:
         norms = [_norms_after(stage, layer_weights(index), norm) for (index, stage), norm in following]
         self.stages = list(zip(blocks, norms, strict=True))
         self.attentions, self.moes = attentions, list(moes)
-        self.draft_layer = None
+        self.length = torch.zeros(1, dtype=torch.int32, device=self.device)
+        self.draft_layer: DraftLayer | Assistant | None = None
+        if spec.assistant:
+            whole = LayerWeights(weights, ASSISTANT, spec.epsilon, capacity, kv_type, rotations)
+            network = _assistant_network(spec.assistant, whole, attentions)
+            inputs = self.embedding, spec.embedding_scale, self.output_norm, self.length
+            self.draft_layer = Assistant(spec.assistant, whole, network, inputs, next(states))
         if spec.draft:
             index, shared = len(spec.layers), (self.embedding, self.head, self.output_norm)
             blocks = [block(stage.part, index, None) for stage in spec.draft.layer]
@@ -108,7 +116,6 @@ class Transformer:
         self.queue = empty_queue(self.device)
         # One more than the cache holds: the sampler writes the token that comes next.
         self.history = torch.zeros(self.capacity + 1, dtype=torch.int32, device=self.device)
-        self.length = torch.zeros(1, dtype=torch.int32, device=self.device)
         self.vocabulary_mask = torch.full((ceil_div(spec.vocabulary, 32),), -1, dtype=torch.int32, device=self.device)
         self.allowed_tokens = self.vocabulary_mask.clone()
         """What the samplers read: that mask, less what a constraint rules out."""
@@ -130,6 +137,29 @@ class Transformer:
     def ring_slack(self) -> int:
         """How far the cache can be written past a position before that position's window is lost."""
         return min((block.ring - block.window for block in self.attentions if block.ring), default=self.capacity)
+
+
+def _assistant_network(
+    spec: AssistantSpec, weights: LayerWeights, attentions: list[KVLayer]
+) -> tuple[torch.Tensor, list[tuple[Block, Norms]]]:
+    """Its first norm and its stages. Its attention blocks join `attentions`, whose caches they read."""
+    owners = {bool(block.window): block for block in attentions}
+    ahead = replace(weights, epsilon=spec.epsilon, rotations=lambda *rope: weights.rotations(*rope)[1:])
+    stages = [
+        (stage, replace(ahead, prefix=f"{ASSISTANT}{index}."))
+        for index, layer in enumerate(spec.layers)
+        for stage in layer
+    ]
+    first, *following = (own.floats(f"{stage.norm}.weight") for stage, own in stages)
+    network: list[tuple[Block, Norms]] = []
+    for (stage, own), norm in zip(stages, [*following, weights.floats("output_norm.weight")], strict=True):
+        if isinstance(stage.part, Attention):
+            attentions.append(attention := AttentionBlock(stage.part, own, owners[bool(stage.part.window)]))
+            network.append((attention, _norms_after(stage, own, norm)))
+        else:
+            assert isinstance(stage.part, FeedForward)
+            network.append((FeedForwardBlock(stage.part, own), _norms_after(stage, own, norm)))
+    return first, network
 
 
 def _norms_after(stage: Stage, weights: LayerWeights, next_norm: torch.Tensor) -> Norms:
