@@ -96,11 +96,14 @@ class RedkilnApp(Shell):
 
     def _saved_chat_screen(self, chat_id: int) -> ChatScreen:
         chat = ChatStore().load(chat_id)
-        session = Session(chat.model, self._overrides, self._start_worker).for_model(chat.model, chat.model_path)
+        session = self._new_session(chat.model).for_model(chat.model, chat.model_path)
         return ChatScreen(session, self._system, chat_id)
 
     def _new_chat_screen(self, model: str) -> ChatScreen:
-        return ChatScreen(Session(model, self._overrides, self._start_worker), self._system)
+        return ChatScreen(self._new_session(model), self._system)
+
+    def _new_session(self, model: str) -> Session:
+        return Session(model, self._overrides, self._start_worker, "lends")
 
     def _open_chat(self, model: str | None) -> None:
         assert model

@@ -1,12 +1,15 @@
 """Who may ask, whose turn it is, and what interruptions cost. All requests go to a server that the test starts."""
 
+import asyncio
 import json
+import re
 import shutil
 import socket
 import stat
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx2
 import psutil
@@ -18,10 +21,12 @@ from redkiln.app.server import answering, queue, routes
 from redkiln.app.server.errors import ApiError
 from redkiln.app.server.running import Server
 from redkiln.app.session.session import Session
+from redkiln.app.tui.app import RedkilnApp
 from redkiln.engine.api.events import Fragment
 from redkiln.engine.common.errors import EngineFailure, RedkilnError
 from support.commands import assert_clear_error, wait_until
 from support.in_process import redkiln
+from support.pilot import screen_text, send, until
 from support.serving import say, serve_command, serving, start_api_worker
 
 HTTP = httpx2.Client(trust_env=False, limits=httpx2.Limits(max_keepalive_connections=0))
@@ -195,3 +200,27 @@ def test_the_command_serves_the_only_model_and_ask_shares_it(tiny_model, tmp_pat
     assert not (home / "channel.json").exists() or sys.platform == "win32"
     schema.write_text("{")
     assert_clear_error(redkiln("ask", "only", "Hi", "--schema", schema), "schema.json is not a JSON Schema")
+
+
+async def test_one_key_in_the_app_serves_the_chats_worker(tiny_model, home):
+    in_library(tiny_model, "other")
+    (home / "config.toml").write_text("serve_port = 0")
+    app = RedkilnApp(str(tiny_model), start_worker=start_api_worker)
+    async with app.run_test(size=(80, 24)) as pilot:
+        await until(pilot, "F4 Tune")
+        worker = app.session.worker_pid
+        await pilot.press("ctrl+b")
+        await until(pilot, "No requests yet")
+        server = SimpleNamespace(url=re.search(r"http://127.0.0.1:\d+", screen_text(app))[0])
+        assert (await asyncio.to_thread(chat, server)).is_success and app.session.worker_pid == worker
+        await until(pilot, lambda: re.search(r"done +100 +70% +900.0 +1 +50.0", screen_text(app)))
+
+        await pilot.press("escape")
+        assert (await asyncio.to_thread(chat, server, model="other")).is_success and not app.session.worker_pid
+        await send(pilot, say("Back ", "again."))
+        await until(pilot, "Back again.")
+        await pilot.press("ctrl+b", "s")
+        await until(pilot, "The server is off")
+        with pytest.raises(httpx2.ConnectError):
+            chat(server)
+        assert app.session.worker_pid

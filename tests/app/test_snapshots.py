@@ -6,12 +6,16 @@ After a change that is meant, run these with REDKILN_UPDATE_SNAPSHOTS=1 and read
 import difflib
 import os
 import time
+from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from redkiln.app.library.local.store import ModelRecord, model_folder, register
+from redkiln.app.server.activity import Served
 from redkiln.app.tui.app import RedkilnApp
+from redkiln.app.tui.screens.server import Serving
 from redkiln.app.tui.shell.screen_keys import screen_keys
 from redkiln.app.tuner.journal import Journal
 from redkiln.app.tuner.schedule import Request
@@ -23,7 +27,7 @@ from support.hub_models import hollow, stock_catalogue, write_sparse
 from support.pilot import screen_text, send, until
 from support.records import XTX_RECORD, saved
 from support.simulated_harness import SimulatedHarness
-from support.staged import CannedWorker, save_chats, stage
+from support.staged import FINISHED, CannedWorker, save_chats, stage
 
 FOLDER = Path(__file__).with_name("snapshots")
 UPDATING = bool(os.environ.get("REDKILN_UPDATE_SNAPSHOTS"))
@@ -77,7 +81,12 @@ def test_every_screen_has_a_snapshot():
         assert {path.name.split(".")[0].partition("-")[0] for path in FOLDER.glob(f"*.{size}.txt")} == screens
 
 
-async def test_the_chat_and_its_dialogs(app, size):
+async def test_the_chat_and_its_dialogs(app, size, monkeypatch):
+    server = SimpleNamespace(url="http://127.0.0.1:8080", is_paused=False, close=lambda: None)
+    noon = datetime(2024, 3, 1, 12).timestamp()
+    server.requests = [Served("claude-cli", "messages", started=noon), Served("Zed", "chat", started=noon)]
+    server.requests[0].note(FINISHED)
+    monkeypatch.setattr(Serving, "turn_on", lambda serving: setattr(serving, "server", server))
     save_chats(MODEL, "What is a kiln?", "Plan three days in Lisbon")
     async with app.run_test(size=size) as pilot:
         await looks_like(pilot, "ChatScreen-new")
@@ -90,6 +99,7 @@ async def test_the_chat_and_its_dialogs(app, size):
         await looks_like(pilot, "ChatOptionsDialog", "escape", "ctrl+s")
         await looks_like(pilot, "LineDialog", "escape", "ctrl+l")
         await looks_like(pilot, "MonitorScreen", "escape", "f2")
+        await looks_like(pilot, "ServerScreen", "escape", "ctrl+b")
 
 
 async def test_the_screens_that_open_everywhere(app, size, home):
@@ -101,7 +111,7 @@ async def test_the_screens_that_open_everywhere(app, size, home):
         await looks_like(pilot, "Palette", "ctrl+p")
         await looks_like(pilot, "HelpScreen", "escape", "f1")
         await looks_like(pilot, "LogScreen", "f7")
-        await looks_like(pilot, "SettingsScreen", "f6", *["down"] * 4)
+        await looks_like(pilot, "SettingsScreen", "f6", *["down"] * 5)
         await looks_like(pilot, "SettingEditor", "enter")
 
 

@@ -21,6 +21,7 @@ from redkiln.app.tui.screens.models.start import StartScreen
 from redkiln.app.tui.screens.monitor import MonitorScreen
 from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.screens.rates import RatesScreen
+from redkiln.app.tui.screens.server import ServerScreen
 from redkiln.app.tui.screens.settings.editor import SettingEditor
 from redkiln.app.tui.screens.settings.screen import SettingsScreen
 from redkiln.app.tui.screens.setup import SetupScreen
@@ -45,6 +46,7 @@ def screen_keys(app: type[DOMNode]) -> tuple[ScreenKeys, ...]:
         ScreenKeys(QuantsScreen),
         ScreenKeys(Question),
         ScreenKeys(RatesScreen),
+        ScreenKeys(ServerScreen),
         ScreenKeys(SettingEditor, (TextArea,)),
         ScreenKeys(SettingsScreen, (Input,)),
         ScreenKeys(SetupScreen),

@@ -249,7 +249,7 @@ class Shell(App[None]):
         minutes, chat = self._preferences.idle_unload_minutes, self.chat
         if not (minutes and chat and chat.check_action("unload", ())):
             self._active_at = time.monotonic()
-        elif time.monotonic() - self._active_at >= minutes * 60:
+        elif min(time.monotonic() - self._active_at, chat.session.idle_s) >= minutes * 60:
             self._active_at = time.monotonic()
             chat.call_later(chat.run_action, "unload")
             self.notify(f"Unloading the model after {duration(minutes * 60)} idle.")

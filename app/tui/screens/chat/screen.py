@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from msgspec.structs import replace
 from textual import work
@@ -21,6 +21,9 @@ from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.widgets.prompt import Prompt
 from redkiln.engine.api.events import Progress
 from redkiln.engine.common.errors import RedkilnError
+
+if TYPE_CHECKING:
+    from redkiln.app.tui.screens.server import Serving
 
 _CATCH_UP_INTERVAL_S = 1.0
 _UNANSWERED = "This message got no reply. {regenerate} asks for one; otherwise the model will not see it."
@@ -40,6 +43,7 @@ class ChatScreen(ChatView):
         Binding("f5", "rates", "Rates", id="rates", tooltip="Measure, compare and share rates rows"),
         Binding("f2", "monitor", "Monitor", id="monitor", tooltip="Watch speed, memory and the card's sensors"),
         Binding("f3", "doctor", "Doctor", id="doctor", tooltip="Check the card, its driver and the runtimes"),
+        Binding("ctrl+b", "serve", "Serve", id="serve", tooltip="Let editors and agents use this model"),
         Binding("ctrl+r", "regenerate", "Regenerate", show=False, id="regenerate",
                 tooltip="Answer the last message again"),
         Binding("ctrl+g", "messages", "Copy or edit", show=False, id="messages",
@@ -62,6 +66,7 @@ class ChatScreen(ChatView):
     def __init__(self, session: Session, system: str | None, conversation_id: int | None = None) -> None:
         super().__init__(session, system)
         self._first_id = conversation_id
+        self._serving: Serving | None = None
 
     def on_mount(self) -> None:
         self._keep_up()
@@ -191,6 +196,16 @@ class ChatScreen(ChatView):
 
     def action_monitor(self) -> None:
         self.app.push_screen(MonitorScreen(self.telemetry))
+
+    def action_serve(self) -> None:
+        from redkiln.app.tui.screens.server import ServerScreen, Serving
+
+        self._serving = self._serving or Serving(lambda: self.session)
+        self.app.push_screen(ServerScreen(self._serving))
+
+    def on_unmount(self) -> None:
+        if self._serving:
+            self._serving.turn_off()
 
     def action_doctor(self) -> None:
         from redkiln.app.tui.screens.doctor import DoctorScreen
