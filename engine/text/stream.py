@@ -88,11 +88,12 @@ class ReplyStream:
         """Return whether more may follow."""
         reader, syntax, write = self._reader, self._syntax, self._section(self._add_answer)
         answer_end = self._form.framing.answer_end
-        markers = [one for one in (answer_end, syntax and syntax.start, syntax and syntax.end_of_reply) if one]
+        starts = (syntax.start, *syntax.other_starts) if syntax else ()
+        markers = [one for one in (answer_end, *starts, syntax and syntax.end_of_reply) if one]
         while (marker := (yield from reader.until(markers, write))) and not self.stop_string:
             if not syntax or marker == answer_end:
                 return True
-            while marker == syntax.start:
+            while marker and marker in starts:
                 count = self.calls.count
                 reader.mark()
                 yield from syntax.read(reader, self.calls)
@@ -104,7 +105,7 @@ class ReplyStream:
                     self.has_ended = True
                     return False
                 yield from reader.peek()
-                marker = yield from reader.take(syntax.start)
+                marker = yield from reader.take(*starts)
             if marker == syntax.end_of_reply:
                 self.has_ended = True
                 return False

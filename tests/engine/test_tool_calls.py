@@ -43,6 +43,7 @@ REPLIES = [
     ("Hermes", "Write <tool_call> {first}, so.", "Write <tool_call> {first}, so.", []),
     ("prompted", f"<tool_call>[{F}, {G}]</tool_call>", "", BOTH),
     ("Granite", f"<|tool_call|>[{F},\n{G}]", "", BOTH),
+    ("Granite", f"<tool_call>[{F}, {G}]", "", BOTH),
     ("Mistral", '[TOOL_CALLS]f[ARGS]{"n": 1}[TOOL_CALLS]g[ARGS]{}', "", [("f", {"n": 1}), ("g", {})]),
     (
         "Qwen",

@@ -18,6 +18,7 @@ class JsonObjects(Syntax):
     start: str
     end: str
     is_list: bool
+    other_starts: tuple[str, ...] = ()
 
     def written(self, calls: Sequence[tuple[str, Any]]) -> str:
         """For a template that does not write calls itself."""

@@ -6,7 +6,7 @@ from redkiln.engine.text.calls.syntax import Syntax
 from redkiln.engine.text.calls.tagged import Tagged
 
 HARMONY = Harmony()
-GRANITE = JsonObjects("<|tool_call|>", "", is_list=True)
+GRANITE = JsonObjects("<|tool_call|>", "", is_list=True, other_starts=("<tool_call>",))
 PROMPTED = JsonObjects("<tool_call>", "</tool_call>", is_list=True)
 """What any other model is asked to write. SmolLM2 was trained on it."""
 

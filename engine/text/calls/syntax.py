@@ -51,6 +51,8 @@ class Calls:
 class Syntax(ABC):
     start: str
     """The marker that ends the answer's text."""
+    other_starts: tuple[str, ...] = ()
+    """What models write for `start`, against their own template."""
     end_of_reply = ""
     """What the model writes when it waits for the results, if that may not end its turn."""
 
