@@ -73,6 +73,10 @@ class Session:
         return worker.pid if worker and worker.alive else None
 
     @property
+    def is_busy(self) -> bool:
+        return bool(self._jobs)
+
+    @property
     def idle_s(self) -> float:
         """Since the last job, whoever sent it."""
         return 0.0 if self._jobs else time.monotonic() - self._used_at
@@ -151,7 +155,7 @@ class Session:
         assert self.model
         yield from identify_if_tuned(self.model, self.command_line, stop)
         settings = TunedSettings(self.model, self.command_line)
-        self._asked = without_sampling(settings.untuned)
+        self._asked = self._load_settings()
         tuned = {runtime: layered.overrides for runtime, layered in settings.by_runtime.items()}
         try:
             self._launch = Launch(self.model.path, settings.untuned | settings.choice, self.start, tuned)
@@ -170,9 +174,12 @@ class Session:
             raise
 
     def _is_current(self) -> bool:
-        assert self.model and self._launch
-        asked = without_sampling(layered_overrides(spellings(self.model.name), self.command_line))
-        return asked == self._asked and not self._launch.is_outdated()
+        assert self._launch
+        return self._load_settings() == self._asked and not self._launch.is_outdated()
+
+    def _load_settings(self) -> Overrides:
+        assert self.model
+        return without_sampling(layered_overrides(spellings(self.model.name), self.command_line))
 
     def _obtain(self, stop: threading.Event | None) -> Iterable[Event]:
         if not isinstance(self._given, str):

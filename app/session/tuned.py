@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from redkiln.app.config.file import layered_overrides
+from redkiln.app.library.hub.obtain import with_draft_path
 from redkiln.app.library.local.store import LocalModel, spellings
 from redkiln.app.profiles.store import Layered, ProfileStore, describe_change, lay_under
 from redkiln.engine.api.events import Loaded
@@ -13,7 +14,8 @@ from redkiln.engine.settings import Overrides, parse_settings
 
 class TunedSettings:
     def __init__(self, model: LocalModel, command_line: Overrides) -> None:
-        config = layered_overrides(spellings(model.name), {})
+        config = with_draft_path(layered_overrides(spellings(model.name), {}))
+        command_line = with_draft_path(command_line)
         self.untuned = config | command_line
         settings = parse_settings(self.untuned)
         self._gpu = place(settings).gpu

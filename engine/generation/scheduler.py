@@ -20,7 +20,8 @@ class Scheduler:
         self.model = model
         self._settled: dict[Sequence, int] = {}
         """The least recently used first, each with the part of its last prompt that a next turn repeats."""
-        self._scratch = Sequence(model)
+        self._scratch = Sequence(model, looks_up=False)
+        """Timed text runs on past its end and loops, which would flatter lookup."""
 
     def sequence_for(self, prompt: Prompt) -> Sequence:
         """On the device. It holds a start of the prompt, and perhaps more that the caller rewinds."""
