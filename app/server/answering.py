@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 from starlette.responses import Response
@@ -61,7 +62,10 @@ class Service:
             if is_anyone("measuring"):
                 if not self.is_paused:
                     self.is_paused = True
+                    deadline = time.monotonic() + GRACE_S
                     await self.drain(GRACE_S)
+                    while self.models.is_busy and time.monotonic() < deadline:  # with a chat's reply
+                        await asyncio.sleep(_POLL_S)
                     await asyncio.to_thread(self.models.unload, served_too=True)
                     self.marker.remove()
                 seen_at = time.monotonic()
@@ -175,7 +179,8 @@ class Answer(Response):
         """The turn is held until the engine has let go, which may be after the client has."""
         service, unwanted = self._service, asyncio.ensure_future(self._unwanted.wait())
         try:
-            await asyncio.wait([self._ticket, unwanted], return_when=asyncio.FIRST_COMPLETED)
+            turn: list[asyncio.Future[Any]] = [self._ticket, unwanted]
+            await asyncio.wait(turn, return_when=asyncio.FIRST_COMPLETED)
             if self._unwanted.is_set() or service.refusal():
                 raise Stopped
             self.is_running = True
@@ -205,6 +210,7 @@ class Answer(Response):
             raise
         except Exception as error:
             raise as_api_error(error, 503) from error
+        self._service.models.note_contexts()
         if self._enough.is_set():
             raise Stopped
         if not isinstance(job, CountTokens):

@@ -12,7 +12,7 @@ from redkiln.app.server.errors import ApiError, Json
 from redkiln.app.session.session import Session
 from redkiln.engine.common.errors import quoted
 
-_BUILT_IN = re.compile(r"|default|redkiln|(\w+/)?(claude-|gpt-\d|chatgpt-|codex-|o\d(-|$)|text-davinci-)[\w.:\[\]-]*")
+_BUILT_IN = re.compile(r"|default|redkiln|(\w+/)?(claude-|gpt-\d|chatgpt-|codex-|o\d(-|$)|davinci-)[\w.:\[\]-]*")
 """Names that clients send when nobody chose one."""
 
 
@@ -20,7 +20,8 @@ class Models:
     def __init__(self, served: Callable[[], Session]) -> None:
         """`served` gives the session that the server was started for. In the app, that is the chat's."""
         self._served = served
-        self._other: Session | None = None
+        self._others: dict[str, Session] = {}
+        self._contexts: dict[str, int | None] = {}
 
     def find(self, name: str) -> LocalModel:
         served = self._served().model
@@ -43,11 +44,9 @@ class Models:
         served = self._served()
         if served.model and served.model.path == model.path:
             return served
-        if not (self._other and self._other.model and self._other.model.path == model.path):
-            if self._other:
-                self._other.close()
-            self._other = Session(model, served.command_line, served.start, "lends")
-        return self._other
+        if model.path not in self._others:
+            self._others[model.path] = Session(model, served.command_line, served.start, "lends")
+        return self._others[model.path]
 
     def names(self) -> list[str]:
         return [one["id"] for one in self.listing()]
@@ -70,12 +69,22 @@ class Models:
         return entry | ({"context_length": context, "meta": {"n_ctx": context}} if context else {})
 
     def context_of(self, path: str) -> int | None:
-        """None unless that model is loaded."""
-        for session in filter(None, (self._served(), self._other)):
-            if session.model and session.model.path == path and (loaded := session.loaded):
-                return loaded.settings.context
-        return None
+        """At that model's latest load."""
+        self.note_contexts()
+        return self._contexts.get(path)
+
+    def note_contexts(self) -> None:
+        for session in self._sessions():
+            if session.model and (loaded := session.loaded):
+                self._contexts[session.model.path] = loaded.settings.context
+
+    @property
+    def is_busy(self) -> bool:
+        return any(session.is_busy for session in self._sessions())
 
     def unload(self, served_too: bool) -> None:
-        for session in filter(None, (self._other, self._served() if served_too else None)):
+        for session in self._sessions() if served_too else list(self._others.values()):
             session.close()
+
+    def _sessions(self) -> list[Session]:
+        return [*self._others.values(), self._served()]

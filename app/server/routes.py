@@ -102,7 +102,9 @@ async def _props(service: Service, request: Request) -> Response:
     """llama-server's. The context depends on the memory that is free, so only a load settles it."""
     model = await asyncio.to_thread(service.models.find, request.query_params.get("model", ""))
     if not (context := service.models.context_of(model.path)):
-        raise service.refusal() or ApiError(503, f"{model.name} is not loaded. A request for it loads it.", "unloaded")
+        raise service.refusal() or ApiError(
+            503, f"{model.name} has not been loaded yet. A request for it loads it.", "unloaded"
+        )
     return json_response(
         {
             "default_generation_settings": {"n_ctx": context},

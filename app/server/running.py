@@ -80,6 +80,7 @@ class Server:
 
     def start(self) -> Self:
         self._service.marker.put()
+        self._service.models.note_contexts()
         self._thread.start()
         return self
 

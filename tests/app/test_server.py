@@ -158,6 +158,7 @@ def test_a_measurement_pauses_the_server_and_clients_are_told_to_retry(server, t
         for reply in (*(one.result() for one in replies), chat(server)):
             assert (reply.status_code, reply.headers["retry-after"]) == (503, "5") and "paused" in reply.text
     wait_until(lambda: not server.is_paused)
+    assert HTTP.get(f"{server.url}/props").json()["default_generation_settings"]["n_ctx"] == 4096
     assert chat(server).is_success
 
 

@@ -132,6 +132,12 @@ def test_codexs_namespaces_and_free_text_tools_are_mapped_there_and_back(scripte
     assert [call["name"] for call in job["messages"][0]["tool_calls"]] == ["maps__find", "patch"]
 
 
+def test_a_tool_that_claude_code_searched_for_is_named_to_the_model(scripted):
+    found = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "tool_reference", "tool_name": "Glob"}]}
+    job = scripted.claude.messages.create(model="tiny", max_tokens=9, messages=user([found])).content[0].text
+    assert json.loads(job)["messages"][0]["content"] == "The tool Glob is available."
+
+
 def test_a_call_that_was_cut_off_cannot_be_taken_for_a_whole_one(scripted):
     cut = say({"call": [0, "run", '{"command": "rm -r /tmp']}, end="max_tokens")
     assert scripted.openai.chat.completions.create(model="", messages=user(cut)).choices[0].finish_reason == "length"
@@ -167,6 +173,7 @@ def test_a_prompt_over_the_context_is_each_dialects_own_error(scripted, stream):
         ("completions", {"prompt": ["a", "b"]}, "`prompt`"),
         ("responses", {"previous_response_id": "resp_1"}, "`previous_response_id`"),
         ("responses", {"tools": [{"type": "file_search"}]}, "`tools[0]`"),
+        ("messages", {"chat_template_kwargs": {"style": "terse"}}, "`chat_template_kwargs.style`"),
         ("messages", {"messages": [*user("Hi"), {"role": "assistant", "content": "{"}]}, "prefilled"),
     ],
 )

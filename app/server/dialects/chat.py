@@ -52,7 +52,6 @@ class ChatBody(ChoiceBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: int = 0
     reasoning_effort: str | None = None
-    chat_template_kwargs: Json = {}
 
 
 def read_chat(data: bytes) -> Order:
@@ -61,7 +60,7 @@ def read_chat(data: bytes) -> Order:
     job = Request(
         conversation([_message(turn, f"messages[{at}]") for at, turn in enumerate(body.messages)], "messages"),
         Sampling(),
-        _reasoning(body),
+        body.reasons(reasons_at(body.reasoning_effort)),
         tools=tuple(Tool(one.name, one.description or "", one.parameters or {}) for one in functions),
         tool_choice=choice if isinstance(choice := body.tool_choice, str) else NamedTool(choice.function.name),
         parallel_calls=body.parallel_tool_calls,
@@ -85,15 +84,6 @@ def _message(turn: Turn, field: str) -> Message:
 
 def _as_text(arguments: str | Json | None) -> str:
     return arguments if arguments and isinstance(arguments, str) else msgspec.json.encode(arguments or {}).decode()
-
-
-def _reasoning(body: ChatBody) -> bool | None:
-    for name, value in body.chat_template_kwargs.items():
-        if name not in ("enable_thinking", "thinking") or not isinstance(value, bool):
-            raise refused(
-                f"chat_template_kwargs.{name[:100]}", "is not passed on. Only a true or false enable_thinking is."
-            )
-    return next(iter(body.chat_template_kwargs.values()), reasons_at(body.reasoning_effort))
 
 
 class _ChatWriter(ChoiceWriter):

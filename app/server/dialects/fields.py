@@ -40,7 +40,7 @@ _INSTEAD = {
 
 
 class Body(msgspec.Struct, kw_only=True):
-    """With the sampling fields of llama-server, which every route takes."""
+    """With those of llama-server's fields that every route takes."""
 
     model: str = ""
     stream: bool = False
@@ -52,6 +52,14 @@ class Body(msgspec.Struct, kw_only=True):
     repetition_penalty: float | None = None
     repeat_penalty: float | None = None
     seed: int | None = None
+    chat_template_kwargs: Json = {}
+
+    def reasons(self, by_dialect: bool | None) -> bool | None:
+        for name, value in self.chat_template_kwargs.items():
+            if name not in ("enable_thinking", "thinking") or not isinstance(value, bool):
+                why = "is not passed on. Only a true or false enable_thinking is."
+                raise refused(f"chat_template_kwargs.{name[:100]}", why)
+        return next(iter(self.chat_template_kwargs.values()), by_dialect)
 
     def sampling(self, max_tokens: int | None, stop: str | list[str] | None = None) -> Overrides:
         """Only what the client set. As in llama-server, -1 turns `max_tokens`, `top_k` and `seed` off."""
@@ -77,6 +85,7 @@ class Part(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    tool_name: str | None = None
 
 
 class Format(msgspec.Struct):
@@ -107,12 +116,17 @@ def shaped(value: object, shape: type[Shape], where: str = "The request") -> Sha
 def text_of(content: str | Sequence[Part] | None, field: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    for part in content:
-        if part.type not in ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"):
-            raise unreadable(part.type, field)
-        if part.text is None and part.refusal is None:
-            raise refused(field, f"has a part of type {part.type!r} with no text.")
-    return "\n".join(part.text or part.refusal or "" for part in content)
+    return "\n".join(_text_in(part, field) for part in content)
+
+
+def _text_in(part: Part, field: str) -> str:
+    if part.type == "tool_reference":  # what Claude Code's search for tools found. The model is shown them all
+        return f"The tool {part.tool_name} is available."
+    if part.type not in ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"):
+        raise unreadable(part.type, field)
+    if part.text is None and part.refusal is None:
+        raise refused(field, f"has a part of type {part.type!r} with no text.")
+    return part.text or part.refusal or ""
 
 
 def unreadable(kind: str, field: str) -> ApiError:

@@ -112,7 +112,7 @@ def _order(body: MessagesBody) -> Order:
     job = Request(
         conversation([*system, *turns], "messages"),
         Sampling(),
-        body.thinking.type != "disabled" if body.thinking else None,
+        body.reasons(body.thinking.type != "disabled" if body.thinking else None),
         tools=tuple(Tool(one.name, one.description or "", one.input_schema) for one in body.tools),
         tool_choice=NamedTool(choice.name)
         if choice.type == "tool"

@@ -84,7 +84,7 @@ def read_response(data: bytes) -> Order:
     job = Request(
         conversation([*system, *turns], "input"),
         Sampling(),
-        reasons_at(body.reasoning.effort),
+        body.reasons(reasons_at(body.reasoning.effort)),
         dropped_turns=0 if body.truncation == "auto" else None,
         tools=tuple(tool for tool, _ in tools),
         tool_choice=choice if isinstance(choice, str) else NamedTool(_flat_name(choice.namespace, choice.name)),
