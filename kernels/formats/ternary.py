@@ -25,9 +25,9 @@ from redkiln.kernels.formats.planes import (
 
 
 def _codebook(format_name: str) -> torch.Tensor:
-    quants.IQ1_S.init_grid()  # IQ1_M shares it
-    assert quants.IQ1_S.grid is not None
-    codes = (4 * torch.from_numpy(quants.IQ1_S.grid[0, 0]) + 5).to(torch.uint8)
+    family = getattr(quants, format_name)
+    family.init_grid()
+    codes = (4 * torch.from_numpy(family.grid[0, 0]) + 5).to(torch.uint8)
     return packed_fields(codes.view(-1, 2, 4), 4).view(torch.int32).flatten()
 
 
