@@ -1,4 +1,4 @@
-"""What lookup gains on a copying task, what a step with a draft costs, and what text that never matches loses."""
+"""What `auto` gains on a copying task, what a step with a draft costs, and what text that never matches loses."""
 
 import statistics
 import sys
@@ -30,7 +30,7 @@ def summarise(orders):
     print("Sum of all orders:", total)
     return total
 ```"""
-NEVER_REPEATING = Sampling(temperature=5, top_k=200, top_p=1, min_p=0, seed=0, max_tokens=128)
+NEVER_REPEATING = Sampling(temperature=5, top_k=200, top_p=1, min_p=0, max_tokens=128)
 ROUNDS, STEPS = 7, 32
 
 
@@ -42,7 +42,11 @@ def measure(backend, tokenizer):
 
     copying = reply(TASK, Sampling(temperature=0, max_tokens=128))
     figures = {"copying, tok/s": copying.decode_tps, "copying, tokens a step": copying.tokens_per_step}
+    started = time.process_time()
     figures["never matching, tok/s"] = reply("Hello", NEVER_REPEATING).decode_tps
+    figures["never matching, tokens a second of CPU time"] = NEVER_REPEATING.max_tokens / (
+        time.process_time() - started
+    )
     width = backend.settings.step_tokens
     with backend.model.runner.sampler(backend.tokens, NEVER_REPEATING, None) as decoding:
         decoding.next_token()
@@ -59,7 +63,7 @@ def main(spec=STARTER, *assignments):
     settings, tokenizer = {"context": 1024} | parse_assignments(assignments), Tokenizer(Path(model.path))
     with (
         open_backend(model.path, settings | {"speculation": "off"}) as plain,
-        open_backend(model.path, {"speculation": "lookup"} | settings) as drafting,
+        open_backend(model.path, settings) as drafting,
     ):
         pairs = [(measure(plain, tokenizer), measure(drafting, tokenizer)) for _ in range(ROUNDS + 1)][1:]
     for name in pairs[0][0]:

@@ -19,12 +19,12 @@ class Pace:
     def __init__(self, lengths: Sequence[int], is_lookup: bool, is_timed: bool = True) -> None:
         """Lookup's guesses are checked against plain steps at no cost. Unless it `is_timed`, it repeats itself."""
         self.is_lookup, self._is_timed = is_lookup, is_timed
-        each = _HOPED_COST if is_timed else _USUAL_COST
-        self._samples = {length: deque([1 + each * length], maxlen=5) for length in sorted(lengths)}
-        self._costs = {length: samples[0] for length, samples in self._samples.items()}
+        self._samples: dict[int, deque[float]] = {}
+        self._costs: dict[int, float] = {}
+        self._forget_costs(sorted(lengths))
         self._plain_s: deque[float] = deque(maxlen=9)
         self._kept, self._tried = (0.3 if is_lookup else 1.2), 2.0
-        self._pause, self._plain_steps, self._untimed_drafts = _SHORTEST_PAUSE, 0, 0
+        self._pause, self._plain_steps, self._untimed_drafts, self._drafts = _SHORTEST_PAUSE, 0, 0, 0
         self._choose()
 
     @property
@@ -42,6 +42,10 @@ class Pace:
     @property
     def length(self) -> int:
         return self._best
+
+    def begin_reply(self) -> None:
+        """Plain steps are timed again, since they slow down with the context. Costs are counted in them, and stay."""
+        self._plain_s.clear()
 
     def note_plain(self, seconds: float | None) -> None:
         self._plain_steps += 1
@@ -64,8 +68,15 @@ class Pace:
             self._pause = self._plain_steps = _SHORTEST_PAUSE
         else:
             self._pause, self._plain_steps = min(self._pause * (1 if self._gains else 2), _LONGEST_PAUSE), 0
-        self._untimed_drafts += 1
+        self._untimed_drafts, self._drafts = self._untimed_drafts + 1, self._drafts + 1
+        if self._drafts % _DRAFTS_BETWEEN_TIMINGS == 0:  # a length may have been timed under a passing load
+            self._forget_costs([length for length in self._costs if length != drafted])
         self.note_guesses(drafted, accepted)
+
+    def _forget_costs(self, lengths: list[int]) -> None:
+        for length in lengths:
+            self._costs[length] = 1 + length * (_HOPED_COST if self._is_timed else _USUAL_COST)
+            self._samples[length] = deque([self._costs[length]], maxlen=5)
 
     def _choose(self) -> None:
         chance = self.acceptance

@@ -54,6 +54,7 @@ def drafted_steps(
     clock: Callable[[], float] = time.perf_counter,
 ) -> Generator[list[int], None, None]:
     """Yield each step's tokens. The caller adds them to `tokens`, which never grows past `end`."""
+    pace.begin_reply()
     plain_since, guess = None, list[int]()
     while len(tokens) < end:
         is_likely = drafter.may_draft(tokens)

@@ -26,7 +26,7 @@ from redkiln.presets.preset import load_preset
 from support.models import write_qwen4exp, write_tiny
 
 TOKENS = [int(token) for token in np.random.default_rng(2).integers(3, 500, 70)]
-TRITON = {"engine": "triton", "context": 128, "threads": 1}
+TRITON = {"engine": "triton", "context": 128, "threads": 1, "speculation": "off"}
 LARGE = synthetic_header(SHAPES["qwen35-35b-a3b"], "Q4_K_M")
 
 

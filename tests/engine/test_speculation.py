@@ -114,6 +114,17 @@ def test_a_draft_is_as_long_as_pays(chance, each, best):
     assert timed.lengths.most_common(1)[0][0] == best if best else timed.lengths.total() < 40
 
 
+def test_a_length_that_was_timed_under_load_is_tried_again():
+    class Disturbed(TimedText):
+        def verify(self, draft):
+            self.now += 5 * (len(draft) > 1 and len(self.tokens) < 50)
+            return super().verify(draft)
+
+    timed = Disturbed(list(range(2000)), 0.1, [0.9] * 2000)
+    timed.run()
+    assert timed.lengths[1] > 100 and timed.lengths[3] > 400
+
+
 def test_a_seeded_replys_drafts_do_not_depend_on_the_clock(tiny_model, monkeypatch):
     monkeypatch.setattr(Pace, "note_plain", lambda pace, _, noted=Pace.note_plain: noted(pace, next(seconds)))
     with open_backend(tiny_model, EXACT) as backend:
@@ -192,15 +203,15 @@ def drafts_along_a_chat(path, engine):
     """After a prompt in two chunks, after drafts that fail at each place, and after a rewind."""
     with open_backend(path, {"engine": engine, "speculation": "mtp", "prefill_chunk": 16, **EXACT}) as backend:
         backend.prefill(PROMPT[:20])
-        rows = [draft_logits(backend, 8)]
+        rows = [draft_logits(backend, 10)]
         for count in (4, 2, 1):
             list(backend.replay(PROMPT[20 : 20 + count]))
-            rows.append(draft_logits(backend, 8))
+            rows.append(draft_logits(backend, 10))
         backend.step(9)
-        rows.append(draft_logits(backend, 8))
+        rows.append(draft_logits(backend, 10))
         assert backend.rewind(22) == 20
         backend.prefill([11, 12])
-        return np.stack([*rows, draft_logits(backend, 8)])
+        return np.stack([*rows, draft_logits(backend, 10)])
 
 
 def test_the_draft_layer_matches_llamacpps(hybrid, monkeypatch):
