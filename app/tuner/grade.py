@@ -96,6 +96,9 @@ class Grader:
     ) -> None:
         self._model, self._effort, self._start, self._stop = model, effort or Effort(), start, stop
         self._current = command_line or {}
+        # With drafts, half the decode steps take other kernels, and a fault in either kind would weigh half as much.
+        is_open = parse_settings(TunedSettings(model, self._current).untuned).speculation is None
+        self._plain = {"speculation": "off"} if is_open else {}
         self._baselines: dict[int, _Baseline] = {}
         self._scratch = _scratch_folder()
         self._files = (Path(self._scratch.name) / f"{number}.npy" for number in count())
@@ -151,7 +154,10 @@ class Grader:
         return baseline.measured[repr(change)]
 
     def _arm(self, title: str, overrides: Overrides) -> Arm:
-        return Arm(title, self._model, self._current | overrides, self._start, self._effort.patience_s, self._stop)
+        plain = self._plain if overrides.keys().isdisjoint(("draft_tokens", "draft_model")) else {}
+        return Arm(
+            title, self._model, self._current | plain | overrides, self._start, self._effort.patience_s, self._stop
+        )
 
     def _answers(self, arm: Arm, long_prompt: int, probed: Probed) -> Generator[Progress, None, Passes]:
         tokens_per_sentence = probed.padding_tokens / padding_sentences(long_prompt)

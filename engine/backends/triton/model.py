@@ -41,6 +41,7 @@ from redkiln.presets.tiles import tile_texts
 class TritonModel(Model):
     runner: TritonRunner
     cache: TritonCache
+    _cache_kind: CacheKind
 
     def __init__(self, header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> None:
         target, asked = choose_target(placement.gpu), settings
