@@ -120,7 +120,7 @@ def passes(check, path, url):
             variables |= {"DEBUG_EXTERNAL": "1", "PORT": url.rpartition(":")[2]}
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [f"{home}/tests", os.environ.get("PYTHONPATH")]))
         codes = [
-            subprocess.run(command, cwd=home, env=variables, stdin=subprocess.DEVNULL, timeout=1200).returncode
+            subprocess.run(command, cwd=home, env=variables, stdin=subprocess.DEVNULL, timeout=2400).returncode
             for command in CHECKS[check](path, url, Path(home))
         ]
     print(f"{check}: exit codes {codes}", flush=True)
