@@ -52,6 +52,9 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
 def _copy(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.clone()
+    if isinstance(value, AttentionLayer) and value.value_cache is value.key_cache:  # a latent cache is both
+        layer = AttentionLayer(*map(_copy, value))
+        return layer._replace(value_cache=layer.key_cache, value_scales=layer.key_scales)
     return getattr(type(value), "_make", tuple)(map(_copy, value)) if _is_state(value) else value
 
 

@@ -40,18 +40,21 @@ def _head_gemm(
     tl.store(results + offsets, total.to(results.dtype.element_ty), live)
 
 
-def _reference(results: torch.Tensor, matrix: Matrix, x: Rows, tile: MatrixTile) -> None:
+def _reference(out: torch.Tensor, matrix: Matrix, x: Rows, tile: MatrixTile) -> None:
     heads = matrix.experts
     weights = dequantise_rows(matrix).half().float().view(heads, matrix.rows, -1)
     inputs = x.scaled.unflatten(1, (heads, -1))[..., : matrix.columns].half().float()
-    products = torch.einsum("hrc,thc->thr", weights, inputs) * (1.0 if x.scales is None else x.scales[:, None, None])
-    results.unflatten(1, (heads, -1))[..., : matrix.rows] = products
+    scales = 1.0 if x.scales is None else x.scales[:, None, None]
+    out.copy_(torch.einsum("hrc,thc->thr", weights, inputs) * scales)
 
 
 @with_reference(_reference)
-def head_gemm(results: torch.Tensor, matrix: Matrix, x: Rows, tile: MatrixTile) -> None:
-    """`matrix` stacks the heads' as an MoE does its experts'. It reads and writes the start of each head."""
-    count, heads = len(results), matrix.experts
+def head_gemm(out: torch.Tensor, matrix: Matrix, x: Rows, tile: MatrixTile) -> None:
+    """`matrix` stacks the heads' as an MoE does its experts'. It reads the start of each head of `x`.
+
+    `out` is [tokens, heads, rows], and may be the start of wider heads.
+    """
+    count, heads = len(out), matrix.experts
     grid = ceil_div(count, tile.tokens), ceil_div(matrix.rows, tile.rows), heads
-    sizes = heads, x.scaled.shape[1] // heads, results.shape[1] // heads, tile.tokens, tile.rows, tile.depth
-    launch(_head_gemm, grid, results, matrix, x, count, *sizes, num_warps=tile.warps, num_stages=tile.stages)
+    sizes = heads, x.scaled.shape[1] // heads, out.stride(1), tile.tokens, tile.rows, tile.depth
+    launch(_head_gemm, grid, out, matrix, x, count, *sizes, num_warps=tile.warps, num_stages=tile.stages)

@@ -184,7 +184,7 @@ def _expert_down(
 
 def _down_reference(
     residual: torch.Tensor,
-    out: Activation,
+    out: Activation | None,
     weight: torch.Tensor | None,
     experts: Experts,
     shared: Experts | None,
@@ -204,14 +204,14 @@ def _down_reference(
                 residual[token] += experts.down_bias[expert] * routing.weights[token, slot]
     if shared and shared_x:
         residual += normed_values(shared_x, shared.down.format, None) @ dequantise_expert(shared.down, 0).T
-    if weight is not None:
+    if out and weight is not None:
         store_activation_reference(out, residual, weight)
 
 
 @with_reference(_down_reference)
 def expert_down(
     residual: torch.Tensor,
-    out: Activation,
+    out: Activation | None,
     weight: torch.Tensor | None,
     experts: Experts,
     shared: Experts | None,
@@ -223,12 +223,12 @@ def expert_down(
 ) -> None:
     """Add the experts' sum to `residual`, and quantise that into `out` with the next norm's `weight`.
 
-    With no `weight`, the sum replaces what `residual` holds, and that is all.
+    With no `out` and no `weight`, the sum replaces what `residual` holds, and that is all.
     """
     tokens, used = routing.experts.shape
     walks = plan_walk(experts.down, 1, tile, used), plan_walk((shared or experts).down, 1, tile)
     networks = experts, shared or experts, x, shared_x or x, routing, *walks, padded(used), shared is not None
     grid = (ceil_div(experts.down.rows, tile.rows), tokens)
     launch(_expert_down, grid, residual, out, weight, *networks, num_warps=tile.warps)
-    if weight is not None and tile.rows % GROUP:
+    if out and tile.rows % GROUP:
         norm_quantise.kernel(out, residual, weight, quantise)

@@ -12,10 +12,16 @@ from redkiln.kernels.attention.kv_cache import AttentionLayer, describe_heads
 from redkiln.kernels.attention.latent import latent_cache
 from redkiln.kernels.elementwise.activation import norm_quantise
 from redkiln.kernels.elementwise.rows import Rows, norm_rows
+from redkiln.kernels.formats.matrix import Matrix
 from redkiln.kernels.matmul.head_gemm import head_gemm
 from redkiln.kernels.matmul.matvec import project
 
 _SHORTEST_TILE = 16
+
+
+def _by_head(rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+    """The start of each head, which a product with `matrix` fills."""
+    return rows.view(len(rows), matrix.experts, -1)[..., : matrix.rows]
 
 
 class LatentAttentionBlock(KVLayer):
@@ -48,7 +54,7 @@ class LatentAttentionBlock(KVLayer):
             step.tensor("queries", self.width, kind=torch.float16),
             replace(preset.short_gemm, tokens=_SHORTEST_TILE),
         )
-        step.run(head_gemm, queries, self._key_up, Rows(projected, None), small)
+        step.run(head_gemm, _by_head(queries, self._key_up), self._key_up, Rows(projected, None), small)
         step.run(
             latent_cache, queries, Rows(projected, None), Rows(down[:, spec.query_rank :], None), *place, preset.rope
         )
@@ -57,7 +63,7 @@ class LatentAttentionBlock(KVLayer):
         step.run(cached_attention, attended, queries, *place, parts, tile, preset.attention_merge)
 
         values, quantised = step.tensor("values", self._output.columns), step.activation("values", self._output.columns)
-        step.run(head_gemm, values, self._value_up, Rows(attended.floats, None), small)
+        step.run(head_gemm, _by_head(values, self._value_up), self._value_up, Rows(attended.floats, None), small)
         step.run(norm_quantise, quantised, values, None, preset.quantise)
         step.finish(self._output, quantised, norms, preset.matvec_attention_output)
 
@@ -67,8 +73,8 @@ class LatentAttentionBlock(KVLayer):
         down = chunk.multiply([self._query_down], normed)
         chunk.run(norm_rows, compressed, down, self._query_norm, self._epsilon, preset.rowwise)
         projected, latent = chunk.multiply([self._query_up], compressed), chunk.multiply([self._latent], normed)
-        chunk.run(head_gemm, queries, self._key_up, projected, preset.short_gemm)
+        chunk.run(head_gemm, _by_head(queries, self._key_up), self._key_up, projected, preset.short_gemm)
         chunk.run(latent_cache, queries, projected, latent, self.layer, self.heads, chunk.start, preset.rope)
         attended, values = self.attend(chunk, queries, projected), arena.take(count, self._output.columns)
-        chunk.run(head_gemm, values, self._value_up, Rows(attended, None), preset.short_gemm)
+        chunk.run(head_gemm, _by_head(values, self._value_up), self._value_up, Rows(attended, None), preset.short_gemm)
         return [Update(chunk.multiply([self._output], chunk.rescaled(values)))]
