@@ -92,6 +92,8 @@ class Preset(_Record, frozen=True):
     gemm: MatrixTile
     short_gemm: MatrixTile
     expert_gemm: MatrixTile
+    short_expert_gemm: MatrixTile
+    """Takes the place of `expert_gemm` up to its own height."""
     expert_heights: tuple[tuple[int, int], ...]
     """Up to so many tokens an expert, `expert_gemm` is only so many tokens high."""
     attention: AttentionTile

@@ -1,9 +1,14 @@
 """`kernels check`, `bench` and `compile`."""
 
+from typing import TYPE_CHECKING
+
 import click
 
 from redkiln.app.cli.options import json_option, settings_option
 from redkiln.engine.common.errors import RedkilnError
+
+if TYPE_CHECKING:
+    from redkiln.engine.api.kernel_reports import HotLoop
 
 _model_argument = click.argument("model", default="synthetic:qwen3-8b")
 
@@ -110,11 +115,19 @@ def compile_(
                 one.kernel,
                 "+".join(one.formats),
                 *map(str, (one.vgprs, one.spills, one.lds_bytes)),
+                *_hot_loop_cells(one.hot_loop),
                 "; ".join(one.problems),
             )
             for one in compiled
         ]
-        print_table([("PRESET", "TARGET", "KERNEL", "FORMATS", "VGPRS", "SPILLS", "LDS", ""), *rows])
+        titles = "PRESET", "TARGET", "KERNEL", "FORMATS", "VGPRS", "SPILLS", "LDS", "WMMA", "VALU", "EST. PEAK", ""
+        print_table([titles, *rows])
     if bad := [one for one in compiled if one.problems]:
         first = f"{bad[0].kernel} of {bad[0].preset} on {bad[0].target} {bad[0].problems[0]}"
         raise RedkilnError(f"{len(bad)} of {len(compiled)} kernels have a problem: {first}.")
+
+
+def _hot_loop_cells(loop: "HotLoop | None") -> tuple[str, str, str]:
+    if not loop or not loop.wmma:
+        return "", str(loop.valu) if loop else "", ""
+    return str(loop.wmma), str(loop.valu), f"{loop.peak_share_low:.0%} to {loop.peak_share:.0%}"

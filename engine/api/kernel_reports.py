@@ -33,6 +33,20 @@ class SelfCheck(Event, frozen=True):
         return [check for check in self.kernels if not check.passed]
 
 
+class HotLoop(msgspec.Struct, frozen=True):
+    """Instructions that one wave runs in one turn of a kernel's main loop."""
+
+    wmma: int
+    wmma_needed: int
+    """Any more repeat another wave's work."""
+    valu: int
+    barriers: int
+    peak_share: float | None
+    """An estimate of the useful share of the card's float16 peak, if LDS traffic overlaps the arithmetic."""
+    peak_share_low: float | None
+    """The same, if it never does."""
+
+
 class CompiledKernel(Event, frozen=True):
     kernel: str
     target: str
@@ -44,6 +58,7 @@ class CompiledKernel(Event, frozen=True):
     dot_instructions: int
     matrix_instructions: int
     problems: tuple[str, ...]
+    hot_loop: HotLoop | None = None
 
 
 class KernelTiming(msgspec.Struct, frozen=True):

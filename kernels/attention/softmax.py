@@ -80,7 +80,7 @@ def attend_cached(
             layer.key_cache, layer.key_scales, layer, heads, kv_head, positions, end, 0, heads.PADDED_SIZE
         )
         if KEY_AXIS == 1 and layer.key_scales is not None:
-            keys = computed_once(keys)
+            keys = computed_once(keys, False)
         scores = tl.dot(queries, tl.trans(keys)) if KEY_AXIS == 1 else tl.dot(keys, queries)
     VALUES: tl.constexpr = state[0].shape[KEY_AXIS]
     values = load_cached(

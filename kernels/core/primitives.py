@@ -22,6 +22,12 @@ def threads(warps: int, at_most: int) -> int:
 
 
 @compile_time
+def cache_modifier(is_read_once: bool) -> str:
+    """For a tile of weights. On AMD, one that passes the L1 cache by fetches each line from L2 eight times."""
+    return ".cg" if is_read_once and _vendor() != "hip" else ""
+
+
+@compile_time
 def log2_up(count: int) -> int:
     return (count - 1).bit_length()
 
@@ -121,13 +127,14 @@ def clamped(indices: Block, COUNT: tl.constexpr, STEP: tl.constexpr) -> Block:
 
 
 @jit
-def computed_once(halves: Block) -> Block:
+def computed_once(halves: Block, PIPELINED: tl.constexpr) -> Block:
     """For a matrix product's float16 operand that every wave needs: have the waves share the work that leads to it.
 
-    AMD's backend would repeat that work in each wave, and spill.
+    AMD's backend would repeat that work in each wave, and spill. It sees through a pure barrier unless the loop is
+    pipelined, and there it aborts on an impure one.
     """
     if _vendor() == "hip":
-        halves = tl.inline_asm_elementwise("", "=v,0", [halves], tl.float16, False, 2)
+        halves = tl.inline_asm_elementwise("", "=v,0", [halves], tl.float16, PIPELINED, 2)
     return halves
 
 

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from redkiln.kernels.core.launch import Block, Pointer, Record, compile_time, jit
-from redkiln.kernels.core.primitives import signed_byte
+from redkiln.kernels.core.primitives import cache_modifier, computed_once, signed_byte
 from redkiln.kernels.formats import codebook, linear, lookup, narrow, ternary
 from redkiln.kernels.formats.matrix import FLOAT_TYPES, LAYOUTS
 from redkiln.kernels.formats.planes import FOUR_WORDS
@@ -96,3 +96,10 @@ def load_values(matrix: Record, rows: Block, groups: Block, TYPE: tl.constexpr, 
         first = _expand(codes[0], scales[0], scales[2], TYPE, OFFSET)
         values = tl.permute(tl.join(first, _expand(codes[1], scales[1], scales[3], TYPE, OFFSET)), (0, 2, 1))
     return tl.reshape(values, (rows.shape[0], groups.shape[0] * 32))
+
+
+@jit
+def load_operand(matrix: Record, rows: Block, groups: Block, READ_ONCE: tl.constexpr, PIPELINED: tl.constexpr) -> Block:
+    """`load_values` for a matrix product."""
+    values = load_values(matrix, rows, groups, tl.float16, cache_modifier(READ_ONCE))
+    return values if is_float(matrix.FORMAT) else computed_once(values, PIPELINED)

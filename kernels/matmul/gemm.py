@@ -3,9 +3,9 @@
 import torch
 import triton.language as tl
 
-from redkiln.kernels.core.launch import Pointer, Record, Scalar, ceil_div, jit_any_length, launch, with_reference
+from redkiln.kernels.core.launch import GROUP, Pointer, Record, Scalar, ceil_div, jit_any_length, launch, with_reference
 from redkiln.kernels.core.primitives import clamped
-from redkiln.kernels.formats.decoders import load_values
+from redkiln.kernels.formats.decoders import load_operand
 from redkiln.kernels.formats.matrix import Matrix, dequantise_rows
 from redkiln.presets.preset import MatrixTile
 
@@ -23,6 +23,7 @@ def _gemm(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PIPELINED: tl.constexpr,
 ) -> None:
     # Neighbouring programs share a tile of weights, which then comes from the cache.
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
@@ -31,7 +32,7 @@ def _gemm(
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     for start in range(0, matrix.COLUMNS, DEPTH):
         groups = clamped(start // 32 + tl.arange(0, DEPTH // 32), matrix.COLUMNS // 32, DEPTH // 32)
-        weights = load_values(matrix, tl.minimum(rows, row_count - 1), groups, tl.float16, "")
+        weights = load_operand(matrix, tl.minimum(rows, row_count - 1), groups, False, PIPELINED)
         columns = start + tl.arange(0, DEPTH)[:, None]
         if matrix.COLUMNS % DEPTH == 0:
             values = tl.load(inputs + columns)
@@ -40,6 +41,11 @@ def _gemm(
         total = tl.dot(weights, values, total)
     live = (tokens < count)[None, :] & (rows < row_count)[:, None]
     tl.store(out + tokens[None, :] * out_stride + rows[:, None], total.to(out.dtype.element_ty), live)
+
+
+def step_depth(matrix: Matrix, tile: MatrixTile) -> int:
+    """F32 weights take so many registers that a whole step of them would spill."""
+    return max(GROUP, tile.depth // 2) if matrix.format == "F32" else tile.depth
 
 
 def _gemm_reference(out: torch.Tensor, matrix: Matrix, x: torch.Tensor, tile: MatrixTile) -> None:
@@ -52,7 +58,7 @@ def _gemm_reference(out: torch.Tensor, matrix: Matrix, x: torch.Tensor, tile: Ma
 def gemm(out: torch.Tensor, matrix: Matrix, x: torch.Tensor, tile: MatrixTile) -> None:
     """float16 `x` [tokens, columns] times `matrix`. `out` may be some columns of a wider tensor."""
     grid = (ceil_div(len(x), tile.tokens), ceil_div(matrix.rows, tile.rows))
-    sizes = matrix.rows, out.stride(0), tile.tokens, tile.rows, tile.depth
+    sizes = matrix.rows, out.stride(0), tile.tokens, tile.rows, step_depth(matrix, tile), tile.stages > 1
     launch(_gemm, grid, out, matrix.any_rows(), x, len(x), *sizes, num_warps=tile.warps, num_stages=tile.stages)
 
 

@@ -13,8 +13,9 @@ from redkiln.kernels.core.launch import Block, Pointer, Record, ceil_div, jit, l
 from redkiln.kernels.core.primitives import clamped
 from redkiln.kernels.elementwise.gating import gated, gated_reference
 from redkiln.kernels.elementwise.rows import Rows, true_values
-from redkiln.kernels.formats.decoders import load_values
+from redkiln.kernels.formats.decoders import load_operand
 from redkiln.kernels.formats.matrix import Matrix, dequantise_expert
+from redkiln.kernels.matmul.gemm import step_depth
 from redkiln.kernels.moe.routing import Experts, Sorted
 from redkiln.presets.preset import MatrixTile
 
@@ -33,14 +34,25 @@ class Tiling(NamedTuple):
     EXPERTS: Any
     PADDED_EXPERTS: Any
     BAND: Any
-    CACHE: Any
+    READ_ONCE: Any
+    PIPELINED: Any
 
 
 def _launch(kernel: Any, matrix: Matrix, by_expert: Sorted, tile: MatrixTile, *arguments: Any) -> None:
     choices, experts, row_tiles = len(by_expert.order), len(by_expert.counts), ceil_div(matrix.rows, tile.rows)
     # Under a short tile an expert's weights are read once, and would only crowd the cache.
-    cache = ".cg" if tile.tokens <= _STREAMING_HEIGHT else ""
-    sizes = tile.tokens, tile.rows, tile.depth, row_tiles, experts, padded(experts), _BAND, cache
+    is_read_once = tile.tokens <= _STREAMING_HEIGHT
+    sizes = (
+        tile.tokens,
+        tile.rows,
+        step_depth(matrix, tile),
+        row_tiles,
+        experts,
+        padded(experts),
+        _BAND,
+        is_read_once,
+        tile.stages > 1,
+    )
     most_tiles = choices // tile.tokens + min(matrix.experts, choices)
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     launch(kernel, (most_tiles * row_tiles,), *arguments, by_expert, Tiling(*map(tl.constexpr, sizes)), **options)
@@ -97,8 +109,10 @@ def _grouped_gate_up(
         )
         for start in range(0, HIDDEN, tiling.DEPTH):
             values, groups = _load_inputs(inputs, start, HIDDEN, tiling.DEPTH)
-            gate = tl.dot(load_values(experts.gate, own_rows, groups, tl.float16, tiling.CACHE), values, gate)
-            up = tl.dot(load_values(experts.up, own_rows, groups, tl.float16, tiling.CACHE), values, up)
+            gate = tl.dot(
+                load_operand(experts.gate, own_rows, groups, tiling.READ_ONCE, tiling.PIPELINED), values, gate
+            )
+            up = tl.dot(load_operand(experts.up, own_rows, groups, tiling.READ_ONCE, tiling.PIPELINED), values, up)
         scales = tl.load(x.scales + tokens)[None, :]
         gate, up = gate * scales, up * scales
         if experts.gate_bias is not None:
@@ -148,7 +162,9 @@ def _grouped_down(out: Record, experts: Record, x: Record, weights: Pointer, by_
         total = tl.zeros((tiling.ROWS, tiling.TOKENS), tl.float32)
         for start in range(0, WIDTH, tiling.DEPTH):
             values, groups = _load_inputs(inputs, start, WIDTH, tiling.DEPTH)
-            total = tl.dot(load_values(experts.down, own_rows, groups, tl.float16, tiling.CACHE), values, total)
+            total = tl.dot(
+                load_operand(experts.down, own_rows, groups, tiling.READ_ONCE, tiling.PIPELINED), values, total
+            )
         choices, scales = tl.load(by_expert.order + own_places), tl.load(x.scales + own_places)
         if experts.down_bias is not None:  # under a small scale, the bias would pass float16's range
             total = total * scales[None, :] + tl.load(experts.down_bias + own_rows)[:, None]

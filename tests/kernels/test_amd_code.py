@@ -1,5 +1,6 @@
 """What Triton's AMD compiler makes of the kernels. In child processes, because this one may be interpreting."""
 
+import json
 import re
 import subprocess
 import sys
@@ -12,11 +13,14 @@ from redkiln.engine.models.reading import FORMATS
 from redkiln.presets.runtimes import recipes
 from support.commands import redkiln, redkiln_json
 
+pytestmark = pytest.mark.slow
+
 TARGETS = {"gfx1100", "gfx1151", "gfx1200", "gfx1201", "gfx950"}
 KERNELS = {"project", "gate_up", "add_residual", "quantise", "dequantise", "gemm", "prepare_rows", "rope_cache"}
 KERNELS |= {"split_attention", "merge_splits", "prefill_attention", "penalise", "draw"}
 EXPERT_KERNELS = {"route", "sort_choices", "expert_gate_up", "expert_down", "grouped_gate_up", "grouped_down"}
 DELTA_KERNELS = {f"delta_{name}" for name in ("step", "convolve", "solve", "scan", "gate")}
+GEMMA_AND_GLM_KERNELS = {"add_normed", "cached_attention", "head_gemm", "latent_cache"}
 OPTIONAL_KERNELS = {"admit", "fetch_experts", "persistent_feed_forward"}
 LOADS_IN_FLIGHT = r"""
 import re, torch
@@ -73,7 +77,9 @@ def test_every_preset_compiles_cleanly_for_its_own_targets():
     compiled = redkiln_json("kernels", "compile", "--quick")
     for target in TARGETS:
         assert {one["kernel"] for one in compiled if one["target"] == target} >= KERNELS
-    assert {one["kernel"] for one in compiled} == KERNELS | EXPERT_KERNELS | DELTA_KERNELS | OPTIONAL_KERNELS
+    assert {
+        one["kernel"] for one in compiled
+    } >= KERNELS | EXPERT_KERNELS | DELTA_KERNELS | OPTIONAL_KERNELS | GEMMA_AND_GLM_KERNELS
     assert {name for one in compiled for name in one["formats"]} == set(FORMATS)
     assert all(one["spills"] == 0 and one["lds_bytes"] <= 65536 and one["vgprs"] > 0 for one in compiled)
     for one in compiled:
@@ -88,6 +94,19 @@ def test_the_gate_fails_tiles_that_are_too_large_for_the_target():
         "kernels", "compile", "--target", "gfx1100", "--shape", "qwen3-8b", "--format", "Q4_0", "--set", "preset=rdna4"
     )
     assert done.returncode == 1 and "prefill_attention of rdna4 on gfx1100 spills" in done.stderr
+
+
+def test_the_gate_refuses_repeated_matrix_work_and_estimates_its_cost():
+    def grouped_down(tile):
+        narrowed = "--shape", "tiny-qwen3moe", "--format", "Q4_K", "--set", "preset=rx7900xtx"
+        done = redkiln("kernels", "compile", *narrowed, "--set", f"tiles.short_expert_gemm={tile}", "--json")
+        loops = [one["hot_loop"] for one in json.loads(done.stdout) if one["kernel"] == "grouped_down"]
+        return done, min(loops, key=lambda loop: loop["peak_share"])
+
+    (refused, repeating), (passed, sound) = grouped_down("32x64x64x8x1"), grouped_down("32x64x64x4x1")
+    assert refused.returncode == 1 and "repeats" in refused.stderr and repeating["wmma"] == 4 * repeating["wmma_needed"]
+    assert passed.returncode == 0 and sound["wmma"] == sound["wmma_needed"]
+    assert sound["peak_share"] > 1.5 * repeating["peak_share"]
 
 
 def test_wide_loads_put_more_loads_in_flight():

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from redkiln.engine.api.kernel_reports import LDS_LIMIT_BYTES, CompiledKernel
 from redkiln.engine.backends.triton.dummy_model import DummyModel
+from redkiln.engine.backends.triton.hot_loop import hot_loop
 from redkiln.engine.convert.shapes import SHAPES
 from redkiln.engine.convert.synthetic import synthetic_header
 from redkiln.engine.gguf.header import Header, TensorInfo
@@ -31,6 +32,8 @@ _USES_MATRIX_UNIT = (
     "grouped_down",
     "delta_scan",
 )
+_BOUND_BY_MATRIX_UNIT = ("gemm", "grouped_gate_up", "grouped_down", "prefill_attention")
+"""Decode attention may repeat work, since it waits for memory."""
 _CONTEXT = 32_768
 
 
@@ -89,11 +92,16 @@ def _inspect(binary: Any, target: str, preset: str, formats: tuple[str, ...]) ->
 
     spills, scratch = reported("vgpr_spill_count"), reported("private_segment_fixed_size")
     dots, matrix_ops = (len(re.findall(pattern, assembly)) for pattern in (r"\bv_dot4", r"\bv_(?:wmma|mfma)"))
+    loop = hot_loop(assembly, binary.asm["ttgir"], target, binary.metadata.num_warps)
+    repeated = loop.wmma - loop.wmma_needed if loop else 0
     problems = {
         f"spills {spills} registers into {scratch} bytes": spills or scratch,
         f"needs {lds} bytes of LDS": lds > LDS_LIMIT_BYTES,
         "has no int8 dot instruction": name in _USES_DOT and not dots and LAYOUTS.keys() & formats,
         "has no matrix instruction": name in _USES_MATRIX_UNIT and not matrix_ops,
+        f"repeats {repeated} matrix instructions in its hot loop": name in _BOUND_BY_MATRIX_UNIT and repeated,
     }
     found = tuple(problem for problem, present in problems.items() if present)
-    return CompiledKernel(name, target, preset, formats, reported("vgpr_count"), spills, lds, dots, matrix_ops, found)
+    return CompiledKernel(
+        name, target, preset, formats, reported("vgpr_count"), spills, lds, dots, matrix_ops, found, loop
+    )

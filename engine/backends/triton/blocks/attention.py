@@ -36,7 +36,8 @@ class AttentionBlock(KVLayer):
         )
         shape, device = spec.cache_shape(weights.capacity), weights.source.device
         layer = AttentionLayer(
-            *2 * [torch.empty(0, device=device)],
+            key_cache=torch.empty(0, device=device),
+            value_cache=torch.empty(0, device=device),
             capacity=shape.tokens,
             rotations=weights.rotations(spec.rope, spec.rotary),
             bias=torch.cat([weights.floats(f"attn_{part}.bias") for part in "qkv"]) if spec.qkv_bias else None,

@@ -24,7 +24,10 @@ from redkiln.presets.preset import MatrixTile, Preset
 def expert_tile(spec: Moe, preset: Preset, tokens: int) -> MatrixTile:
     """A tile that is taller than an expert's share of the tokens would mostly multiply padding."""
     heights = (height for most, height in preset.expert_heights if tokens * spec.used <= most * spec.experts)
-    return replace(preset.expert_gemm, tokens=min(next(heights, preset.expert_gemm.tokens), preset.expert_gemm.tokens))
+    height = min(next(heights, preset.expert_gemm.tokens), preset.expert_gemm.tokens)
+    return replace(
+        preset.short_expert_gemm if height <= preset.short_expert_gemm.tokens else preset.expert_gemm, tokens=height
+    )
 
 
 def _read_experts(
@@ -51,8 +54,8 @@ class MoeBlock:
         scales = weights.floats("ffn_down_exps.scale", spec.scales_each)
         if spec.weight_scale != 1:
             scales = torch.full((spec.experts,), spec.weight_scale, device=weights.source.device)
-        form = {"SIGMOID": tl.constexpr(spec.sigmoid), "GATES_SHARED": tl.constexpr(spec.gates_shared)}
-        self._router = partial(Router, bias=bias, expert_scales=scales, **form)
+        sigmoid, gates_shared = tl.constexpr(spec.sigmoid), tl.constexpr(spec.gates_shared)
+        self._router = partial(Router, bias=bias, expert_scales=scales, SIGMOID=sigmoid, GATES_SHARED=gates_shared)
         biases = [weights.floats(f"ffn_{name}_exps.bias", spec.biases) for name in ("gate", "up", "down")]
         read = partial(_read_experts, spec, weights, biases)
         self._expert_cache, self._cached = expert_cache, expert_cache.add_layer(read, layer) if expert_cache else None
@@ -95,8 +98,8 @@ class MoeBlock:
             layer.fetch(layer.cache, moves, step.run, preset.expert_fetch)
         tile, unrouted = preset.matvec_expert_gate_up, None if routes_apart else router
         step.run(expert_gate_up, *gated, *networks, x, routing, step.epsilon, tile, unrouted)
-        tiles = preset.matvec_expert_down, preset.quantise
-        step.run(expert_down, out, step.normed, next_norm, *networks, *gated, routing, *tiles)
+        tiles, normed = (preset.matvec_expert_down, preset.quantise), None if next_norm is None else step.normed
+        step.run(expert_down, out, normed, next_norm, *networks, *gated, routing, *tiles)
 
     def prefill(self, chunk: Chunk, normed: Rows, for_router: Rows | None = None) -> list[Update]:
         spec, preset, arena, count = self._spec, chunk.preset, chunk.arena, chunk.count
