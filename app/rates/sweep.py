@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from redkiln.app.common.display import NOT_RECORDED
 from redkiln.app.config.file import layered_overrides
 from redkiln.app.library.local.store import LocalModel, spellings
 from redkiln.app.measure.arm import Arm
@@ -18,6 +19,7 @@ from redkiln.app.rates.forecast import Forecast
 from redkiln.app.rates.keeping import RecordFile
 from redkiln.app.rates.record import Record, Run, read_rates
 from redkiln.app.rates.tiers import CLEAN_RUNS, GENERATED_TOKENS, STANDARD_TIERS, tier_tokens
+from redkiln.app.session.pausing import measuring
 from redkiln.engine.api.events import Event, Finished, Loaded, Progress
 from redkiln.engine.common.errors import DoesNotFit, RedkilnError, Stopped
 from redkiln.engine.gguf.header import read_header
@@ -80,6 +82,10 @@ class Sweep:
 
     def run(self, stop: threading.Event | None = None) -> Iterator[Event]:
         """Yield progress, the `SweepPlan`, and a `Swept` after each run. A stop after the plan is no error."""
+        with measuring():
+            yield from self._run(stop)
+
+    def _run(self, stop: threading.Event | None) -> Iterator[Event]:
         self._stop, self._started = stop, time.monotonic()
         try:
             plan = yield from self._plan()
@@ -210,6 +216,8 @@ class Sweep:
 
 def _require_same_setup(path: Path, found: list[Difference]) -> None:
     # The plan sizes these by the memory that is free, and by the tier.
-    if found := [one for one in found if one.what not in ("settings.expert_cache", "settings.cpu_expert_layers")]:
+    found = [one for one in found if one.what not in ("settings.expert_cache", "settings.cpu_expert_layers")]
+    # A setting that is newer than the record cannot have been changed since.
+    if found := [one for one in found if not (one.what.startswith("settings.") and one.first == NOT_RECORDED)]:
         first = f"{found[0].what} was {found[0].first} and is {found[0].second}"
         raise RedkilnError(f"Tiers cannot be added to {path.name}: {first}.", "Run a new sweep.")

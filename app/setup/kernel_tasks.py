@@ -6,6 +6,7 @@ from typing import Literal
 from redkiln.app.config.file import layered_overrides
 from redkiln.app.library.hub.obtain import SYNTHETIC, obtain
 from redkiln.app.library.local.store import LocalModel, spellings
+from redkiln.app.session.pausing import measuring, servers_pause
 from redkiln.app.setup.kernel_compiles import compile_kernels as compile_kernels
 from redkiln.app.setup.kernel_compiles import plan_compiles as plan_compiles
 from redkiln.engine.api.events import Event, Progress
@@ -30,5 +31,7 @@ def run_kernels(task: Literal["check", "bench"], spec: str, command_line: Overri
     settings = parse_settings(overrides, {"engine": "triton"})
     gpu = place(settings).gpu
     yield Progress("Starting torch and Triton")
-    with start_worker(triton_runtime(settings, gpu), gpu, settings.gpu) as worker:
-        yield from worker.run(RunKernels(task, overrides, path, shape))
+    with measuring():
+        yield from (Progress("Waiting for the server to pause") for _ in servers_pause())
+        with start_worker(triton_runtime(settings, gpu), gpu, settings.gpu) as worker:
+            yield from worker.run(RunKernels(task, overrides, path, shape))

@@ -16,6 +16,7 @@ from redkiln.app.config.knobs import knob_for
 from redkiln.app.library.local.store import LocalModel, spellings
 from redkiln.app.profiles.store import Profile, ProfileStore, software_of
 from redkiln.app.profiles.trial import UNDECIDED, Outcome, Trial
+from redkiln.app.session.pausing import measuring
 from redkiln.app.tuner.grade import Effort
 from redkiln.app.tuner.harness import WorkerHarness
 from redkiln.app.tuner.journal import Journal, forget_trials, open_journal, require_readable
@@ -188,7 +189,7 @@ class Tuning:
         rechecked: Profile | None,
     ) -> Iterator[Event]:
         request, self._latest = self._with_own_keys(request), None
-        with _only_tune(), WorkerHarness(self.model, self._start, self._effort, stop) as harness:
+        with _only_tune(), measuring(), WorkerHarness(self.model, self._start, self._effort, stop) as harness:
             yield from self.profiles.identify(stop)
             tuned = yield from harness.open(command_line)
             runtime = harness.situation().runtime

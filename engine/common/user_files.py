@@ -4,8 +4,6 @@ import io
 from pathlib import Path
 from typing import BinaryIO
 
-import webencodings
-
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import MIB, size
 
@@ -21,6 +19,8 @@ def read_text(path: Path, limit: int = LARGEST_TEXT) -> str:
 
 def read_stream(stream: BinaryIO, name: str, limit: int = LARGEST_TEXT) -> str:
     """UTF-8 with or without a BOM, or UTF-16 with one, and any kind of line end. Stops reading past `limit`."""
+    import webencodings  # a worker imports this file, and its runtime may be older than this package
+
     data = bytearray()
     while piece := stream.read(_PIECE_BYTES):
         data += piece

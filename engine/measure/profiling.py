@@ -28,7 +28,7 @@ def profile_decode(
         sequence.prefill(prompt[sequence.rewind(len(prompt) - 1) :])
 
     def decode(steps: int) -> None:
-        for _ in sequence.generate(Sampling(temperature=0, max_tokens=steps)):
+        for _ in sequence.generate(Sampling(temperature=0, max_tokens=steps), speculates=False):
             pass
 
     def untraced_s(steps: int) -> float:

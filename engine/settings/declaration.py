@@ -12,7 +12,7 @@ from msgspec import Meta, inspect
 from redkiln.engine.common.units import size
 
 EngineName = Literal["llamacpp", "triton"]
-ENGINE_TITLES: dict[EngineName, str] = {"llamacpp": "llama.cpp", "triton": "Triton"}
+ENGINE_TITLES: dict[str, str] = {"llamacpp": "llama.cpp", "triton": "Triton"}
 Group = Literal[
     "The app",
     "Memory",

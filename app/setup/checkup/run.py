@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from redkiln.app.common.display import rate
 from redkiln.app.config.file import layered_overrides
+from redkiln.app.session.pausing import measuring, servers_pause
 from redkiln.app.setup.checkup.checks import RuntimeChecks
 from redkiln.app.setup.checkup.machine import describe_machine
 from redkiln.app.setup.checkup.models import ON_CPU, ON_GPU, TimedModel, largest_within
@@ -61,7 +62,8 @@ class CheckupRun:
     def run(self) -> Generator[Event, None, None]:
         """Yield progress, and `CheckStarted` and a `Check` for each check. `result` is up to date at each."""
         self._started = time.monotonic()
-        with _models_folder() as folder:
+        with measuring(), _models_folder() as folder:
+            yield from (Progress("Waiting for the server to pause") for _ in servers_pause())
             yield from self._check("Machine", self._describe())
             runtimes = yield from self._usable_runtimes()
             for runtime in runtimes:

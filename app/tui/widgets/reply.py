@@ -36,7 +36,10 @@ class _Fold(Collapsible):
         """Folding never moves the view."""
 
 
-class _Table(Markdown.BLOCKS["table_open"]):  # type: ignore[misc, valid-type]
+_MarkdownTable = Markdown.BLOCKS.get("table_open")
+
+
+class _Table(_MarkdownTable):  # type: ignore[misc, valid-type]
     def on_mount(self) -> None:
         """Textual would read a cell's tooltip as markup, and fail on [/INST]."""
         for cell in self.query(Static):
