@@ -55,7 +55,7 @@ def main(pytest_arguments: list[str]) -> int:
             sys.stdout.flush()
             failed += [name] if done.returncode else []
     print("== pytest", flush=True)
-    arguments = pytest_arguments or ["-q", "--numprocesses", "2", "--dist", "worksteal"]
+    arguments = pytest_arguments or ["-q", "--tier", "ci", "--numprocesses", "2", "--dist", "worksteal"]
     failed += ["pytest"] if run((["-m", "pytest", *arguments], {}), output=None).returncode else []
     if failed:
         print(f"Failed: {', '.join(failed)}")

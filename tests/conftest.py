@@ -25,6 +25,19 @@ from redkiln.engine.convert.synthetic import write_synthetic  # noqa: E402
 from support.sysfs import build_sysfs  # noqa: E402
 
 MODEL_CACHE = Path(__file__).parent.parent / "build" / "test-home"
+LEFT_OUT = {"quick": {"slow", "exhaustive"}, "ci": {"exhaustive"}, "all": set()}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=LEFT_OUT, help="By default `quick`, or `all` if tests are named.")
+
+
+def pytest_collection_modifyitems(config, items):
+    is_named = config.option.file_or_dir or config.option.keyword or config.option.markexpr
+    left_out = LEFT_OUT[config.option.tier or ("all" if is_named else "quick")]
+    dropped = {item for item in items if any(mark.name in left_out for mark in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -23,6 +23,8 @@ from support.in_process import redkiln
 from support.pilot import send, until
 from support.scripted_worker import script, start_scripted_worker
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def session(tiny_model):

@@ -19,6 +19,8 @@ from support.chats import saved_chat
 from support.pilot import command, screen_text, send, until
 from support.scripted_worker import script, start_scripted_worker
 
+pytestmark = pytest.mark.slow
+
 SIZE = (80, 24)
 ECHO = script(echo_job=True)
 

@@ -25,6 +25,8 @@ from support import sysfs
 from support.commands import COMMAND, assert_clear_error, redkiln, wait_until
 from support.sysfs import GIB
 
+pytestmark = pytest.mark.slow
+
 
 def test_with_no_gpu_the_cpu_runtime_is_checked_and_one_file_is_left(machine, home, tmp_path, monkeypatch):
     machine()

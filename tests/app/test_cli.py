@@ -5,6 +5,8 @@ import pytest
 
 from support.commands import assert_clear_error, redkiln, redkiln_json
 
+pytestmark = pytest.mark.slow
+
 QUESTION = "What is the capital of France?"
 ASK_KEYS = ["text", "engine", "device", "prompt_tokens", "generated_tokens", "stop_reason"]
 ASK_KEYS += ["prefill_tps", "decode_tps", "ttft_s"]

@@ -15,6 +15,8 @@ from support import sysfs
 from support.commands import assert_clear_error, redkiln, redkiln_json
 from support.sysfs import GIB, write_files
 
+pytestmark = pytest.mark.slow
+
 HEALTHY = Facts(system="linux", kernel="6.19.1", ram_bytes=64 * GIB, torch_build="rocm", has_gpu_llamacpp=True)
 HALO = sysfs.HALO_SMALL_CARVE_OUT
 

@@ -21,6 +21,8 @@ from redkiln.engine.common.errors import RedkilnError, Stopped
 from support.commands import COMMAND, wait_until
 from support.hub import TOKEN, Sparse
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 DATA = b"GGUF" + bytes(range(256)) * 12_000
 SPEC, FILE = "owner/m:Q8_0", "m-Q8_0.gguf"

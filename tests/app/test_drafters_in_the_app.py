@@ -17,6 +17,8 @@ from redkiln.engine.runtimes.routes import start_worker
 from support.drafts import model_and_head
 from support.models import rewrite, write_tiny
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_pull_brings_the_head_that_fits_and_a_removal_takes_it(hub, tmp_path):
     whole = write_tiny(tmp_path, "qwen35", has_draft_layer=True)

@@ -16,6 +16,8 @@ from support.in_process import redkiln
 from support.records import XTX_RECORD, saved
 from support.socks import SocksProxy
 
+pytestmark = pytest.mark.slow
+
 SECRET = "s3cr3t"
 
 

@@ -21,6 +21,8 @@ from redkiln.engine.common.paths import worker_log
 from support.pilot import command, screen_text, send, until
 from support.scripted_worker import script, start_scripted_worker
 
+pytestmark = pytest.mark.slow
+
 SIZE = (80, 24)
 
 

@@ -30,6 +30,8 @@ from support.commands import redkiln_json
 from support.hub_models import hollow, stock_catalogue, write_sparse
 from support.sysfs import GIB, write_files
 
+pytestmark = pytest.mark.slow
+
 RX_7600 = (0x7480, 0xCF, 110002, 32, 8 * GIB, 16 * GIB)
 
 

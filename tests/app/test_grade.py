@@ -11,6 +11,8 @@ from support.commands import assert_clear_error, redkiln, returned
 from support.faulty_worker import SWITCH, faulty_starter
 from support.models import write_tiny
 
+pytestmark = pytest.mark.slow
+
 
 def graded(grader, switch):
     return returned(grader.grade(switch))

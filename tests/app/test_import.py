@@ -18,6 +18,8 @@ from redkiln.engine.gguf.header import read_header
 from support.checkpoints import awq, reference_logits, write_checkpoint
 from support.commands import assert_clear_error, redkiln, redkiln_json
 
+pytestmark = pytest.mark.slow
+
 TOKENS = list(range(100, 120))
 
 

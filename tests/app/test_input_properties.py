@@ -6,6 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import msgspec
+import pytest
 import tomlkit
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -25,6 +26,8 @@ from redkiln.presets.knob import Knob
 from support.properties import examples, scalars, spoiled, texts, values
 from support.records import XTX_RECORD
 from support.simulated_harness import SimulatedHarness
+
+pytestmark = pytest.mark.slow
 
 STORED = Path(__file__).parent / "stored" / "v1"
 MEMBERS = ("env.RADV_PERFTEST", "env.GPU_MAX_HW_QUEUES", "env.LD_PRELOAD", "tiles.gemm", "tiles.", "context.x")

@@ -12,6 +12,8 @@ from support.pilot import screen_text, send, until
 from support.scripted_worker import script, start_scripted_worker
 from support.sysfs import GIB, write_files
 
+pytestmark = pytest.mark.slow
+
 SIZE = (80, 24)
 
 

@@ -15,7 +15,7 @@ KNOBS = [
     Knob(id="threads", settings={"threads": 2}, description="Use [b]both[/b] cores.", danger="Heat."),
     Knob(id="chunk", settings={"prefill_chunk": 64}),
 ]
-pytestmark = pytest.mark.usefixtures("undisturbed")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("undisturbed")]
 
 
 async def test_a_guided_tune_is_adopted_measured_and_undone(tiny, home, monkeypatch):

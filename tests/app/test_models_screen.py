@@ -12,6 +12,8 @@ from support.hub_models import hollow
 from support.pilot import screen_text, send, until
 from support.scripted_worker import start_scripted_worker
 
+pytestmark = pytest.mark.slow
+
 SIZE = (80, 24)
 MIB = 2**20
 

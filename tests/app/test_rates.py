@@ -28,7 +28,7 @@ from support.commands import assert_clear_error, redkiln, redkiln_json
 from support.faulty_worker import faulty_starter
 from support.records import XTX_RECORD, saved
 
-pytestmark = pytest.mark.usefixtures("undisturbed")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("undisturbed")]
 
 
 def swept(model, fault="none", overrides=None, **request):

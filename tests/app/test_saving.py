@@ -26,6 +26,8 @@ from support.faulty_worker import faulty_starter
 from support.in_process import redkiln
 from support.records import XTX_RECORD, saved
 
+pytestmark = pytest.mark.slow
+
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="links, modes and pipes differ")
 MARKDOWN = exported([XTX_RECORD], "markdown")
 

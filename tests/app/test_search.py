@@ -11,6 +11,8 @@ from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.presets.knob import Knob
 from support.simulated_harness import SimulatedHarness, live_knob, simulate, start_up_knob, verdicts
 
+pytestmark = pytest.mark.slow
+
 QUEUE, MMVQ = "env.GGML_VK_ALLOW_GRAPHICS_QUEUE", "env.GGML_VK_FORCE_MMVQ"
 
 

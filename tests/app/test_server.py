@@ -29,6 +29,8 @@ from support.in_process import redkiln
 from support.pilot import screen_text, send, until
 from support.serving import say, serve_command, serving, start_api_worker
 
+pytestmark = pytest.mark.slow
+
 HTTP = httpx2.Client(trust_env=False, limits=httpx2.Limits(max_keepalive_connections=0))
 ENDLESS = say("first", {"wait": 60})
 

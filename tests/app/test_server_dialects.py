@@ -10,6 +10,8 @@ import pytest
 from redkiln.engine.runtimes.routes import start_worker
 from support.serving import say, serving
 
+pytestmark = pytest.mark.slow
+
 CITY = {"type": "object", "properties": {"city": {"enum": ["Köln", "Oslo"]}}, "required": ["city"]}
 CITY |= {"additionalProperties": False}
 CALLS = say(

@@ -28,6 +28,8 @@ from support import sysfs
 from support.commands import assert_clear_error, redkiln, redkiln_json
 from support.wheels import write_wheel
 
+pytestmark = pytest.mark.slow
+
 CARDS = {"RX 7900 XTX": "gfx1100", "8060S": "gfx1151", "RX 9070 XT": "gfx1201", "RX 9070": "gfx1201"}
 CARDS |= {"RX 9060 XT": "gfx1200", "R9700": "gfx1201"}
 

@@ -29,6 +29,8 @@ from support.records import XTX_RECORD, saved
 from support.simulated_harness import SimulatedHarness
 from support.staged import FINISHED, CannedWorker, save_chats, stage
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).with_name("snapshots")
 UPDATING = bool(os.environ.get("REDKILN_UPDATE_SNAPSHOTS"))
 MODEL = "owner/Example-8B:Q4_K_M"

@@ -8,6 +8,8 @@ from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
 from redkiln.engine.measure.timing import Prose
 from redkiln.engine.runtimes.routes import start_worker
 
+pytestmark = pytest.mark.slow
+
 
 def test_variants_of_a_prompt_share_only_the_context_before_it(tiny_model):
     prose = Prose(Tokenizer(Path(tiny_model)))

@@ -11,6 +11,8 @@ from support.chats import saved_chat
 from support.pilot import screen_text, send, until
 from support.scripted_worker import script, start_scripted_worker
 
+pytestmark = pytest.mark.slow
+
 SIZE = (80, 24)
 
 

@@ -31,7 +31,7 @@ QUICK = Effort(steps=24, cases_each=1, seeds=0, patience_s=20)
 TEST_KNOB = Knob(id="test", settings=SWITCH, promise=0.9)
 TWO_THREADS = Knob(id="threads", settings={"threads": 2})
 TEST_FOLDERS = os.pathsep.join(map(str, Path(__file__).parents[:2]))
-pytestmark = pytest.mark.usefixtures("undisturbed")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("undisturbed")]
 
 
 def tuned(model, knobs, command_line=None, fault="none"):

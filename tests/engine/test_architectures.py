@@ -13,6 +13,8 @@ from support import faults
 from support.models import rewrite, write_tiny
 from support.parity import divergences, trace, yardstick
 
+pytestmark = pytest.mark.slow
+
 # Chunks of 70 and then 2 tokens: the second leaves at least two experts with none.
 TOKENS, CHUNKED = np.random.default_rng(0).integers(500, size=72 + 32).tolist(), {"prefill_chunk": 70}
 REFERENCES = {"gpu": "none"}
@@ -48,12 +50,18 @@ def tiny(folder, architecture):
     return write_tiny(folder, architecture, SHAPES[f"tiny-{architecture}"].default_format)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("architecture", FAULTS)
-def test_the_kernels_pass_and_every_planted_fault_fails(real_kernels, monkeypatch, tmp_path, architecture):
-    """With no GPU, the faults are planted in the references, which are a hundred times faster than the interpreter."""
+def test_the_kernels_pass(real_kernels, tmp_path, architecture):
+    """test_converted.py runs each architecture's kernels too, but unquantised."""
     measure = yardstick(tiny(tmp_path, architecture), TOKENS, tmp_path)
     assert measure.error(**CHUNKED) <= measure.limit
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
+@pytest.mark.parametrize("architecture", FAULTS)
+def test_every_planted_fault_fails(tmp_path, architecture):
+    """With no GPU, the faults are planted in the references, which are a hundred times faster than the interpreter."""
+    measure = yardstick(tiny(tmp_path, architecture), TOKENS, tmp_path)
     assert measure.error(**CHUNKED, **REFERENCES) <= measure.limit
     for fault in FAULTS[architecture]:
         with pytest.MonkeyPatch.context() as planted:

@@ -15,6 +15,8 @@ from redkiln.engine.text.prompt import Prompt
 from support.models import rewrite, split, write_tiny
 from support.parity import divergences
 
+pytestmark = pytest.mark.slow
+
 TOKENS = list(range(300, 340))
 
 

@@ -14,6 +14,8 @@ from redkiln.engine.settings import Sampling
 from redkiln.engine.text.prompt import PromptBuilder
 from support.models import write_tiny
 
+pytestmark = pytest.mark.slow
+
 FIRST = [Message("user", "How hot does a kiln get? " * 4)]
 SECOND = [*FIRST, Message("assistant", "Very."), Message("user", "And how long does it take to cool down again?")]
 OPENING = len("assistant\n") + 1

@@ -16,6 +16,8 @@ from redkiln.engine.text.prompt import PromptBuilder
 from support.llamacpp_source import llamacpp_source
 from support.replies import parsed
 
+pytestmark = pytest.mark.slow
+
 TEMPLATES = llamacpp_source() / "models" / "templates"
 MARKERS = """
 <think> </think> <tool_call> </tool_call> <|tool_call|> <arg_key> </arg_key> <arg_value> </arg_value> <|channel|>

@@ -10,6 +10,8 @@ from support.converted import CHECKPOINTS, FILES, TOKENS, converted_models
 from support.models import rewrite, write_tiny
 from support.parity import DECODE_STEPS, ON_CPU, divergences, trace
 
+pytestmark = pytest.mark.slow
+
 LIMIT = 1e-5
 TRITON, REFERENCES = {"engine": "triton"}, {"engine": "triton", "gpu": "none"}
 

@@ -26,6 +26,8 @@ from support.converted_assistant import PROMPT_TOKENS, converted_assistant
 from support.drafts import draft_at_every_step, draft_logits, model_and_head
 from support.models import rewrite, write_tiny
 
+pytestmark = pytest.mark.slow
+
 both_engines = pytest.mark.parametrize("engine", ["llamacpp", "triton"])
 PROMPT = [int(token) for token in np.random.default_rng(1).integers(3, 500, 30)]
 EXACT = {"context": 256, "gpu": "none", "threads": 1}

@@ -25,6 +25,8 @@ from redkiln.engine.settings import Sampling, parse_settings
 from redkiln.presets.preset import load_preset
 from support.models import write_qwen4exp, write_tiny
 
+pytestmark = pytest.mark.slow
+
 TOKENS = [int(token) for token in np.random.default_rng(2).integers(3, 500, 70)]
 TRITON = {"engine": "triton", "context": 128, "threads": 1, "speculation": "off"}
 LARGE = synthetic_header(SHAPES["qwen35-35b-a3b"], "Q4_K_M")
@@ -88,7 +90,7 @@ def test_the_kernels_too_give_the_same_logits(real_kernels, tmp_path):
     path, results = write_tiny(tmp_path, "qwen3moe", "Q4_K", layers=1, experts=12, hidden=256), []
     for cache in ("auto", "1MiB"):
         with open_backend(path, TRITON | {"expert_cache": cache}) as backend:
-            results.append([backend.prefill(TOKENS[:3]), backend.step(TOKENS[3]), backend.step(TOKENS[4])])
+            results.append([backend.prefill(TOKENS[:3]), *map(backend.step, TOKENS[3:9])])
             assert cache == "auto" or backend.model.profiler.take_expert_traffic().missed
     assert np.array_equal(*results)
 

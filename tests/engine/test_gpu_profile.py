@@ -28,7 +28,7 @@ def test_a_planted_blocking_copy_shows_as_waiting_and_not_as_transfer(tiny_model
 
 def test_a_torch_that_cannot_trace_its_gpu_gives_an_empty_trace(monkeypatch):
     monkeypatch.setattr(torch.profiler, "supported_activities", lambda: {torch.profiler.ProfilerActivity.CPU})
-    assert tracing.trace_on_gpu(lambda: None, None, 0).kernel_s is None
+    assert tracing._trace_on_gpu(lambda: None, None, 0).kernel_s is None
 
 
 def test_rocms_names_for_kernels_and_copies(monkeypatch):
@@ -43,5 +43,5 @@ def test_rocms_names_for_kernels_and_copies(monkeypatch):
     ]
     monkeypatch.setattr(torch.profiler, "supported_activities", lambda: {torch.profiler.ProfilerActivity.CUDA})
     monkeypatch.setattr(torch.profiler, "profile", lambda **_: nullcontext(SimpleNamespace(events=lambda: events)))
-    trace = tracing.trace_on_gpu(lambda: None, lambda _: SimpleNamespace(eager_step=lambda: None), 0)
+    trace = tracing._trace_on_gpu(lambda: None, lambda _: SimpleNamespace(eager_step=lambda: None), 0)
     assert (trace.kernels, trace.transfer_s, trace.waits) == ({"project": 4e-6}, 2e-6, {"hipEventSynchronize": 8e-6})

@@ -20,6 +20,8 @@ from support.checkpoints import awq, write_checkpoint
 from support.converted import SIZES, TOKENIZER
 from support.llamacpp_source import BUILD, llamacpp_source
 
+pytestmark = pytest.mark.slow
+
 
 def tensors_of(path):
     """Not by the gguf package, which takes seconds to read a vocabulary."""

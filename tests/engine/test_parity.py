@@ -12,6 +12,8 @@ from support.faults import ATTENTION_FAULTS as FAULTS
 from support.models import first_layers, rewrite, write_tiny
 from support.parity import yardstick
 
+pytestmark = pytest.mark.slow
+
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
 LONG_TOKENS = np.random.default_rng(0).integers(500, size=150 + 32).tolist()
 # Short, so that each key matters: among 150 random ones, the loss of the newest does not move the median.
@@ -94,7 +96,7 @@ def test_smollm2_on_the_kernels(real_kernels, smollm2, smollm2_yardstick, tmp_pa
     assert measure.error() <= measure.limit
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", [FAULTS[0], *(pytest.param(one, marks=pytest.mark.exhaustive) for one in FAULTS[1:])])
 def test_a_planted_fault_fails_smollm2(smollm2_yardstick, monkeypatch, fault):
     fault(monkeypatch)
     assert smollm2_yardstick.error() > smollm2_yardstick.limit

@@ -18,6 +18,8 @@ from redkiln.engine.text.template import ChatTemplate
 from support.llamacpp_source import llamacpp_source
 from support.replies import parsed
 
+pytestmark = pytest.mark.slow
+
 MODELS = llamacpp_source() / "models"
 TEMPLATES = sorted(MODELS.glob("templates/*.jinja"))
 VOCABULARIES = sorted(path.with_suffix("") for path in MODELS.glob("*.gguf.inp"))

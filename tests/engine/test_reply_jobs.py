@@ -22,6 +22,8 @@ from redkiln.engine.worker.messages import CountTokens, Load
 from support.models import rewrite, write_tiny
 from support.replies import joined_calls
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = {
     "type": "object",
     "properties": {

@@ -23,6 +23,8 @@ from redkiln.engine.worker.messages import Load
 from support.models import write_tiny
 from support.parity import divergences
 
+pytestmark = pytest.mark.slow
+
 ENGINES = ("llamacpp", "triton")
 SETTINGS = {"gpu": "none", "context": 1024, "prefill_chunk": 64}
 OPENING = [1, 2, 3]

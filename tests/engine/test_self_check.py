@@ -7,6 +7,8 @@ from redkiln.engine.backends.triton.blocks import feed_forward
 from redkiln.engine.backends.triton.device import choose_target
 from redkiln.engine.backends.triton.dummy_model import distinct_layers
 from redkiln.engine.backends.triton.self_check import CacheKind, run_self_check
+from redkiln.engine.convert.shapes import SHAPES
+from redkiln.engine.convert.synthetic import synthetic_header
 from redkiln.engine.gguf.header import read_header
 from redkiln.engine.hardware.placement import place
 from redkiln.engine.models.refusals import Unsupported
@@ -14,6 +16,10 @@ from redkiln.engine.settings import Settings
 from redkiln.kernels.core.launch import Op
 from redkiln.kernels.matmul.matvec import gate_up
 from support.models import write_tiny
+
+pytestmark = pytest.mark.slow
+
+TINY_SHAPES = [shape for shape in SHAPES if shape.startswith("tiny-")]
 
 
 def slightly_off(out, *arguments):
@@ -60,3 +66,26 @@ def test_a_result_is_kept_and_a_failure_refuses_the_engine(setting, monkeypatch)
 
 def test_each_mix_of_formats_is_checked_once(tmp_path):
     assert len(distinct_layers(read_header(write_tiny(tmp_path, "llama", "Q4_K_M", layers=6)))) == 2
+
+
+@pytest.mark.parametrize("kv_type", ["f16", pytest.param("q8_0", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("shape", TINY_SHAPES)
+def test_the_check_finds_no_fault_between_two_references(monkeypatch, shape, kv_type):
+    """Parity cannot show this: no load checks itself on the CPU, and a GPU refuses a model that fails."""
+    compare = self_check.reference_error
+
+    def with_itself(op, *arguments):
+        return compare(Op(op.name, op.reference, op.reference), *arguments)
+
+    monkeypatch.setattr(self_check, "reference_error", with_itself)
+    placement = place(Settings(engine="triton", gpu="none"))
+    header = synthetic_header(SHAPES[shape], SHAPES[shape].default_format)
+    result = run_self_check(header, placement, choose_target(None), ignore_progress, CacheKind(0, kv_type))
+    assert len(result.kernels) >= 12 and not result.failed
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("shape", TINY_SHAPES)
+def test_sound_kernels_pass_in_every_architecture(setting, shape):
+    result = run_self_check(synthetic_header(SHAPES[shape], SHAPES[shape].default_format), *setting[1:])
+    assert len(result.kernels) >= 12 and not result.failed

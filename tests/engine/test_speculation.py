@@ -18,6 +18,8 @@ from redkiln.engine.settings import Sampling
 from support.drafts import draft_at_every_step, draft_logits
 from support.models import write_tiny
 
+pytestmark = pytest.mark.slow
+
 ENGINES = ("llamacpp", "triton")
 PROMPT = [int(token) for token in np.random.default_rng(1).integers(3, 500, 30)]
 EXACT = {"context": 256, "gpu": "none", "threads": 1}

@@ -23,6 +23,8 @@ from redkiln.engine.worker.client import Worker
 from redkiln.engine.worker.messages import Load
 from support.properties import examples
 
+pytestmark = pytest.mark.slow
+
 TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<thi", "<|channel|>", "<|message|>", "<|end|>")
 CHANNELS = ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>")
 PLAIN = [*(text.encode() for text in ("a", "b", " ", "\n", "\r", "é", "窯", "🔥")), b"\xff", b"\xf0\x9f", b"\x80"]

@@ -15,6 +15,8 @@ from redkiln.engine.worker.messages import Load, Measure
 from support.commands import wait_until
 from support.models import rewrite, write_tiny
 
+pytestmark = pytest.mark.slow
+
 PARENT = """
 import sys, time
 from redkiln.engine.worker.client import Worker

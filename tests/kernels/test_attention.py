@@ -33,7 +33,7 @@ def attention_layer(
         return torch.full((kv, capacity, columns), torch.nan, device=bench.device).to(kind)
 
     rotations = rotation_table(
-        Rope(interleaved, 1e4, "none", 1.0, CAPACITY, 1.0), more.get("rotary", size), CAPACITY, None
+        Rope(interleaved, 1e4, "none", 1.0, CAPACITY, 1.0, 32, 1, True), more.get("rotary", size), CAPACITY, None
     )
     layer = AttentionLayer(
         *(unwritten(size, torch.int8 if quantised else torch.float16) for _ in range(2)),

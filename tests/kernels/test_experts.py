@@ -11,6 +11,8 @@ from redkiln.kernels.moe.expert_matvec import expert_down, expert_gate_up
 from redkiln.kernels.moe.routing import Experts, Router, Routing, Sorted, route, sort_choices
 from redkiln.presets.preset import MatrixTile, MatvecTile, RowTile
 
+pytestmark = pytest.mark.slow
+
 EXPERTS, USED, UNCHOSEN = 5, 3, 2
 # The formats of gate, up and down; the hidden size and an expert's width; whether it has biases, or a shared expert.
 MIXTURES = {

@@ -7,6 +7,8 @@ from redkiln.kernels.matmul import persistent
 from redkiln.kernels.matmul.persistent import empty_queue, has_timed_out, persistent_feed_forward
 from redkiln.presets.preset import MatvecTile
 
+pytestmark = pytest.mark.slow
+
 TILE = MatvecTile(rows=128, groups=16, warps=8, unroll=1)
 
 

@@ -15,6 +15,8 @@ from redkiln.kernels.matmul.row_dot import plan_walk
 from redkiln.presets.formats import WEIGHT_FORMATS
 from redkiln.presets.preset import MatrixTile, MatvecTile
 
+pytestmark = pytest.mark.slow
+
 QUANTISING = MatvecTile(rows=32, groups=16, warps=4, unroll=2)
 PLAIN = MatvecTile(rows=16, groups=8, warps=1, unroll=1)
 

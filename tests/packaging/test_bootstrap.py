@@ -11,6 +11,8 @@ import pytest
 
 from support.wheels import write_wheel
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 # A build backend of a few lines, so that pip needs nothing from an index.
 PYPROJECT = """

@@ -19,6 +19,8 @@ from uv import find_uv_bin
 from redkiln.engine.runtimes.installed import RuntimeRecord, python_in, write_runtime_record
 from redkiln.presets.runtimes import recipes
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("app", "engine", "kernels", "presets")
 DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
