@@ -43,14 +43,16 @@ def plan_walk(matrix: Matrix, tokens: int, tile: MatvecTile, slots: int = 1) -> 
 
 
 @jit
-def _load_activation(x: Record, token: tl.constexpr, groups: Block, live: Block, ROW_GROUPS: tl.constexpr) -> Record:
+def _load_activation(
+    x: Record, token: tl.constexpr, groups: Block, live: Block, gate: Block, ROW_GROUPS: tl.constexpr
+) -> Record:
     words = groups[:, None] * 4 + tl.arange(0, 4)[None, :]
     codes = x.codes.to(tl.pointer_type(tl.int32)) + 2 * token * ROW_GROUPS * 4 + words
     statistics = tl.load(x.statistics + token * ROW_GROUPS * 4 + words)
     even, odd = tl.split(tl.reshape(statistics, (groups.shape[0], 2, 2)))
     scale, second_sum = tl.split(even)
     first_sum, _ = tl.split(odd)
-    total = first_sum + second_sum
+    total = after_loads(first_sum, gate) + second_sum  # or Triton 3.8 waits for this before it loads the weights
     if live is not None:
         scale, total, second_sum = (
             tl.where(live, scale, 0.0),
@@ -127,7 +129,7 @@ def _accumulate(
             floats = tl.load(x.floats + (units + token * UNITS)[:, None] * 8 + tl.arange(0, 8)[None, :])
             inputs += (floats if live is None else tl.where(live[:, None], floats, 0.0),)
         else:
-            inputs += (_load_activation(x, token, units, live, UNITS),)
+            inputs += (_load_activation(x, token, units, live, gate, UNITS),)
     updated: Record = ()
     for row in tl.static_range(len(fetched)):
         if not is_float(FORMAT):
