@@ -22,6 +22,7 @@ SHORT = {"prefill_chunk": 128}
 """The long prompt has only to be longer than a chunk."""
 
 
+@pytest.mark.exhaustive
 def test_smollm2_tells_a_lossy_switch_from_rounding(smollm2):
     with Grader(
         LocalModel("smollm2", str(smollm2), 0), Effort(steps=24, long_prompt=512, seeds=0), command_line=SHORT
@@ -106,6 +107,7 @@ def test_what_cannot_be_graded_is_refused(tiny_model):
     assert_clear_error(redkiln("grade", tiny_model, "--set", "temperature=1"), "has no grade")
 
 
+@pytest.mark.exhaustive
 def test_an_extreme_tail_skip_is_degraded(tmp_path):
     path = write_tiny(tmp_path, "qwen3moe", "Q4_K", layers=1, experts=24, experts_used=4)
     tiered = {"engine": "triton", "expert_cache": "1MiB", "threads": 1}

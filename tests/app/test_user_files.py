@@ -55,7 +55,7 @@ def test_config_knobs_and_records_read_the_same_however_saved_and_named(home, sa
 
 
 def test_a_piped_prompt_and_an_attachment_reach_the_model_as_clean_text(home, tiny_model, monkeypatch):
-    monkeypatch.setattr(session.Session.__init__, "__defaults__", (start_scripted_worker,))
+    monkeypatch.setattr(session.Session.__init__, "__defaults__", (start_scripted_worker, "alone"))
     (notes := home / "Notes é.TXT").write_bytes(SAVED["Notepad of old"]("cône\n6\n"))
     done = redkiln("ask", tiny_model, "--attach", notes, stdin=SAVED["PowerShell"]("窯 🔥\nhow hot?\n"))
     assert done.stdout == "Turn 1: File Notes é.TXT:\n```\ncône\n6\n```\n\n窯 🔥\nhow hot?\n"

@@ -12,6 +12,7 @@ from redkiln.engine.settings import parse_settings
 from support import faults
 from support.models import rewrite, write_tiny
 from support.parity import divergences, trace, yardstick
+from support.tiers import in_ci
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +59,7 @@ def test_the_kernels_pass(real_kernels, tmp_path, architecture):
     assert measure.error(**CHUNKED) <= measure.limit
 
 
-@pytest.mark.parametrize("architecture", FAULTS)
+@pytest.mark.parametrize("architecture", in_ci(FAULTS, "qwen35moe", "gpt-oss", "deepseek2"))
 def test_every_planted_fault_fails(tmp_path, architecture):
     """With no GPU, the faults are planted in the references, which are a hundred times faster than the interpreter."""
     measure = yardstick(tiny(tmp_path, architecture), TOKENS, tmp_path)

@@ -11,6 +11,7 @@ from redkiln.engine.models.reading import FORMATS
 from support.faults import ATTENTION_FAULTS as FAULTS
 from support.models import first_layers, rewrite, write_tiny
 from support.parity import yardstick
+from support.tiers import in_ci
 
 pytestmark = pytest.mark.slow
 
@@ -96,7 +97,7 @@ def test_smollm2_on_the_kernels(real_kernels, smollm2, smollm2_yardstick, tmp_pa
     assert measure.error() <= measure.limit
 
 
-@pytest.mark.parametrize("fault", [FAULTS[0], *(pytest.param(one, marks=pytest.mark.exhaustive) for one in FAULTS[1:])])
+@pytest.mark.parametrize("fault", in_ci(FAULTS, FAULTS[0]))
 def test_a_planted_fault_fails_smollm2(smollm2_yardstick, monkeypatch, fault):
     fault(monkeypatch)
     assert smollm2_yardstick.error() > smollm2_yardstick.limit

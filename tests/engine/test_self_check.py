@@ -16,6 +16,7 @@ from redkiln.engine.settings import Settings
 from redkiln.kernels.core.launch import Op
 from redkiln.kernels.matmul.matvec import gate_up
 from support.models import write_tiny
+from support.tiers import in_ci
 
 pytestmark = pytest.mark.slow
 
@@ -68,8 +69,8 @@ def test_each_mix_of_formats_is_checked_once(tmp_path):
     assert len(distinct_layers(read_header(write_tiny(tmp_path, "llama", "Q4_K_M", layers=6)))) == 2
 
 
-@pytest.mark.parametrize("kv_type", ["f16", pytest.param("q8_0", marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("shape", TINY_SHAPES)
+@pytest.mark.parametrize("kv_type", in_ci(["f16", "q8_0"], "f16"))
+@pytest.mark.parametrize("shape", in_ci(TINY_SHAPES, "tiny-deepseek2", "tiny-gemma4-moe", "tiny-gemma4-e"))
 def test_the_check_finds_no_fault_between_two_references(monkeypatch, shape, kv_type):
     """Parity cannot show this: no load checks itself on the CPU, and a GPU refuses a model that fails."""
     compare = self_check.reference_error
