@@ -10,6 +10,7 @@ from typing import Literal
 
 import psutil
 
+from redkiln.engine.api.events import Progress
 from redkiln.engine.common.paths import data_dir
 
 Activity = Literal["measuring", "serving"]
@@ -37,11 +38,11 @@ def is_anyone(activity: Activity) -> bool:
     return any(map(_is_live, _folder().glob(f"[0-9]*.{activity}")))
 
 
-def servers_pause() -> Iterator[None]:
+def servers_pause() -> Iterator[Progress]:
     """Wait until they have let go of the GPU, and yield now and then. Put a `measuring` marker first."""
     deadline = time.monotonic() + GRACE_S + _STOPPING_S
     while is_anyone("serving") and time.monotonic() < deadline:
-        yield
+        yield Progress("Waiting for the server to pause")
         time.sleep(0.1)
 
 

@@ -135,9 +135,9 @@ class Session:
     def _claim_gpu(self, stop: threading.Event | None) -> Iterator[Progress]:
         if self._sharing == "alone":
             self._measuring.put()
-            for _ in servers_pause():
+            for progress in servers_pause():
                 _check(stop)
-                yield Progress("Waiting for the server to pause")
+                yield progress
         elif self._sharing == "lends":
             if (holder := Session._holder) and holder is not self:
                 yield from holder._close_when_idle(stop)

@@ -32,6 +32,6 @@ def run_kernels(task: Literal["check", "bench"], spec: str, command_line: Overri
     gpu = place(settings).gpu
     yield Progress("Starting torch and Triton")
     with measuring():
-        yield from (Progress("Waiting for the server to pause") for _ in servers_pause())
+        yield from servers_pause()
         with start_worker(triton_runtime(settings, gpu), gpu, settings.gpu) as worker:
             yield from worker.run(RunKernels(task, overrides, path, shape))

@@ -63,7 +63,7 @@ class CheckupRun:
         """Yield progress, and `CheckStarted` and a `Check` for each check. `result` is up to date at each."""
         self._started = time.monotonic()
         with measuring(), _models_folder() as folder:
-            yield from (Progress("Waiting for the server to pause") for _ in servers_pause())
+            yield from servers_pause()
             yield from self._check("Machine", self._describe())
             runtimes = yield from self._usable_runtimes()
             for runtime in runtimes:
