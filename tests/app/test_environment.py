@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from huggingface_hub import close_session, constants
+from huggingface_hub import close_session, constants, get_session
 from huggingface_hub.utils import _auth, _headers
 
 from redkiln.app.library.hub.downloads import Downloads
@@ -132,3 +132,10 @@ def test_closed_standard_streams_do_no_harm(tmp_path):
     command = [*COMMAND, "rates", "export", saved(XTX_RECORD, tmp_path), "-o", tmp_path / "row.md"]
     done = subprocess.run(["sh", "-c", '"$@" <&- >&-', "sh", *command], capture_output=True, text=True)
     assert done.returncode == 0 and "Example-8B" in (tmp_path / "row.md").read_text(), done.stderr
+
+
+def test_another_user_of_the_hubs_client_gets_its_answers_whole(hub):
+    assert redkiln("search", "m").returncode == 0  # which puts our transport into that client
+    url = f"{hub.endpoint}/owner/m/resolve/main/m-Q8_0.gguf"
+    assert get_session().get(url, follow_redirects=False).headers["Location"].startswith("/cdn/")
+    assert get_session().get(url).content == hub.repos["owner/m"]["m-Q8_0.gguf"]

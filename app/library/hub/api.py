@@ -47,21 +47,17 @@ def _during(listing: _Listing | None) -> Iterator[None]:
 
 class _Transport(httpx2.BaseTransport):
     def handle_request(self, asked: httpx2.Request) -> httpx2.Response:
-        if (listing := _LISTING.get()) is None:  # the client is renewing a login
-            return _detached(connection.client().send(asked))
+        if (listing := _LISTING.get()) is None:  # a login's renewal, or another user of the client in this process
+            return connection.client().send(asked, stream=True, follow_redirects=False)
         # Always of the endpoint: a mirror passes on the Hub's own links, and the token goes to no other host.
         url = httpx2.URL(connection.address()).copy_with(raw_path=asked.url.raw_path)
         listing.asked.add(url.raw_path)
         with _during(None), request(str(url), listing.subject) as response:
-            page = _detached(response)
+            page = httpx2.Response(response.status_code, content=response.read())
         following = response.links.get("next", {}).get("url")
         if following and (path := response.url.join(following).raw_path) not in listing.asked:
             page.headers["Link"] = f'<{asked.url.copy_with(raw_path=path)}>; rel="next"'
         return page
 
 
-def _detached(response: httpx2.Response) -> httpx2.Response:
-    return httpx2.Response(response.status_code, content=response.read())
-
-
-connection.set_client_factory(lambda: httpx2.Client(transport=_Transport()))
+connection.set_client_factory(lambda: httpx2.Client(transport=_Transport(), follow_redirects=True))
