@@ -1,4 +1,4 @@
-"""The refusal that a client of the engine has to tell from all others, since it can shorten its prompt."""
+"""The refusals that a client of the engine has to tell from all others, since it can change its prompt."""
 
 from redkiln.engine.common.errors import RedkilnError, too_long
 
@@ -9,3 +9,7 @@ class PromptTooLong(RedkilnError):
         wording = wording or too_long(prompt_tokens, context)
         super().__init__(wording.cause, wording.fix)
         self.prompt_tokens, self.context = prompt_tokens, context
+
+
+class NoVision(RedkilnError):
+    """The model cannot read images, or not as it is set up. Text still works."""

@@ -25,6 +25,17 @@ class Progress(Event, frozen=True):
     """Of a download, lately."""
 
 
+class DevicePlan(msgspec.Struct, frozen=True):
+    """One device's part of a model that is split by layers."""
+
+    name: str
+    """A card's, or `remote 1` for the first in the setting `remote`. It never holds an address."""
+    pci: str | None
+    layers: int
+    needed: int
+    available: int
+
+
 class MemoryPlan(msgspec.Struct, frozen=True):
     """What a load is expected to take, in bytes. The parts are those on the GPU, or in RAM where none is used."""
 
@@ -37,10 +48,14 @@ class MemoryPlan(msgspec.Struct, frozen=True):
     """RAM beside the GPU's share."""
     offloaded_experts: int = 0
     """Of a mixture's experts, what the GPU does not hold at any one time."""
+    projector: int = 0
+    """A vision projector's weights and scratch."""
+    devices: tuple[DevicePlan, ...] = ()
+    """Where two cards or other PCs share the model. The parts above are then sums over them."""
 
     @property
     def total(self) -> int:
-        return self.weights + self.cache + self.recurrent_state + self.scratch + self.runtime
+        return self.weights + self.cache + self.recurrent_state + self.scratch + self.runtime + self.projector
 
 
 class Loaded(Event, frozen=True):
@@ -61,6 +76,12 @@ class Loaded(Event, frozen=True):
     versions: dict[str, str] = {}
     recommended_sampling: dict[str, int | float] = {}
     """From the model's file. A chat starts from these; `settings` does not hold them."""
+
+
+class ReloadedForImages(Event, frozen=True):
+    """The model was loaded anew, because it could not read images as it was. It follows that load's `Loaded`."""
+
+    message: str
 
 
 class PromptRead(Event, frozen=True):

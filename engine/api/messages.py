@@ -18,7 +18,7 @@ MOST_TOOLS, MOST_LOGPROBS = 512, 20
 
 class Image(msgspec.Struct, frozen=True, tag=True):
     data: bytes
-    """The content of an image file."""
+    """The content of an image file. `images.checked_image` makes one."""
 
 
 Part = str | Image
@@ -73,6 +73,10 @@ class Message(msgspec.Struct, frozen=True):
     def text(self) -> str:
         return "\n".join(part for part in self.parts if isinstance(part, str))
 
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return tuple(part for part in self.parts if isinstance(part, Image))
+
 
 class Request(msgspec.Struct, frozen=True, tag=True):
     """Answered with `Progress`, `Fragment`s and `Finished`. The worker's client gives it an id, which they carry."""
@@ -104,6 +108,10 @@ class Request(msgspec.Struct, frozen=True, tag=True):
             raise RedkilnError(f"tool_choice names {quoted(self.tool_choice.name)}, which is not among the tools.")
         if self.tool_choice == "required" and not self.tools:
             raise RedkilnError("tool_choice requires a call, but the request has no tools.")
+
+    @property
+    def has_images(self) -> bool:
+        return any(message.images for message in self.messages)
 
     @property
     def named_tool(self) -> Tool | None:
