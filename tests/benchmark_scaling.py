@@ -16,7 +16,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from redkiln.app.chat.attachments import read_attachment, with_attachments
+from redkiln.app.chat.attachments import with_attachments
+from redkiln.app.chat.reading.files import Manner, read_file
 from redkiln.app.config.edit import save_setting
 from redkiln.app.config.file import read_config
 from redkiln.app.config.knobs import parse_knobs
@@ -139,7 +140,7 @@ def _(count):
 @case("Attachment in UTF-16: lines", 2000)
 def _(count):
     path = written("notes.txt", (LINE * count).encode("utf-16"))
-    return lambda: (with_attachments("Why?", [file := read_attachment(path)]), file.label)
+    return lambda: (with_attachments("Why?", [file := read_file(path, path.name, Manner())[0]]), file.label)
 
 
 @case("Piped prompt: lines", 2000)

@@ -1,52 +1,47 @@
-"""Text files that go with a message."""
+"""Files that go with a message."""
 
-import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from itertools import groupby
 
 import msgspec
 
-from redkiln.engine.common.errors import RedkilnError, from_os_error
-from redkiln.engine.common.user_files import read_text
-
-_ONLY_TEXT = "Only text can be attached, in UTF-8 or UTF-16."
+from redkiln.engine.api.messages import Image, Message
 
 
-class Attachment(msgspec.Struct, frozen=True):
+class Attachment(msgspec.Struct, frozen=True, omit_defaults=True):
     """A copy, so that the chat reads the same after the file has changed."""
 
     name: str
     text: str
+    detail: str = ""
+    """Such as its number of pages."""
+    source: str = ""
+    """The folder or the pattern that it came with."""
+    image: bytes = b""
+    """An image has its file's content, and no text."""
 
     @property
     def label(self) -> str:
         lines = self.text.count("\n") + (not self.text.endswith("\n"))
-        return f"{self.name} ({lines:,} line{'s' * (lines != 1)})"
+        return f"{self.name} ({self.detail or counted(lines, 'line')})"
 
 
-def typed_path(text: str) -> Path:
-    """A terminal quotes the path of a file that is dropped on it, or escapes its spaces."""
-    text = text.strip()
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-        text = text[1:-1]
-    elif os.sep == "/":
-        text = text.replace("\\ ", " ")
-    return Path(os.path.expanduser(text))  # noqa: PTH111  (Path's own raises for an unknown user)
+def labels(attachments: Sequence[Attachment]) -> list[str]:
+    """A folder has one for all its files."""
+    found = []
+    for source, group in groupby(attachments, key=lambda file: file.source):
+        files = list(group)
+        found += [f"{source} ({counted(len(files), 'file')})"] if source else [file.label for file in files]
+    return found
 
 
-def read_attachment(path: Path) -> Attachment:
-    try:
-        if not path.is_file():  # reading a pipe or a device might never end
-            raise RedkilnError(f"{path} is not a file." if path.exists() else f"There is no file {path}.")
-        text = read_text(path)
-    except OSError as error:
-        raise from_os_error(error) from error
-    except RedkilnError as error:
-        raise RedkilnError(error.cause, _ONLY_TEXT if error.fix else "") from error
-    if not text.strip():
-        raise RedkilnError(f"{path} is empty.")
-    return Attachment(path.name.encode(errors="replace").decode(), text)
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def some_of(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def fenced(text: str) -> str:
@@ -57,4 +52,13 @@ def fenced(text: str) -> str:
 
 def with_attachments(text: str, attachments: Sequence[Attachment]) -> str:
     """What the model reads. The files come first, so that an edit of the question leaves them in the cache."""
-    return "\n\n".join(filter(None, [*(f"File {file.name}:\n{fenced(file.text)}" for file in attachments), text]))
+    files = (f"File {file.name}:\n{fenced(file.text)}" for file in attachments if not file.image)
+    return "\n\n".join(filter(None, [*files, text]))
+
+
+def user_turn(text: str, attachments: Sequence[Attachment], sees_images: bool = True) -> Message:
+    """A model that cannot see an image is told that there was one."""
+    words, images = with_attachments(text, attachments), [file for file in attachments if file.image]
+    if images and sees_images:
+        return Message("user", (*(Image(file.image) for file in images), *filter(None, [words])))
+    return Message("user", "\n\n".join(filter(None, [*(f"[Image {file.name}, not shown]" for file in images), words])))

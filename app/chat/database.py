@@ -1,4 +1,4 @@
-"""The SQLite file that holds the chats: its schema, and its failures in plain words."""
+"""The SQLite file that holds the chats, and its failures in plain words."""
 
 import shutil
 import sqlite3
@@ -10,24 +10,11 @@ from pathlib import Path
 
 import msgspec
 
+from redkiln.app.chat.schema import SCHEMA_VERSION, migrate, read_as_current
 from redkiln.engine.common.errors import RedkilnError, from_os_error
 from redkiln.engine.common.storage import check_version
 from redkiln.engine.common.units import MIB
 
-SCHEMA_VERSION = 1
-_SCHEMA = (
-    """CREATE TABLE chats (
-        id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL, title TEXT NOT NULL, model TEXT NOT NULL,
-        model_path TEXT NOT NULL, options TEXT NOT NULL, created REAL NOT NULL, updated REAL NOT NULL)""",
-    """CREATE TABLE messages (
-        id INTEGER PRIMARY KEY AUTOINCREMENT, chat INTEGER NOT NULL REFERENCES chats ON DELETE CASCADE,
-        role TEXT NOT NULL, created REAL NOT NULL, model TEXT NOT NULL, finished TEXT NOT NULL,
-        text TEXT NOT NULL, reasoning TEXT NOT NULL, attachments TEXT NOT NULL)""",
-    "CREATE INDEX messages_by_chat ON messages (chat)",
-    "CREATE VIRTUAL TABLE words USING fts5 (body, tokenize = 'unicode61 remove_diacritics 2')",
-    "CREATE TRIGGER forget_words AFTER DELETE ON messages BEGIN DELETE FROM words WHERE rowid = old.id; END",
-    f"PRAGMA user_version = {SCHEMA_VERSION}",
-)
 _DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _NO_SIDE_FILES = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL)
 
@@ -40,13 +27,14 @@ def _snapshot(path: Path, options: str, stack: ExitStack) -> sqlite3.Connection:
     """It reads the same whatever is written meanwhile."""
     connection = sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True, isolation_level=None)
     stack.callback(connection.close)
+    connection.execute("PRAGMA temp_store = MEMORY")
     connection.execute("BEGIN")
     connection.execute("PRAGMA user_version").fetchone()
     return connection
 
 
 class Database:
-    """For any thread. A read never waits for a write, and the first write makes the file."""
+    """For any thread. A read never waits for a write, and the first write makes or migrates the file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -67,9 +55,7 @@ class Database:
                 writer.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
                 with writer:
                     writer.execute("BEGIN IMMEDIATE")
-                    if not self._has_schema(writer):
-                        for statement in _SCHEMA:
-                            writer.execute(statement)
+                    migrate(writer, self._version(writer))
                     yield writer
             except sqlite3.Error:
                 self.close()  # so that the next write checks the file again
@@ -111,10 +97,11 @@ class Database:
                 if error.sqlite_errorcode & 0xFF not in _NO_SIDE_FILES:
                     raise
                 connection = self._open_without_writing(stack)
-            if self._has_schema(connection):
+            if version := self._version(connection):
+                read_as_current(connection, version)
                 return connection
         empty = stack.enter_context(closing(sqlite3.connect(":memory:")))
-        empty.executescript(";".join(_SCHEMA))
+        migrate(empty, 0)
         return empty
 
     def _open_without_writing(self, stack: ExitStack) -> sqlite3.Connection:
@@ -143,12 +130,12 @@ class Database:
             raise
         return connection
 
-    def _has_schema(self, connection: sqlite3.Connection) -> bool:
-        version = connection.execute("PRAGMA user_version").fetchone()[0]
+    def _version(self, connection: sqlite3.Connection) -> int:
+        version: int = connection.execute("PRAGMA user_version").fetchone()[0]
         check_version(self.path, version, SCHEMA_VERSION)
         if version < 1 and connection.execute("SELECT 1 FROM sqlite_master").fetchone():
             raise _Damaged("it holds another program's tables")
-        return bool(version)
+        return max(version, 0)
 
     @contextmanager
     def _explained(self, verb: str) -> Iterator[None]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from redkiln.app.chat.attachments import fenced
+from redkiln.app.chat.attachments import Attachment, fenced
 from redkiln.app.chat.markdown import reply_parser
 from redkiln.app.chat.records import ChatMessage, SavedChat, timestamp
 from redkiln.app.chat.store import ChatStore
@@ -31,13 +31,21 @@ def export(chat: SavedChat, path: Path, force: bool = False) -> Path:
 
 
 def as_json(chat: SavedChat) -> str:
-    messages = [
-        {key: getattr(message, key) for key in ("role", "text", "reasoning", "attachments", "model", "finished")}
-        | {"created": timestamp(message.created)}
-        for message in chat.messages
-    ]
+    numbers = {message: number for number, message in enumerate(chat.parents, 1)}
+    keys = ("role", "text", "reasoning", "attachments", "model", "finished", "origin")
+    entries = {
+        message: {key: getattr(message, key) for key in keys}
+        | {"created": timestamp(message.created), "number": numbers[message], "follows": parent and numbers[parent]}
+        for message, parent in chat.parents.items()
+    }
+    messages = [entries.pop(message) for message in chat.messages]
     head = {"format_version": _FORMAT_VERSION, "title": chat.title, "model": chat.model}
-    record = head | {"created": timestamp(chat.created), **msgspec.structs.asdict(chat.options), "messages": messages}
+    record: dict[str, object] = head | {
+        "created": timestamp(chat.created),
+        **msgspec.structs.asdict(chat.options),
+        "messages": messages,
+    }
+    record["other_versions"] = list(entries.values())
     return msgspec.json.format(msgspec.json.encode(record).decode()) + "\n"
 
 
@@ -53,10 +61,15 @@ def as_markdown(chat: SavedChat) -> str:
 def _sections(message: ChatMessage) -> list[str]:
     """What people typed is not Markdown, and is fenced to stay as it was."""
     if message.role == "user":
-        files = [part for file in message.attachments for part in (f"File {_inline(file.name)}:", fenced(file.text))]
+        files = [part for file in message.attachments for part in _file(file)]
         return ["## You", *files, *([fenced(message.text)] if message.text else [])]
     reasoning = ["Reasoning:", fenced(message.reasoning)] if message.reasoning else []
-    return [f"## {_inline(message.model or 'Model')}", *reasoning, _closed(message.text)]
+    title = "Summary" if message.role == "summary" else _inline(message.model or "Model")
+    return [f"## {title}{' (edited)' * (message.origin == 'edited')}", *reasoning, _closed(message.text)]
+
+
+def _file(file: Attachment) -> list[str]:
+    return [f"Attached: {_inline(file.label)}"] if file.image else [f"File {_inline(file.name)}:", fenced(file.text)]
 
 
 def _inline(text: str) -> str:

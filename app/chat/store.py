@@ -4,21 +4,19 @@ import sqlite3
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 
-from redkiln.app.chat.attachments import Attachment
 from redkiln.app.chat.database import Database
-from redkiln.app.chat.records import ChatMessage, ChatOptions, ChatSummary, SavedChat
+from redkiln.app.chat.records import ChatOptions, ChatSummary, SavedChat
+from redkiln.app.chat.rows import as_json, read_messages, revision_of, write_message
 from redkiln.app.chat.search import matching, search_terms
-from redkiln.engine.api.events import Finished
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.paths import data_dir
 
 _SUMMARIES = """SELECT id, title, model, updated, (SELECT count(*) FROM messages WHERE chat = chats.id)
     FROM chats ORDER BY updated DESC, id DESC"""
-_MESSAGE_FIELDS = "role, text, reasoning, attachments, model, finished, created, id"
 _LARGEST_ID = 2**63 - 1
 _COPY = " (copy)"
 
@@ -59,19 +57,27 @@ class ChatStore:
             if not (abs(chat_id) <= _LARGEST_ID and (row := connection.execute(query, (chat_id,)).fetchone())):
                 raise _no_such_chat(chat_id)
             model, model_path, options, name, created = row
-            rows = connection.execute(f"SELECT {_MESSAGE_FIELDS} FROM messages WHERE chat = ? ORDER BY id", (chat_id,))
-            messages = [_message(*fields) for fields in rows]
             options = msgspec.json.decode(options, type=ChatOptions)
-            chat = SavedChat(model, model_path, options, messages, name, created, chat_id)
-            chat.saved_head, chat.revision = _head(chat), _revision(connection, chat_id)
+            chat = SavedChat(model, model_path, options, [], name, created, chat_id)
+            chat.arrange(parents := read_messages(connection, chat_id))
+            chat.saved_passed_over = frozenset(message.id for message in parents if message.is_passed_over)
+            chat.saved_head, chat.revision = _head(chat), revision_of(connection, chat_id)
             return chat
+
+    def latest_model(self) -> tuple[str, str] | None:
+        """Its name and its path."""
+        with self.database.reading() as connection:
+            query = "SELECT model, model_path FROM chats WHERE model_path != '' ORDER BY updated DESC, id DESC LIMIT 1"
+            row: tuple[str, str] | None = connection.execute(query).fetchone()
+            return row
 
     def is_behind(self, chat: SavedChat) -> bool:
         """Whether another window has changed the chat's messages, and has finished its reply."""
         with self.database.reading() as connection:
-            query = "SELECT finished != 'null' FROM messages WHERE chat = ? ORDER BY id DESC LIMIT 1"
+            query = """SELECT finished != 'null' OR origin = 'edited' FROM messages JOIN branches ON message = id
+                WHERE chat = ? ORDER BY id DESC LIMIT 1"""
             is_at_rest = connection.execute(query, (chat.id,)).fetchone() == (True,)
-            return is_at_rest and _revision(connection, chat.id) != chat.revision
+            return is_at_rest and revision_of(connection, chat.id) != chat.revision
 
     def recent_prompts(self, count: int = 200) -> list[str]:
         """Of all chats, the oldest first."""
@@ -85,34 +91,42 @@ class ChatStore:
         If another window has changed or deleted the chat meanwhile, new messages make it a chat of its own.
         """
         with self._saving:
-            states, discarded = {message: message.state for message in list(chat.messages)}, list(chat.discarded)
+            parents, discarded = chat.parents, list(chat.discarded)
+            states = {message: message.state for message in parents}
             changed = [message for message, state in states.items() if state != message.saved_state]
+            ids = {message: message.id for message in parents}
+            passed_over, was_passed_over = [one for one in parents if one.is_passed_over], chat.saved_passed_over
+            shows_others = {one.id for one in passed_over} != was_passed_over
             head, chat_id, name, revision = _head(chat), chat.id, chat.name, chat.revision
-            if not (changed or (chat_id and (discarded or head != chat.saved_head))):
+            if not (changed or (chat_id and (discarded or shows_others or head != chat.saved_head))):
                 return
             with self.database.writing(durable) as connection:
-                stored = _revision(connection, chat_id)
+                stored = revision_of(connection, chat_id)
                 if is_current := stored is not None and stored == revision:
                     connection.executemany("DELETE FROM messages WHERE id = ?", [(one.id,) for one in discarded])
                     self._has_deleted |= bool(discarded)
                 if changed and not is_current:
                     name = f"{chat.title.removesuffix(_COPY)}{_COPY}" if stored else name
                     chat_id, changed = _insert_chat(connection, chat, name, head), list(states)
+                    ids, was_passed_over = dict.fromkeys(parents), frozenset()
                 else:
                     _update_chat(connection, chat, dict(head.items() - chat.saved_head.items()), is_current)
-                ids = {
-                    one: _write_message(connection, chat_id, one, states[one], one.id if is_current else None)
-                    for one in changed
-                }
+                for one in changed:
+                    parent = ids[above] if (above := parents[one]) else None
+                    ids[one] = write_message(connection, chat_id, one, states[one], ids[one], parent)
+                now_passed_over = frozenset(ids[one] for one in passed_over)
                 if is_current and not states:  # its only message was taken back
                     connection.execute("DELETE FROM chats WHERE id = ?", (chat_id,))
                     chat_id = None
                 if is_current or changed:
-                    revision = _revision(connection, chat_id)
+                    flipped = [(row in now_passed_over, row) for row in now_passed_over ^ was_passed_over]
+                    connection.executemany("UPDATE branches SET is_passed_over = ? WHERE message = ?", flipped)
+                    revision = revision_of(connection, chat_id)
             chat.id, chat.name, chat.saved_head, chat.revision = chat_id, name, head, revision
+            chat.saved_passed_over = now_passed_over
             del chat.discarded[: len(discarded)]
-            for message, message_id in ids.items():
-                message.id, message.saved_state = message_id, states[message]
+            for message in changed:
+                message.id, message.saved_state = ids[message], states[message]
 
     def rename(self, chat_id: int, name: str) -> None:
         if not (name := " ".join(name.split())):
@@ -142,31 +156,16 @@ def _no_such_chat(chat_id: int) -> RedkilnError:
     return RedkilnError(f"There is no chat {chat_id}.", "`redkiln chats` lists those that are saved.")
 
 
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
-
-
-def _message(role: Any, text: str, reasoning: str, files: str, model: str, finished: str, *rest: Any) -> ChatMessage:
-    attachments = msgspec.json.decode(files, type=tuple[Attachment, ...])
-    figures = msgspec.json.decode(finished, type=Finished | None)
-    message = ChatMessage(role, text, reasoning, attachments, model, figures, *rest)
-    message.saved_state = message.state
-    return message
-
-
 def _head(chat: SavedChat) -> dict[str, str]:
-    return {"model": chat.model, "model_path": chat.model_path, "options": _json(chat.options)}
+    return {"model": chat.model, "model_path": chat.model_path, "options": as_json(chat.options)}
 
 
-def _revision(connection: sqlite3.Connection, chat_id: int | None) -> object:
-    """None for a chat that is not stored. No id is used twice, and only the last message can grow."""
-    ids = [row for (row,) in connection.execute("SELECT id FROM messages WHERE chat = ? ORDER BY id", (chat_id,))]
-    query = "SELECT length(text), length(reasoning), finished FROM messages WHERE id = ?"
-    return (ids, connection.execute(query, ids[-1:]).fetchone()) if ids else None
+def _updated(chat: SavedChat) -> float:
+    return max(message.created for message in (*chat.messages, *chat.hidden))
 
 
 def _insert_chat(connection: sqlite3.Connection, chat: SavedChat, name: str, head: dict[str, str]) -> int | None:
-    values = {"name": name, "title": name or chat.title, "created": chat.created, "updated": chat.messages[-1].created}
+    values = {"name": name, "title": name or chat.title, "created": chat.created, "updated": _updated(chat)}
     insert = "INSERT INTO chats VALUES (NULL, :name, :title, :model, :model_path, :options, :created, :updated)"
     return connection.execute(insert, head | values).lastrowid
 
@@ -177,16 +176,4 @@ def _update_chat(connection: sqlite3.Connection, chat: SavedChat, head: dict[str
         connection.execute(f"UPDATE chats SET {column} = ? WHERE id = ?", (value, chat.id))
     if is_current and chat.messages:
         update = "UPDATE chats SET title = CASE name WHEN '' THEN ? ELSE name END, updated = ? WHERE id = ?"
-        connection.execute(update, (chat.title, chat.messages[-1].created, chat.id))
-
-
-def _write_message(
-    connection: sqlite3.Connection, chat_id: int | None, message: ChatMessage, state: tuple[Any, ...], row: int | None
-) -> int:
-    text, reasoning, finished = state
-    fields = message.role, text, reasoning, _json(message.attachments), message.model, _json(finished), message.created
-    insert = f"INSERT OR REPLACE INTO messages ({_MESSAGE_FIELDS}, chat) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
-    row = connection.execute(insert, (*fields, row, chat_id)).lastrowid or 0
-    body = "\n".join((text, *(f"{file.name}\n{file.text}" for file in message.attachments)))
-    connection.execute("INSERT OR REPLACE INTO words (rowid, body) VALUES (?, ?)", (row, body))
-    return row
+        connection.execute(update, (chat.title, _updated(chat), chat.id))

@@ -2,7 +2,21 @@
 
 import click
 
-from redkiln.app.cli import chat, chats, checkup, integration, kernels, library, machine, rates, serve, tuning, versus
+from redkiln.app.cli import (
+    chat,
+    chats,
+    checkup,
+    integration,
+    kernels,
+    library,
+    machine,
+    personas,
+    rates,
+    serve,
+    share,
+    tuning,
+    versus,
+)
 from redkiln.app.cli.options import CommandGroup, settings_option
 
 
@@ -25,7 +39,9 @@ for command in (
     chat.chat,
     chat.ask,
     serve.serve,
+    share.share,
     chats.chats,
+    personas.personas,
     library.pull,
     library.import_,
     library.models,

@@ -1,22 +1,31 @@
 """`chat` and `ask`."""
 
 import os
+import re
 import sys
 import threading
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from redkiln.app.cli.options import json_option, settings_option
 from redkiln.engine.common.errors import RedkilnError
 
+if TYPE_CHECKING:
+    from redkiln.app.chat.attachments import Attachment
+    from redkiln.app.chat.records import ChatOptions
+
 _QUIET_INPUT_S = 2.0
+_DEFAULT = "-"
+_LIKE_A_MODEL = re.compile(r"[\w./\\:~@+-]+|.*\.gguf", re.ASCII | re.IGNORECASE)
+_persona_option = click.option("--persona", metavar="NAME", help="A saved system prompt, with its sampling.")
 
 
 @click.command()
 @click.argument("model", required=False)
 @click.option("--system", help="A system prompt.")
+@_persona_option
 @click.option("--open", "chat_id", metavar="ID", type=int, help="Go on with a chat that `redkiln chats` lists.")
 @click.option("--continue", "-c", "continues", is_flag=True, help="Go on with the latest chat.")
 @settings_option
@@ -26,6 +35,7 @@ def chat(
     assignments: tuple[str, ...],
     chat_id: int | None = None,
     continues: bool = False,
+    persona: str | None = None,
 ) -> None:
     """Chat in the terminal."""
     from redkiln.app.config.file import layered_overrides, parse_assignments
@@ -35,11 +45,12 @@ def chat(
     overrides = parse_assignments(assignments)
     layered_overrides([], overrides)
     if continues or chat_id is not None:
-        if model or system or (continues and chat_id is not None):
+        if model or system or persona or (continues and chat_id is not None):
             raise click.UsageError("--open or --continue stands alone: a saved chat has its model and system prompt.")
         chat_id = _checked_chat_id(chat_id)
     if model:
         find_local(model)
+    options = _options(persona, system, overrides)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise RedkilnError("The chat needs a terminal.", "In a script or a pipe, use `redkiln ask`.")
     from redkiln.app.tui.common.collector import collect_rarely
@@ -47,35 +58,41 @@ def chat(
     collect_rarely()
     from redkiln.app.tui.app import RedkilnApp
 
-    app = RedkilnApp(model, overrides, system, chat_id=chat_id)
+    app = RedkilnApp(model, overrides, options, chat_id=chat_id)
     app.run()
     sys.exit(app.return_code)
 
 
 @click.command()
-@click.argument("model")
-@click.argument("prompt", required=False, default="")
+@click.argument("model", required=False)
+@click.argument("prompt", required=False)
 @click.option("--max-tokens", metavar="N", help="End the reply after N tokens.")
 @click.option("--temperature", metavar="T", help="0 always takes the likeliest token.")
 @click.option("--system", help="A system prompt.")
-@click.option("--attach", multiple=True, type=click.Path(path_type=Path), help="A text file. May be repeated.")
+@_persona_option
+@click.option(
+    "--attach", multiple=True, type=click.Path(), help="A document, an image, a folder or a pattern. May be repeated."
+)
 @click.option("--schema", metavar="FILE", type=click.Path(path_type=Path), help="A JSON Schema for the answer.")
 @click.option("--reasoning/--no-reasoning", default=None, help="Turn reasoning on or off, where the model allows it.")
 @settings_option
 @json_option
 def ask(
-    model: str,
-    prompt: str,
+    model: str | None,
+    prompt: str | None,
     system: str | None,
     assignments: tuple[str, ...],
     as_json: bool,
-    attach: tuple[Path, ...] = (),
+    attach: tuple[str, ...] = (),
+    persona: str | None = None,
     schema: Path | None = None,
     reasoning: bool | None = None,
     **flags: str | None,
 ) -> None:
-    """Print one reply. Piped input joins the prompt."""
-    from redkiln.app.chat.attachments import read_attachment, with_attachments
+    """Print one reply. Piped input joins the prompt.
+
+    With no MODEL, or with - in its place, the default model answers.
+    """
     from redkiln.app.chat.conversation import Conversation
     from redkiln.app.cli.reply_view import print_reply, print_reply_json
     from redkiln.app.config.file import parse_assignments
@@ -83,14 +100,72 @@ def ask(
 
     overrides = parse_assignments([*assignments, *(f"{key}={value}" for key, value in flags.items() if value)])
     constraint = _read_schema(schema) if schema else None
-    files = [read_attachment(path) for path in attach]
+    options, (model, prompt) = _options(persona, system, overrides, reasoning), _model_and_prompt(model, prompt)
+    files = _read_attachments(attach) if attach else []
     text = "\n\n".join(part for part in (prompt, _piped_input()) if part.strip())
-    text = with_attachments(text, files)
-    if not text:
+    if not (text or files):
         raise RedkilnError("There is no prompt.", "Give it after the model, or pipe it in.")
     with Session(model, overrides, sharing="borrows") as session:
-        events = Conversation(session, system, reasoning, constraint).send(text)
-        (print_reply_json if as_json else print_reply)(events, is_json=bool(schema))
+        conversation = Conversation(session, options.system, schema=constraint)
+        conversation.options = options
+        events = conversation.send(text, files=files)
+        if as_json:
+            print_reply_json(events, is_json=bool(schema))
+        else:
+            print_reply(events, is_json=bool(schema), has_files=bool(files))
+
+
+def _options(
+    persona: str | None, system: str | None, overrides: dict[str, Any], reasoning: bool | None = None
+) -> "ChatOptions":
+    from redkiln.app.chat.personas import Personas, overridden
+    from redkiln.app.chat.records import ChatOptions
+    from redkiln.app.chat.store import ChatStore
+
+    saved = ChatOptions() if persona is None else Personas(ChatStore().database).find(persona)[1]
+    return overridden(saved, system, overrides, reasoning)
+
+
+def _model_and_prompt(first: str | None, second: str | None) -> tuple[str, str]:
+    """A lone word is always the model, so that a misspelt name is an error and not a question."""
+    from redkiln.app.chat.last_model import usual_model
+    from redkiln.app.library.hub.obtain import find_local
+
+    if first is None or first == _DEFAULT:
+        return usual_model(), second or ""
+    if second is not None:
+        return first, second
+    try:
+        if find_local(first) or _LIKE_A_MODEL.fullmatch(first):
+            return first, ""
+    except (RedkilnError, OSError) as error:
+        if isinstance(error, RedkilnError) and first.isalpha() and first.isascii():
+            error.fix += f" To ask the default model this one word, write: redkiln ask {_DEFAULT} {first}"
+        if _LIKE_A_MODEL.fullmatch(first) or os.path.lexists(os.path.expanduser(first)):  # noqa: PTH111
+            raise
+    return usual_model(), first
+
+
+def _read_attachments(names: tuple[str, ...]) -> list["Attachment"]:
+    from redkiln.app.chat.attachments import labels
+    from redkiln.app.chat.reading.collecting import Collection
+    from redkiln.app.chat.reading.targets import target_of
+    from redkiln.app.chat.reading.text import NeedsEncoding
+    from redkiln.app.cli.output import print_aside, print_status
+
+    collection = Collection()
+    for target in [target_of(name) for name in names]:
+        try:
+            collection.add(target)
+        except NeedsEncoding as error:
+            if choices := error.choices():
+                error.fix = f"Name its code page, as in --attach {target}:{choices[0].encoding}. In each, it reads:"
+                error.fix += "".join(f"\n  {choice}" for choice in choices)
+            raise
+    print_status(f"Attached: {', '.join(labels(collection.attachments))}")
+    for warning in collection.warnings:
+        print_aside(warning)
+    return collection.attachments
 
 
 def _read_schema(path: Path) -> dict[str, Any]:

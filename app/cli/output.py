@@ -23,6 +23,12 @@ def print_aside(text: str) -> None:
     click.secho(printable(text), err=True, dim=True)
 
 
+def print_status(text: str) -> None:
+    """What is routine. An editor's filter would put it into the text, so only a terminal gets it."""
+    if sys.stderr.isatty():
+        print_aside(text)
+
+
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     click.echo("\n".join(aligned(rows)))
 

@@ -7,32 +7,48 @@ from typing import Any
 import click
 import msgspec
 
-from redkiln.app.cli.output import print_aside, print_json, showing_progress
+from redkiln.app.cli.output import print_aside, print_json, print_status, showing_progress
 from redkiln.app.common.display import describe_engine, describe_reply, printable
 from redkiln.app.library.local.store import LocalModel
-from redkiln.engine.api.events import Event, Finished, Fragment, Loaded
+from redkiln.engine.api.events import Event, Finished, Fragment, Loaded, ReloadedForImages
 from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.text.window import Fitted
+
+_SHARED = "The model is shared with"
+"""The one note that is no warning."""
+_FELL_BACK = "was passed over"
+"""The one reason for an engine that is a warning."""
 
 
-def print_reply(events: Iterable[Event], is_json: bool = False) -> None:
-    """Only the answer goes to stdout."""
+def print_reply(events: Iterable[Event], is_json: bool = False, has_files: bool = False) -> None:
+    """Only the answer goes to stdout. Beside it, a terminal gets the reasoning and the status, and a pipe warnings."""
     reasoning_is_open = has_answer = False
+    shows_reasoning = sys.stderr.isatty()
     for event in showing_progress(events):
         match event:
+            case LocalModel():
+                print_status(event.name)
             case Loaded():
-                print_aside("\n".join((describe_engine(event), *event.notes)))
+                (print_aside if _FELL_BACK in event.reason else print_status)(describe_engine(event))
+                for note in event.notes:
+                    (print_status if note.startswith(_SHARED) else print_aside)(note)
+            case Fitted() if has_files:
+                print_status(f"The prompt takes {event.prompt_tokens:,} of the context's {event.context:,} tokens.")
+            case ReloadedForImages():
+                print_status(event.message)
             case Fragment():
-                click.secho(printable(event.reasoning), err=True, dim=True, nl=False)
+                if shows_reasoning:
+                    click.secho(printable(event.reasoning), err=True, dim=True, nl=False)
                 reasoning_is_open = reasoning_is_open or bool(event.reasoning)
                 if event.answer and reasoning_is_open:
-                    click.echo(err=True)
+                    print_status("")
                     reasoning_is_open = False
                 has_answer = has_answer or bool(event.answer)
                 sys.stdout.write(printable(event.answer))
                 sys.stdout.flush()
             case Finished():
                 click.echo()
-                print_aside(describe_reply(event))
+                print_status(describe_reply(event))
                 finished = event
     _require_whole(finished, is_json)
     if reasoning_is_open and not has_answer:

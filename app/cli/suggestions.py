@@ -89,9 +89,17 @@ def _knobs(_typed: str) -> Iterator[Suggestion]:
     return ((knob.id, knob.description) for knob in load_catalogue())
 
 
+def _personas(_typed: str) -> Iterator[Suggestion]:
+    from redkiln.app.chat.personas import Personas
+    from redkiln.app.chat.store import ChatStore
+
+    return ((name, options.system[:60]) for name, options in Personas(ChatStore().database).all().items())
+
+
 SUGGESTIONS: dict[str | None, Suggest] = {
     "model": _models,
     "repo": _repos,
+    "persona": _personas,
     "assignments": _assignments,
     "only": _runtimes,
     "knob_ids": _knobs,

@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from redkiln.engine.api.events import Finished, Loaded, Progress
+from redkiln.engine.api.events import DevicePlan, Finished, Loaded, Progress
 from redkiln.engine.common.units import GIB, MIB, MISSING, size
 from redkiln.engine.settings.declaration import ENGINE_TITLES as ENGINE_TITLES
 from redkiln.engine.text.caching import is_mostly_overhead
@@ -77,6 +77,11 @@ def describe_plan(loaded: Loaded) -> str:
     return f"Context {settings.context or 0:,} · {settings.gpu_layers or 'no'} GPU layers{parts}"
 
 
+def describe_devices(parts: Sequence[DevicePlan]) -> list[str]:
+    """A line for each device that a model is split over."""
+    return [f"{one.name}: {one.layers} layers, {size(one.needed)} of {size(one.available)}" for one in parts]
+
+
 def describe_decoding(finished: Finished | None) -> str:
     """A line each for drafts and for the cache of experts, where the latest reply had them."""
     lines = []
@@ -127,8 +132,8 @@ def _describe_prefill(finished: Finished) -> str:
 def describe_reply(finished: Finished) -> str:
     parts = [
         f"{finished.generated_tokens:,} tokens",
-        f"{rate(finished.decode_tps)} tok/s" if finished.decode_tps else "",
-        f"{finished.tokens_per_step:.1f} a step" if finished.draft_acceptance is not None else "",
+        f"decode {rate(finished.decode_tps)} tok/s" if finished.decode_tps else "",
+        f"{finished.tokens_per_step:.1f} tokens a step" if finished.draft_acceptance is not None else "",
         _describe_prefill(finished),
         f"first token {finished.ttft_s:.2f} s" if finished.ttft_s is not None else "",
         _STOP_WORDS[finished.stop_reason],

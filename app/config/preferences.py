@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from redkiln.engine.common.errors import RedkilnError, quoted
+from redkiln.engine.common.user_files import is_encoding
 from redkiln.engine.settings.declaration import About, declarations
 
 _Text = Annotated[str, Meta(min_length=1, pattern=r"\A[^\x00]*\Z")]
@@ -22,6 +23,24 @@ class Preferences(msgspec.Struct, frozen=True, kw_only=True):
             "light` use your terminal's own.",
         ),
     ] = "redkiln"
+    default_model: Annotated[
+        _Text | None,
+        About(
+            "The app",
+            "The model that the chat starts on, and that `ask` takes when you name none.",
+            auto="the one that you last chatted with",
+            see="chat.md#the-default-model",
+        ),
+    ] = None
+    text_encoding: Annotated[
+        _Text | None,
+        About(
+            "The app",
+            "The code page of attached text that is not Unicode, such as `cp1252`.",
+            auto="you are asked",
+            see="attachments.md#code-pages",
+        ),
+    ] = None
     idle_unload_minutes: Annotated[
         Annotated[float, Meta(gt=0, le=10**6)] | None,
         About(
@@ -53,6 +72,8 @@ class Preferences(msgspec.Struct, frozen=True, kw_only=True):
 
 PREFERENCE_FIELDS = declarations(Preferences)
 _FIXES = {
+    "default_model": "Give a name that `redkiln models` lists, or a GGUF's path.",
+    "text_encoding": 'Give a code page, such as "cp1252".',
     "models_dir": 'Give a folder, such as "~/models".',
     "model_folders": 'Give a list of folders, such as ["~/models", "/mnt/gguf"].',
     "theme": 'Give a theme\'s name, such as "redkiln".',
@@ -66,6 +87,8 @@ def parse_preferences(table: Mapping[str, Any], beside: Path) -> Preferences:
     """Folders come out absolute: `~` is the user's home, and a relative one starts at `beside`."""
     chosen = {key: value for key, value in table.items() if not (isinstance(value, str) and value.lower() == "auto")}
     given = Preferences(**{key: _parse_value(key, value) for key, value in chosen.items()})
+    if given.text_encoding and not is_encoding(given.text_encoding):
+        raise RedkilnError(f"Setting 'text_encoding' cannot be {quoted(given.text_encoding)}.", _FIXES["text_encoding"])
     return msgspec.structs.replace(
         given,
         theme=given.theme.lower(),

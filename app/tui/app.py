@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from redkiln.app.chat.last_model import remembered_model
+from redkiln.app.chat.records import ChatOptions
 from redkiln.app.chat.store import ChatStore
 from redkiln.app.config.file import machine_settings
 from redkiln.app.library.local.store import list_models
@@ -26,13 +28,13 @@ class RedkilnApp(Shell):
         self,
         model: str | None = None,
         overrides: Overrides | None = None,
-        system: str | None = None,
+        options: ChatOptions | None = None,
         start_worker: WorkerStarter = routes.start_worker,
         chat_id: int | None = None,
     ) -> None:
         super().__init__(overrides or {})
         self._model = model
-        self._system = system
+        self._options = options or ChatOptions()
         self._chat_id = chat_id
         self._start_worker = start_worker
 
@@ -76,10 +78,17 @@ class RedkilnApp(Shell):
     def _open_first_model(self) -> None:
         if self._chat_id is not None:
             self.push_screen(self._saved_chat_screen(self._chat_id))
-        elif self._model:
-            self._open_chat(self._model)
+        elif model := self._model or self._remembered_model():
+            self._open_chat(model)
         else:
             self._offer_models()
+
+    def _remembered_model(self) -> str | None:
+        try:
+            return remembered_model()
+        except (RedkilnError, OSError) as error:
+            notify_error(self, error)
+            return None
 
     def _offer_models(self) -> None:
         models, problems = list_models()
@@ -97,10 +106,10 @@ class RedkilnApp(Shell):
     def _saved_chat_screen(self, chat_id: int) -> ChatScreen:
         chat = ChatStore().load(chat_id)
         session = self._new_session(chat.model).for_model(chat.model, chat.model_path)
-        return ChatScreen(session, self._system, chat_id)
+        return ChatScreen(session, self._options, chat_id)
 
     def _new_chat_screen(self, model: str) -> ChatScreen:
-        return ChatScreen(self._new_session(model), self._system)
+        return ChatScreen(self._new_session(model), self._options)
 
     def _new_session(self, model: str) -> Session:
         return Session(model, self._overrides, self._start_worker, "lends")

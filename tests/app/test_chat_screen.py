@@ -66,7 +66,10 @@ async def test_recall_regenerate_edit_and_branch(app):
         await pilot.press("ctrl+g", "home", "e")
         await until(pilot, "Editing")
         await send(pilot, "?")
-        assert texts(3) == ["one?", "Turn 1: one?"] and len(texts(2)) == 4 and "two" not in screen_text(app)
+        assert texts(2) == ["one?", "Turn 1: one?"] and "two" not in screen_text(app)
+        assert "version 2 of 2" in screen_text(app) and len(ChatStore().search()) == 2
+        await pilot.press("alt+left")
+        await until(pilot, lambda: texts(2) == ["one", "Turn 1: one", "two!", "Turn 3: two!"])
 
 
 async def test_options_and_a_file_reach_the_model_and_come_back_with_the_chat(app, tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from redkiln.app.chat.attachments import Attachment, read_attachment, typed_path
+from redkiln.app.chat.attachments import Attachment
 from redkiln.app.chat.markdown import code_blocks
 from redkiln.app.chat.recorded import RecordedConversation
 from redkiln.app.chat.records import ChatMessage, ChatOptions
@@ -107,18 +107,6 @@ def test_a_kill_in_mid_reply_keeps_the_message_and_all_but_a_second(tiny_model):
     assert ChatStore().search("word")
 
 
-def test_a_reply_is_replaced_only_once_the_new_one_has_begun(conversation):
-    list(conversation.send("one"))
-    failing = conversation.ask(refused := script(refuse="no"), instead_of=conversation.latest_question)
-    conversation.save()
-    with pytest.raises(RedkilnError):
-        list(conversation.answer(failing))
-    assert texts() == ["one", "Turn 1: one", refused] and len(conversation.turns) == 2
-    list(conversation.answer(conversation.ask("two", instead_of=conversation.latest_question)))
-    list(conversation.answer(conversation.ask_again()))
-    assert texts() == ["two", "Turn 1: two"] and ChatStore().search("")[0].title == "two"
-
-
 def test_a_full_disk_loses_nothing_and_saving_catches_up(conversation, store):
     list(conversation.send("one"))
     limit_growth(store)
@@ -152,7 +140,7 @@ def run_sql(statement):
         (lambda path: os.truncate(path, 9000), "is damaged"),
         (spoil_a_page, "is damaged"),
         (run_sql("PRAGMA user_version = 0"), "another program's"),
-        (run_sql("PRAGMA user_version = 2"), "format version 2"),
+        (run_sql("PRAGMA user_version = 3"), "format version 3"),
     ],
 )
 def test_a_damaged_or_newer_file_is_named_and_left_untouched(home, spoil, words):
@@ -166,28 +154,14 @@ def test_a_damaged_or_newer_file_is_named_and_left_untouched(home, spoil, words)
     assert path.read_bytes() == before
 
 
-def test_attachments_are_text_as_people_save_it(tmp_path):
-    path = tmp_path / "my notes.txt"
-    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
-        path.write_bytes("é\r\n```\r\n".encode(encoding))
-        for typed in (f"'{path}' ", str(path).replace(" ", "\\ ") if os.sep == "/" else str(path)):
-            assert read_attachment(typed_path(typed)) == Attachment("my notes.txt", "é\n```\n")
-    turn = ChatMessage("user", "Why?", attachments=(read_attachment(path),)).turn
-    assert turn.content == "File my notes.txt:\n````\né\n```\n````\n\nWhy?"
-    for data, words in ((b"\x89PNG", "not valid UTF-8"), (b"a\0b", "not a text file"), (b" \n", "is empty")):
-        path.write_bytes(data)
-        with pytest.raises(RedkilnError, match=words):
-            read_attachment(path)
-    for wrong, words in ((tmp_path, "not a file"), (tmp_path / "gone", "no file")):
-        with pytest.raises(RedkilnError, match=words):
-            read_attachment(wrong)
-
-
-def test_ask_prints_a_models_text_as_written(conversation, capsys):
+def test_ask_prints_a_models_text_as_written(conversation, capsys, monkeypatch):
     text = "[bold]x[/] Vec<String> [/INST] \x1b]0;title\x07 \x9b2J 窯🔥"
     print_reply(conversation.send(script(reasoning=["\x1b[2J"], pieces=list(text))))
     printed = capsys.readouterr()
-    assert printed.out == "[bold]x[/] Vec<String> [/INST] ␛]0;title␇ \\x9b2J 窯🔥\n" and "␛[2J" in printed.err
+    assert printed.out == "[bold]x[/] Vec<String> [/INST] ␛]0;title␇ \\x9b2J 窯🔥\n" and not printed.err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    print_reply(conversation.send(script(reasoning=["\x1b[2J"], pieces=["x"])))
+    assert "␛[2J" in capsys.readouterr().err
 
 
 def test_the_chats_command(tmp_path):

@@ -1,6 +1,7 @@
 """A worker with no model. The user's message is its script, as JSON; any other message is echoed."""
 
 import json
+import os
 import sys
 import time
 
@@ -8,10 +9,11 @@ import msgspec
 
 from redkiln.engine.api.events import Finished, Fragment, Loaded, MemoryPlan, Progress, PromptRead
 from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.hardware.peers import LOST_PEER_EXIT_CODE
 from redkiln.engine.settings import Settings
 from redkiln.engine.text.window import Fitted
 from redkiln.engine.worker.client import Worker
-from redkiln.engine.worker.messages import Load
+from redkiln.engine.worker.messages import Counted, CountTokens, Load
 from redkiln.engine.worker.serving import serve
 
 _PLAN = MemoryPlan(weights=4 * 2**30, cache=2**30, recurrent_state=0, scratch=0, runtime=0, host=0)
@@ -30,7 +32,10 @@ def _handle(job, send, cancel):
         print("native noise on stdout")
         send(Loaded("llamacpp", "Scripted card", "scripted", Settings(gpu_layers=3, context=4096), memory_plan=_PLAN))
         return
-    message = job.messages[-1].content
+    if isinstance(job, CountTokens):
+        send(Counted(sum(len(turn.text.split()) for turn in job.request.messages), 4096))
+        return
+    message = job.messages[-1].text
     steps = json.loads(message) if message.startswith("{") else {"pieces": [f"Turn {len(job.messages)}: ", message]}
     if steps.get("echo_job"):
         steps["pieces"] = [msgspec.json.encode(job).decode()]
@@ -55,6 +60,9 @@ def _handle(job, send, cancel):
             time.sleep(0 if rate > 100 else 0.002)
         count += 1
         send(Fragment(answer, reasoning, count, count / (time.perf_counter() - started)))
+    if steps.get("lose_peer") and not job.begun:
+        time.sleep(0.1)
+        os._exit(LOST_PEER_EXIT_CODE)
     reason = "cancelled" if cancel.is_set() else "end_of_turn"
     send(Finished(reason, 10 * len(job.messages), 0, count, 100.0, count / (time.perf_counter() - started), 0.01))
 

@@ -8,6 +8,7 @@ from textual.widgets import Input, TextArea
 
 from redkiln.app.tui.keys.keymap import ScreenKeys
 from redkiln.app.tui.screens.chat.dialogs import LineDialog
+from redkiln.app.tui.screens.chat.lists import CodePageDialog, PersonaDialog
 from redkiln.app.tui.screens.chat.messages import MessagePicker
 from redkiln.app.tui.screens.chat.options import ChatOptionsDialog
 from redkiln.app.tui.screens.chat.saved_chats import ChatListScreen
@@ -15,6 +16,7 @@ from redkiln.app.tui.screens.chat.screen import ChatScreen
 from redkiln.app.tui.screens.doctor import DoctorScreen
 from redkiln.app.tui.screens.help import HelpScreen
 from redkiln.app.tui.screens.log import LogScreen
+from redkiln.app.tui.screens.models.compare import CompareScreen
 from redkiln.app.tui.screens.models.quants import QuantsScreen
 from redkiln.app.tui.screens.models.screen import ModelsScreen
 from redkiln.app.tui.screens.models.start import StartScreen
@@ -37,7 +39,10 @@ def screen_keys(app: type[DOMNode]) -> tuple[ScreenKeys, ...]:
         ScreenKeys(LineDialog, (Input,)),
         ScreenKeys(ChatListScreen, (Input,)),
         ScreenKeys(MessagePicker),
+        ScreenKeys(CodePageDialog),
+        ScreenKeys(PersonaDialog),
         ScreenKeys(ChatOptionsDialog, (Input, TextArea)),
+        ScreenKeys(CompareScreen),
         ScreenKeys(DoctorScreen),
         ScreenKeys(HelpScreen),
         ScreenKeys(LogScreen, (Input,)),

@@ -1,5 +1,6 @@
 """Where a message is typed."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,6 +11,7 @@ from textual.message import Message
 from textual.widgets import TextArea
 
 from redkiln.app.common.display import printable
+from redkiln.app.tui.widgets.suggestions import Suggestion, Suggestions
 
 
 class PlainTextArea(TextArea):
@@ -38,8 +40,17 @@ class Prompt(PlainTextArea):
     class Submitted(Message):
         text: str
 
-    def __init__(self) -> None:
-        super().__init__(placeholder="Type a message, and press Enter to send it", highlight_cursor_line=False)
+    @dataclass
+    class Stepped(Message):
+        """Left (-1) or Right (1), with no text to move through."""
+
+        step: int
+
+    def __init__(self, suggest: Callable[[str], Sequence[Suggestion]]) -> None:
+        super().__init__(placeholder="Type a message, @ for a file or / for a command", highlight_cursor_line=False)
+        self.suggestions = Suggestions(suggest)
+        self._is_typing = False
+        """A recalled or pasted text gets no suggestions, which would take the arrow keys."""
         self.sent: list[str] = []
         """For Up and Down to recall, the oldest first."""
         self.may_be_empty = False
@@ -53,17 +64,53 @@ class Prompt(PlainTextArea):
         texts = sorted((self._left | {self._steps_back: self.text}).items())
         return [text for steps, text in texts if text.strip() and (not steps or text != self.sent[-steps])]
 
-    def on_key(self, event: Key) -> None:
+    async def on_key(self, event: Key) -> None:
         # Not a priority binding: that would overtake characters which are still queued for this widget.
-        if event.key == "enter":
-            event.prevent_default()
-            event.stop()
+        key, suggestions = event.key, self.suggestions
+        self._is_typing = event.is_printable or key in ("backspace", "tab")
+        if key == "tab" or (key == "enter" and suggestions.was_moved):
+            await self._complete()
+        elif key in ("up", "down") and suggestions.chosen:
+            suggestions.move(1 if key == "down" else -1)
+        elif key == "enter":
+            suggestions.close()
             if self.text.strip() or self.may_be_empty:
                 self.post_message(self.Submitted(self.text))
                 self._note_sent()
-        elif event.key in ("ctrl+j", "shift+enter"):
-            event.stop()
+        elif key in ("ctrl+j", "shift+enter"):
             self.action_new_line()
+        elif key in ("left", "right") and not self.text:
+            self.post_message(self.Stepped(1 if key == "right" else -1))
+        else:
+            if not self._is_typing:
+                suggestions.close()
+            return
+        event.prevent_default()
+        event.stop()
+
+    def on_paste(self) -> None:
+        self._is_typing = False
+
+    def on_text_area_changed(self) -> None:
+        self.run_worker(self._suggest, group="suggest", exclusive=True)  # type: ignore[arg-type]
+
+    async def _suggest(self) -> None:
+        if self._is_typing:
+            await self.suggestions.offer(self._before_cursor)
+        if not self._is_typing:
+            self.suggestions.close()
+
+    async def _complete(self) -> None:
+        await self.suggestions.offer(typed := self._before_cursor)
+        if chosen := self.suggestions.chosen:
+            row, column = self.cursor_location
+            self._is_typing = True
+            self.suggestions.close()
+            self.replace(chosen.text, (row, column - len(typed) + chosen.start), (row, column))
+
+    @property
+    def _before_cursor(self) -> str:
+        return self.get_text_range((0, 0), self.cursor_location)
 
     def action_new_line(self) -> None:
         self.replace("\n", *self.selection, maintain_selection_offset=False)
@@ -82,6 +129,7 @@ class Prompt(PlainTextArea):
         self.move_cursor(self.document.end)
 
     def show(self, text: str) -> None:
+        self._is_typing = False
         self.load_text(text)
         self.move_cursor(self.document.end)
 

@@ -22,6 +22,7 @@ class ReplyText:
     answer: str = ""
     reasoning: str = ""
     summary: str = ""
+    heading: str = ""
 
 
 class _Fence(MarkdownFence):
@@ -65,6 +66,7 @@ class Reply(VerticalGroup):
     Reply Collapsible { border: none; margin-top: 1; padding: 0 1; background: transparent; color: $text-muted; }
     Reply Collapsible > Contents { padding: 0 0 0 3; }
     Reply CollapsibleTitle { color: $text-muted; }
+    Reply .heading { margin-top: 1; padding: 0 2; color: $text-accent; }
     Reply .summary { padding: 0 2; color: $text-muted; }
     """
 
@@ -86,6 +88,8 @@ class Reply(VerticalGroup):
         return self.text.reasoning
 
     def compose(self) -> ComposeResult:
+        if self.text.heading:
+            yield Static(self.text.heading, markup=False, classes="heading")
         if self.reasoning:
             yield self._make_fold()
         yield self._markdown

@@ -42,11 +42,12 @@ class StatusBar(Grid):
         loaded = session.loaded if session.worker_pid else None
         vram = ram = MISSING
         if reading:
-            vram = used_of(reading.gpu_memory_used, reading.gpu.memory_budget_bytes if reading.gpu else None)
+            pools = ((one.gpu_memory_used, one.gpu.memory_budget_bytes) for one in reading.each_card if one.gpu)
+            vram = " + ".join(used_of(*pool) for pool in pools) or MISSING
             ram = used_of(reading.ram_used, reading.ram_total)
         return {
             "model": printable(session.model.short_name if session.model else session.spec),
-            "rate": f"{rate(self._telemetry.decode_tps)} tok/s",
+            "rate": f"decode {rate(self._telemetry.decode_tps)} tok/s",
             "engine": f"{ENGINE_TITLES[loaded.engine]} · {loaded.device}" if loaded else "not loaded",
             "memory": f"VRAM {vram}{' spilled' if self._telemetry.spilled_bytes else ''} · RAM {ram}",
         }

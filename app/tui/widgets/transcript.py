@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 from textual.containers import VerticalScroll
+from textual.content import Content
 from textual.widget import Widget
 from textual.widgets import Static
 
+from redkiln.app.chat.attachments import labels
 from redkiln.app.chat.records import ChatMessage
 from redkiln.app.common.display import describe_reply, printable
+from redkiln.app.tui.keys.advice import with_app_keys
 from redkiln.app.tui.widgets.reply import Reply, ReplyText
 
-INTERRUPTED = "interrupted"
+SUMMARY_HEADING = "Summary. The model reads this in place of the messages above."
 NoticeKind = Literal["info", "warning", "error"]
 
 
@@ -24,18 +27,33 @@ NoticeKind = Literal["info", "warning", "error"]
 class Passage:
     text: str
     kind: NoticeKind | Literal["user"]
+    remark: str = ""
 
 
 Entry = Passage | ReplyText
 
 
-def entry_for(message: ChatMessage, usual_model: str = "") -> Entry:
+def entry_for(message: ChatMessage, usual_model: str = "", versions: Sequence[ChatMessage] = ()) -> Entry:
     if message.role == "user":
-        files = (f"Attached: {file.label}" for file in message.attachments)
-        return Passage("\n".join(filter(None, (*files, message.text))), "user")
-    author = message.model.rpartition("/")[2] if message.model != usual_model else ""
-    figures = describe_reply(message.finished) if message.finished else INTERRUPTED
-    return ReplyText(message.text, message.reasoning, " · ".join(filter(None, (author, figures))))
+        files = (f"Attached: {label}" for label in labels(message.attachments))
+        return Passage("\n".join(filter(None, (*files, message.text))), "user", describe_place(message, versions))
+    heading = SUMMARY_HEADING if message.role == "summary" else ""
+    return ReplyText(message.text, message.reasoning, caption(message, usual_model, versions), heading)
+
+
+def caption(reply: ChatMessage, usual_model: str, versions: Sequence[ChatMessage]) -> str:
+    parts = [
+        describe_place(reply, versions),
+        reply.model.rpartition("/")[2] if reply.model != usual_model else "",
+        reply.origin,
+        describe_reply(reply.finished) if reply.finished else "interrupted" * (reply.origin != "edited"),
+        "not used, since it is not whole" if reply.role == "summary" and not reply.sums_up else "",
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def describe_place(message: ChatMessage, versions: Sequence[ChatMessage]) -> str:
+    return f"version {versions.index(message) + 1} of {len(versions)}" if versions else ""
 
 
 class Transcript(VerticalScroll, can_focus=False, can_focus_children=False):
@@ -85,10 +103,10 @@ class Transcript(VerticalScroll, can_focus=False, can_focus_children=False):
         self._slide_soon()
 
     async def add_notice(self, text: str, kind: NoticeKind = "info") -> None:
-        await self.add(Passage(text, kind))
+        await self.add(Passage(with_app_keys(self, text), kind))
 
-    async def add_reply(self) -> Reply:
-        await self.add(ReplyText(), jump=not self._is_at_end)
+    async def add_reply(self, so_far: ReplyText | None = None) -> Reply:
+        await self.add(so_far or ReplyText(), jump=not self._is_at_end)
         return self.query_children(Reply).last()
 
     async def withdraw(self, entry: Entry) -> None:
@@ -138,7 +156,8 @@ class Transcript(VerticalScroll, can_focus=False, can_focus_children=False):
     def _widget(self, entry: Entry) -> Widget:
         if isinstance(entry, ReplyText):
             return Reply(entry, self.is_folded)
-        return Static(printable(entry.text), markup=False, classes=entry.kind)
+        remark = Content.styled(f"\n{entry.remark}", "dim") if entry.remark else ""
+        return Static(Content.assemble(printable(entry.text), remark), classes=entry.kind)
 
     def _screenful(self, entries: Iterable[Entry]) -> list[Entry]:
         """The first of `entries`, until they fill the view."""

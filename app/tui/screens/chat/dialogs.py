@@ -1,9 +1,7 @@
 """Dialogs that ask for one line: a title, a file to attach, a file to export to."""
 
 import asyncio
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -15,11 +13,13 @@ from textual.screen import ModalScreen
 from textual.suggester import Suggester
 from textual.widgets import Input, Static
 
-from redkiln.app.chat.attachments import Attachment, read_attachment, typed_path
 from redkiln.app.chat.export import export, suggested_name
-from redkiln.app.chat.records import SavedChat
+from redkiln.app.chat.personas import NameTaken, Personas
+from redkiln.app.chat.reading.targets import Target, completions, targets_in_line, typed_path
+from redkiln.app.chat.records import ChatOptions, SavedChat
 from redkiln.app.common.destination import AlreadyThere
 from redkiln.app.common.display import printable
+from redkiln.app.tui.keys.wording import in_app_words
 from redkiln.app.tui.screens.question import Question
 from redkiln.engine.common.errors import RedkilnError
 
@@ -37,15 +37,8 @@ class _PathSuggester(Suggester):
         super().__init__(use_cache=False, case_sensitive=True)
 
     async def get_suggestion(self, value: str) -> str | None:
-        return await asyncio.to_thread(self._complete, value)
-
-    def _complete(self, value: str) -> str | None:
-        folder, start = os.path.split(value)
-        with suppress(OSError, ValueError):
-            paths = (path for path in typed_path(folder).iterdir() if path.name.startswith(start))
-            if first := min((path for path in paths if path.name.isprintable()), default=None):
-                return value + first.name.removeprefix(start) + os.sep * first.is_dir()
-        return None
+        paths = await asyncio.to_thread(completions, value)
+        return next((path for path in paths if path.startswith(value)), None)
 
 
 class LineDialog(ModalScreen[None]):
@@ -96,7 +89,7 @@ class LineDialog(ModalScreen[None]):
             self.app.push_screen(Question(need.cause, need.question), lambda agrees: go_on() if agrees else None)
         except RedkilnError as error:
             problem = self.query_one("#problem", Static)
-            problem.update(printable(str(error)))
+            problem.update(in_app_words(self, str(error)))
             problem.display = True
         else:
             if outcome:
@@ -104,9 +97,21 @@ class LineDialog(ModalScreen[None]):
             self.dismiss()
 
 
-def ask_for_attachment(attach: Callable[[Attachment], None]) -> LineDialog:
-    question = "Attach a text file. Type its path, or drop it here."
-    return LineDialog(question, "attach", lambda text: attach(read_attachment(typed_path(text))), is_path=True)
+def ask_for_attachment(attach: Callable[[list[Target]], None]) -> LineDialog:
+    question = "Attach text, PDF, .docx, HTML or images. Type the paths of files or folders, or a pattern such as *.md."
+    question += " You can also drop files here."
+    return LineDialog(question, "attach", lambda text: attach(targets_in_line(text)), is_path=True)
+
+
+def ask_for_persona_name(personas: Personas, options: ChatOptions, name: str = "") -> LineDialog:
+    def save(name: str, force: bool = False) -> str:
+        try:
+            personas.save(name, options, force)
+        except NameTaken as error:
+            raise NeedsConsent(error.cause, "Replace it?", lambda: save(name, force=True)) from error
+        return f"Saved. In any chat, /persona {name.strip()} uses it."
+
+    return LineDialog("Save this chat's system prompt and sampling as a persona. Name it.", "save", save, name)
 
 
 def ask_where_to_export(chat: SavedChat) -> LineDialog:

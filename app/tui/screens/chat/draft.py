@@ -1,15 +1,18 @@
 """The chat's draft: the prompt, its files and an edit under way. None of it is lost on quitting, or in a crash."""
 
 import asyncio
+import threading
 from contextlib import suppress
 
 from textual import work
 from textual.screen import Screen
 
 from redkiln.app.chat.attachments import Attachment
+from redkiln.app.chat.counting import FileTokens
 from redkiln.app.chat.drafts import Draft, DraftFile
 from redkiln.app.chat.records import ChatMessage
 from redkiln.app.common.display import printable
+from redkiln.app.tui.screens.chat.commands import suggest
 from redkiln.app.tui.widgets.prompt import Prompt
 from redkiln.engine.common.errors import RedkilnError
 
@@ -23,7 +26,13 @@ class DraftView(Screen[None]):
         super().__init__()
         self.attachments: list[Attachment] = []
         self.editing: ChatMessage | None = None
-        self._prompt = Prompt()
+        self.mentioned: list[Attachment] = []
+        """What the text names with @. They are read again when it is sent."""
+        self._prompt = Prompt(suggest)
+        self._file_tokens: FileTokens | None = None
+        self._reading: set[threading.Event] = set()
+        self._outgoing: str | None = None
+        """A message that waits for its files."""
         self._draft_before_edit = Draft()
         self._draft_file = DraftFile()
         self._saving_draft = asyncio.Lock()
@@ -35,14 +44,22 @@ class DraftView(Screen[None]):
         with suppress(RedkilnError):  # quitting has asked already
             self._draft_file.save(self.draft)
         self._draft_file.close()
+        for stop in self._reading:
+            stop.set()
 
     @property
     def draft(self) -> Draft:
         """All that is unsent."""
         before, edited = self._draft_before_edit, self.editing
-        texts = [before.text, *(text for text in self._prompt.unsent if not (edited and text == edited.text))]
+        typed = [self._outgoing or "", *self._prompt.unsent]
+        texts = [before.text, *(text for text in typed if not (edited and text == edited.text))]
         files = [file for file in self.attachments if not (edited and file in edited.attachments)]
         return Draft("\n\n".join(filter(str.strip, texts)), (*before.attachments, *files))
+
+    @property
+    def files(self) -> list[Attachment]:
+        """All that the next message goes with."""
+        return [*self.attachments, *self.mentioned]
 
     async def save_draft(self) -> RedkilnError | None:
         """Returns the failure, if any."""
@@ -60,11 +77,6 @@ class DraftView(Screen[None]):
     def _draft_changed(self) -> None:
         self._redraw()
         self.refresh_bindings()
-
-    def _add_file(self, attachment: Attachment) -> None:
-        if attachment not in self.attachments:
-            self.attachments.append(attachment)
-        self._draft_changed()
 
     def _edit(self, message: ChatMessage | None) -> None:
         if message:

@@ -30,7 +30,7 @@ def _spelled(key: str, value: Any) -> str:
     return printable(line.getvalue())
 
 
-def _typed(key: str, text: str) -> str | list[str]:
+def typed_value(key: str, text: str) -> str | list[str]:
     if key != "stop":
         return text.strip()
     return [part.replace("\\n", "\n") for part in next(csv.reader([text], skipinitialspace=True), []) if part]
@@ -90,7 +90,7 @@ class ChatOptionsDialog(ModalScreen[ChatOptions | None]):
         for key, field in self._fields.items():
             try:
                 if key != "reasoning":
-                    sampling |= checked_sampling({key: _typed(key, field.value)})
+                    sampling |= checked_sampling({key: typed_value(key, field.value)})
                 elif (switch := field.value.strip().lower()) not in _SWITCH:
                     raise RedkilnError(f"Reasoning cannot be {switch!r}.", "Use one of: on, off, auto.")
             except RedkilnError as error:

@@ -4,22 +4,26 @@ from collections.abc import Sequence
 
 from textual.content import Content
 
-from redkiln.app.chat.attachments import Attachment
+from redkiln.app.chat.attachments import Attachment, labels
+from redkiln.app.chat.counting import FileTokens
 from redkiln.app.chat.recorded import RecordedConversation
-from redkiln.app.chat.records import one_line
+from redkiln.app.chat.records import ChatMessage, one_line
 from redkiln.app.common.display import printable
 from redkiln.engine.common.units import MISSING
 
 _GAUGE_CELLS = 10
-_NEARLY_FULL = 0.7
+_EDITED = {"user": "your message", "assistant": "a reply", "summary": "the summary"}
+NEARLY_FULL = 0.7
 
 
-def frame_title(conversation: RecordedConversation, attachments: Sequence[Attachment], is_editing: bool) -> Content:
+def frame_title(
+    conversation: RecordedConversation, attachments: Sequence[Attachment], editing: ChatMessage | None
+) -> Content:
     options = conversation.options
     parts = {
         "NOT SAVED" if conversation.save_failure else "": "bold $text-error",
-        "Editing" if is_editing else "": "bold $text-accent",
-        f"Attached: {', '.join(file.label for file in attachments)}" if attachments else "": "$text-accent",
+        f"Editing {_EDITED[editing.role]}" if editing else "": "bold $text-accent",
+        f"Attached: {', '.join(labels(attachments))}" if attachments else "": "$text-accent",
         "" if options.reasoning is None else f"reasoning {'on' if options.reasoning else 'off'}": "$text-accent",
         "system prompt" if options.system else "": "",
         "own sampling" if options.sampling else "": "",
@@ -28,6 +32,14 @@ def frame_title(conversation: RecordedConversation, attachments: Sequence[Attach
     return Content(" · ").join(
         Content.styled(one_line(printable(text), 200), style) for text, style in parts.items() if text
     )
+
+
+def files_gauge(count: FileTokens | None, context: int | None) -> Content:
+    if not count:
+        return Content()
+    if context and count.tokens >= context:
+        return Content.assemble((f"files {count}: too long", "bold $text-error"), " · ")
+    return Content.assemble((f"files {count}" if count.tokens else str(count), "$text-accent"), " · " * bool(context))
 
 
 def context_gauge(used: int | None, context: int | None, dropped: int) -> Content:
@@ -40,6 +52,6 @@ def context_gauge(used: int | None, context: int | None, dropped: int) -> Conten
     return Content.assemble(
         f"{dropped:,} dropped · " if dropped else "",
         f"context {used:,}/{context:,} ",
-        ("█" * filled, "$text-warning" if share > _NEARLY_FULL else "$text-success"),
+        ("█" * filled, "$text-warning" if share > NEARLY_FULL else "$text-success"),
         "░" * (_GAUGE_CELLS - filled),
     )

@@ -5,17 +5,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, ClassVar
 
-from msgspec.structs import replace
 from textual import work
 from textual.binding import Binding, BindingType
 
 from redkiln.app.chat.recorded import RecordedConversation
 from redkiln.app.chat.records import ChatOptions, ChatSummary
+from redkiln.app.library.hub.obtain import find_local
 from redkiln.app.session.remembered import find_again
 from redkiln.app.session.session import Session
 from redkiln.app.tui.common.errors import notify_error
 from redkiln.app.tui.keys.bindings import with_keys
-from redkiln.app.tui.screens.chat.view import ChatView
+from redkiln.app.tui.screens.chat.choices import ChoicesView
+from redkiln.app.tui.screens.chat.commands import COMMANDS, parse_command
 from redkiln.app.tui.screens.monitor import MonitorScreen
 from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.widgets.prompt import Prompt
@@ -29,7 +30,7 @@ _CATCH_UP_INTERVAL_S = 1.0
 _UNANSWERED = "This message got no reply. {regenerate} asks for one; otherwise the model will not see it."
 
 
-class ChatScreen(ChatView):
+class ChatScreen(ChoicesView):
     """Dialogs and other screens are imported when they open, to keep them out of the first paint."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -45,12 +46,23 @@ class ChatScreen(ChatView):
         Binding("f3", "doctor", "Doctor", id="doctor", tooltip="Check the card, its driver and the runtimes"),
         Binding("ctrl+b", "serve", "Serve", id="serve", tooltip="Let editors and agents use this model"),
         Binding("ctrl+r", "regenerate", "Regenerate", show=False, id="regenerate",
-                tooltip="Answer the last message again"),
+                tooltip="Answer the last message again, and keep the earlier version"),
+        Binding("alt+left", "version(-1)", "Earlier version", priority=True, show=False, id="previous_version",
+                tooltip="Show the version before this one. With no draft, Left does too"),
+        Binding("alt+right", "version(1)", "Later version", priority=True, show=False, id="next_version",
+                tooltip="Show the version after this one. With no draft, Right does too"),
+        Binding("ctrl+down", "continue", "Continue", show=False, id="continue",
+                tooltip="Go on with a reply that was stopped, cut off or edited"),
+        Binding("alt+s", "summarise", "Summarise", priority=True, show=False, id="summarise",
+                tooltip="Sum the chat up, to make room in the context"),
         Binding("ctrl+g", "messages", "Copy or edit", show=False, id="messages",
-                tooltip="Pick a message or a code block to copy, or a message to edit"),
+                tooltip="Copy a message or a code block, or edit a message or a reply"),
         Binding("ctrl+up", "edit_last", "Edit last", show=False, id="edit_last",
                 tooltip="Edit your last message and send it again"),
-        Binding("ctrl+l", "attach", "Attach", show=False, id="attach", tooltip="Attach a text file to the message"),
+        Binding("ctrl+l", "attach", "Attach", show=False, id="attach",
+                tooltip="Attach documents, images or a folder to the message"),
+        Binding("alt+p", "personas", "Personas", priority=True, show=False, id="personas",
+                tooltip="Use or save a system prompt with its sampling"),
         Binding("ctrl+s", "options", "Chat options", show=False, id="chat_options",
                 tooltip="Set this chat's system prompt and sampling"),
         Binding("ctrl+t", "fold", "Fold reasoning", show=False, id="fold", tooltip="Fold or unfold the reasoning"),
@@ -63,8 +75,8 @@ class ChatScreen(ChatView):
         Binding("pagedown", "page(1)", "Scroll down", priority=True, show=False, id="page_down", tooltip="Scroll down"),
     ]  # fmt: skip
 
-    def __init__(self, session: Session, system: str | None, conversation_id: int | None = None) -> None:
-        super().__init__(session, system)
+    def __init__(self, session: Session, options: ChatOptions, conversation_id: int | None = None) -> None:
+        super().__init__(session, options)
         self._first_id = conversation_id
         self._serving: Serving | None = None
 
@@ -76,14 +88,21 @@ class ChatScreen(ChatView):
             self.call_after_refresh(self._open, self._first_id, None, loads=True)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        is_busy, has_messages = bool(self._stops) or self.replying, bool(self.conversation.chat.messages)
+        messages, is_answering = self.conversation.chat.messages, self.replying or self._outgoing is not None
+        is_busy, may_change = bool(self._stops or self._reading) or is_answering, not (is_answering or self.editing)
+        last = messages[-1] if messages and may_change else None
+        is_suggesting = self._prompt.suggestions.chosen is not None  # Esc then closes that list
         allowed = {
-            "stop": is_busy,
-            "cancel_draft": not is_busy and bool(self.editing or self.attachments),
+            "stop": is_busy and not is_suggesting,
+            "cancel_draft": not (is_busy or is_suggesting) and bool(self.editing or self.attachments),
             "unload": not is_busy and self.session.loaded is not None,
-            **dict.fromkeys(("new_chat", "chats", "models"), not self.replying),
-            **dict.fromkeys(("regenerate", "edit_last"), has_messages and not self.replying and not self.editing),
-            **dict.fromkeys(("messages", "export"), has_messages),
+            "version": may_change and bool(self.conversation.chat.hidden),
+            "continue": bool(last and last.is_cut),
+            "edit_reply": bool(last and last.role != "user"),
+            "detach": bool(self.attachments),
+            **dict.fromkeys(("new_chat", "chats", "models"), not is_answering),
+            **dict.fromkeys(("regenerate", "edit_last", "summarise"), last is not None),
+            **dict.fromkeys(("messages", "export"), bool(messages)),
             **dict.fromkeys(("tune", "rates"), not is_busy and self.session.model is not None),
         }
         return allowed.get(action, True)
@@ -109,23 +128,34 @@ class ChatScreen(ChatView):
         failure = await self.save_draft()
         return not failure or bool(await self.app.push_screen_wait(Question(failure.cause, "Quit anyway?")))
 
-    def on_prompt_submitted(self, message: Prompt.Submitted) -> None:
-        if not self._is_free():
-            self._prompt.restore(message.text)
-            return
-        replaced = self.editing
-        if replaced and replaced is not self.conversation.latest_question:
-            self._remember_dropped()
-            self.conversation, replaced = self.conversation.branch_before(replaced), None
-            self.notify("The edit goes on as a new chat. The old one is kept.")
-        exchange = self.conversation.ask(message.text, self.attachments, replaced)
-        self.attachments = []
-        if self.editing:
-            self._take_up_draft()
-        self._begin(exchange)
+    async def on_prompt_submitted(self, message: Prompt.Submitted) -> None:
+        text = message.text
+        insists, self._questioned = text == self._questioned, None
+        try:
+            command = None if self.editing else parse_command(text)
+        except RedkilnError as doubt:
+            command = None
+            if not insists:
+                self._prompt.restore(text)
+                await self._question(text, doubt, "to send it as a message")
+                return
+        if command:
+            await self._obey(text, *command)
+        elif not self._is_free():
+            self._prompt.restore(text)
+        elif self.editing and self.editing.role != "user":
+            self._keep_edit(self.editing, text)
+        else:
+            self._send(text, insists)
+
+    async def on_prompt_stepped(self, message: Prompt.Stepped) -> None:
+        await self.run_action(f"version({message.step})")
 
     def action_stop(self) -> None:
-        if self._stops:
+        if self._reading:
+            for stop in self._reading:
+                stop.set()
+        elif self._stops:
             self._stop_jobs()
             self._activity.show(Progress("Stopping"))
 
@@ -145,48 +175,30 @@ class ChatScreen(ChatView):
 
         self.app.push_screen(ChatListScreen(self.store, self._note_change), self._open_found)
 
-    def action_models(self) -> None:
-        self.choose_model()
-
-    def action_regenerate(self) -> None:
-        if exchange := self.conversation.ask_again():
-            self._begin(exchange)
+    def action_models(self, spec: str = "") -> None:
+        """A name that is typed downloads nothing."""
+        if not spec:
+            self.choose_model()
+        elif find_local(spec):
+            self.switch_model(spec)
+        else:
+            raise RedkilnError(f"{spec} is not on this PC.", with_keys(self, "{models} opens the models, to get it."))
 
     def action_messages(self) -> None:
         from redkiln.app.tui.screens.chat.messages import MessagePicker
 
-        self.app.push_screen(MessagePicker(self.conversation.chat.messages, may_edit=not self.replying), self._edit)
-
-    def action_edit_last(self) -> None:
-        self._edit(self.conversation.latest_question)
-
-    def action_attach(self) -> None:
-        from redkiln.app.tui.screens.chat.dialogs import ask_for_attachment
-
-        self.app.push_screen(ask_for_attachment(self._add_file))
+        may_change = self.check_action("regenerate", ())
+        self.app.push_screen(
+            MessagePicker(self.conversation.chat, self._show_version if may_change else None), self._edit
+        )
 
     def action_export(self) -> None:
         from redkiln.app.tui.screens.chat.dialogs import ask_where_to_export
 
         self.app.push_screen(ask_where_to_export(self.conversation.chat))
 
-    def action_options(self) -> None:
-        from redkiln.app.session.sampling import starting_values
-        from redkiln.app.tui.screens.chat.options import ChatOptionsDialog
-
-        try:
-            starting = starting_values(self.conversation.session)
-        except (RedkilnError, OSError) as error:
-            notify_error(self, error)
-        else:
-            self.app.push_screen(ChatOptionsDialog(self.conversation.options, starting), self._set_options)
-
     def action_fold(self) -> None:
         self._transcript.toggle_folds()
-
-    async def action_reasoning(self) -> None:
-        options = self.conversation.options
-        await self._set_options(replace(options, reasoning=options.reasoning is False))
 
     async def action_unload(self) -> None:
         async with self._engine:
@@ -237,10 +249,16 @@ class ChatScreen(ChatView):
         if self.conversation.session is self.session:
             self._load()
 
-    async def _set_options(self, options: ChatOptions | None) -> None:
-        if options is not None:
-            self.conversation.set_options(options)
-            await self._save()
+    async def _obey(self, text: str, name: str, words: str) -> None:
+        action = COMMANDS[name].action
+        try:
+            if not await self.run_action(f"{action}({words!r})" if words else action):
+                is_busy = self.check_action("stop", ())
+                reason = with_keys(self, " Wait for the model, or press {stop} to stop it.") * is_busy
+                self.notify(f"/{name} does nothing now.{reason}", markup=False)
+        except (RedkilnError, OSError) as error:
+            self._prompt.restore(text)
+            await self._report(error)
 
     @work
     async def _leave(self, go: Callable[[], object]) -> None:
@@ -282,7 +300,9 @@ class ChatScreen(ChatView):
             with suppress(RedkilnError):  # the next save reports it
                 if (chat_id := shown.chat.id) and await asyncio.to_thread(self.store.is_behind, shown.chat):
                     chat = await asyncio.to_thread(self.store.load, chat_id)
-                    is_idle = self.is_active and not (self.replying or self.editing or shown.save_failure)
+                    is_idle = self.is_active and not (
+                        self.replying or self._reading or self.editing or shown.save_failure
+                    )
                     if is_idle and shown is self.conversation and shown.chat.revision == revision:
                         await self._present(RecordedConversation(shown.session, self.store, chat))
                         await self._transcript.add_notice("Another window went on with this chat.")

@@ -2,51 +2,60 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from textual import work
 from textual.app import ComposeResult
 
 from redkiln.app.chat.conversation import DroppedTurns
-from redkiln.app.chat.drafts import Draft
-from redkiln.app.chat.recorded import Exchange, RecordedConversation
+from redkiln.app.chat.last_model import note_last_model
+from redkiln.app.chat.recorded import ImagesLeftOut, RecordedConversation
 from redkiln.app.chat.records import ChatMessage, ChatOptions
 from redkiln.app.chat.store import ChatStore
-from redkiln.app.common.display import describe_engine, describe_reply, describe_spill
+from redkiln.app.common.display import describe_engine, describe_spill
 from redkiln.app.measure.telemetry import READING_INTERVAL_S, Telemetry
 from redkiln.app.session.remembered import ModelGone
 from redkiln.app.session.session import Session
 from redkiln.app.tui.common.background import in_batches
-from redkiln.app.tui.common.collector import collect_if_due
 from redkiln.app.tui.keys.bindings import with_keys
+from redkiln.app.tui.keys.wording import in_app_words
 from redkiln.app.tui.screens.chat.draft import DraftView
-from redkiln.app.tui.screens.chat.prompt_border import context_gauge, frame_title
-from redkiln.app.tui.screens.chat.tune_offer import TUNE_OFFER, take_tune_offer
+from redkiln.app.tui.screens.chat.prompt_border import NEARLY_FULL, context_gauge, files_gauge, frame_title
 from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.widgets.activity import Activity
 from redkiln.app.tui.widgets.download_line import DownloadLine
 from redkiln.app.tui.widgets.footer import FittedFooter
-from redkiln.app.tui.widgets.reply import Reply
+from redkiln.app.tui.widgets.reply import Reply, ReplyText
 from redkiln.app.tui.widgets.status import StatusBar
-from redkiln.app.tui.widgets.transcript import INTERRUPTED, Transcript, entry_for
-from redkiln.engine.api.events import Event, Finished, Fragment, Loaded, Progress
+from redkiln.app.tui.widgets.transcript import Entry, Transcript, entry_for
+from redkiln.engine.api.errors import NoVision
+from redkiln.engine.api.events import Event, Finished, Fragment, Loaded, Progress, ReloadedForImages
 from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.engine.text.window import Fitted
 
 _HINTS = {
     "new": "{new_line} new line · {attach} attach · {chat_options} system prompt · Up earlier prompts",
     "begun": "{regenerate} regenerate · {messages} copy or edit · {attach} attach · {chat_options} options",
-    "editing": "Enter sends it in place of the old message · {cancel_draft} cancels",
+    "versions": "{previous_version}, {next_version} versions · {regenerate} regenerate · {messages} copy or edit",
+    "cut": "{continue} continue the reply · {regenerate} regenerate · {messages} copy or edit",
+    "full": "The context is nearly full. {summarise} or /summarise makes room.",
+    "editing": "Enter keeps it as a new version, beside the old · {cancel_draft} cancels",
+    "reading": "Reading the files… {stop} stops",
+    "suggesting": "Tab completes · Up and Down choose · Esc closes the list",
 }
-_COPIED = "Another window has changed this chat, so what follows here is saved as a chat of its own."
-_NO_SWITCH = "This model reasoned all the same: its chat template cannot turn that off. {fold} folds it away."
+_DROPPED = (
+    "The context is full, so the model no longer sees the oldest {count} messages. They stay in this chat{system}. "
+    "To give it a summary of them, press {{summarise}} or type /summarise."
+)
+_NO_VISION = "Your message is kept. {models} switches the model, and /detach takes the files off."
+_IMAGES_LEFT_OUT = "This model cannot read images, so it is only told that earlier messages had some."
 
 
 class ChatView(DraftView):
-    def __init__(self, session: Session, system: str | None) -> None:
+    def __init__(self, session: Session, options: ChatOptions) -> None:
         super().__init__()
         self.store = ChatStore()
-        self._first_options = ChatOptions(system or "")
+        self._first_options = options
         self.conversation = RecordedConversation.new(session, self.store, self._first_options)
         self.replying = False
         self.telemetry = Telemetry(session)
@@ -55,6 +64,11 @@ class ChatView(DraftView):
         self._transcript, self._activity = Transcript(), Activity()
         self._status = StatusBar(self.telemetry)
         self._reply: Reply | None = None
+        self._reply_heading = ""
+        self._told_of_engine = ""
+        self._told_of_images: object = None
+        self._questioned: str | None = None
+        """A message that was handed back with a doubt. Sent again unchanged, it goes as it is."""
         self._prompt_tokens = self._dropped = 0
         self._used_tokens: int | None = 0
         """Unknown in a chat that a crash cut off, until its next reply."""
@@ -68,12 +82,14 @@ class ChatView(DraftView):
         return self.telemetry.session
 
     def compose(self) -> ComposeResult:
-        yield from (self._transcript, self._activity, self._prompt, self._status, DownloadLine(), FittedFooter())
+        yield from (self._transcript, self._prompt.suggestions, self._activity, self._prompt)
+        yield from (self._status, DownloadLine(), FittedFooter())
 
     def on_mount(self) -> None:
         self._redraw()
         self.call_after_refresh(self._open_store)
         self._watch_sensors()
+        self.watch(self._prompt.suggestions, "highlighted", self._draft_changed, init=False)
 
     def on_screen_resume(self) -> None:
         self._redraw()
@@ -94,12 +110,12 @@ class ChatView(DraftView):
     def choose_model(self) -> None:
         from redkiln.app.tui.screens.models.screen import ModelsScreen  # kept out of the first paint's imports
 
-        self.app.push_screen(ModelsScreen(self.session.command_line), self.switch_model)
+        self.app.push_screen(ModelsScreen(self.session.command_line, session=self.session), self.switch_model)
 
     def _is_free(self) -> bool:
-        if self.replying:
+        if is_waiting := self.replying or self._outgoing is not None:
             self.notify(with_keys(self, "Wait for the reply, or press {stop} to stop it."), markup=False)
-        return not self.replying
+        return not is_waiting
 
     def _stop_jobs(self) -> None:
         for stop in self._stops:
@@ -107,14 +123,25 @@ class ChatView(DraftView):
 
     def _redraw(self) -> None:
         conversation, prompt = self.conversation, self._prompt
-        loaded = conversation.session.loaded
-        title = frame_title(conversation, self.attachments, bool(self.editing))
-        gauge = context_gauge(self._used_tokens, loaded.settings.context if loaded else None, self._dropped)
+        context = loaded.settings.context if (loaded := conversation.session.loaded) else None
+        title = frame_title(conversation, self.files, self.editing)
+        gauge = files_gauge(self._file_tokens, context) + context_gauge(self._used_tokens, context, self._dropped)
         if (title.markup, gauge.markup) != (prompt.border_title, prompt.border_subtitle):
             prompt.border_title, prompt.border_subtitle = title, gauge
         super()._redraw()
-        state = "editing" if self.editing else "begun" if conversation.chat.messages else "new"
-        self._activity.show_hint("" if self.replying else with_keys(prompt, _HINTS[state]))
+        chat = conversation.chat
+        states = {
+            "reading": self._reading,
+            "suggesting": prompt.suggestions.chosen,
+            "editing": self.editing,
+            "new": not chat.messages,
+            "cut": chat.messages and chat.messages[-1].is_cut and chat.messages[-1].origin != "edited",
+            "full": context and (self._used_tokens or 0) > NEARLY_FULL * context,
+            "versions": chat.hidden,
+        }
+        state = next((state for state, holds in states.items() if holds), "begun")
+        is_quiet = self.replying and state not in ("reading", "suggesting")
+        self._activity.show_hint("" if is_quiet else with_keys(prompt, _HINTS[state]))
 
     def _remember_dropped(self) -> None:
         if chat_id := self.conversation.chat.id:
@@ -123,17 +150,28 @@ class ChatView(DraftView):
     async def _present(self, conversation: RecordedConversation, message_id: int | None = None) -> None:
         self._remember_dropped()
         conversation.dropped = self._dropped_by_chat.pop(conversation.chat.id or 0, conversation.dropped)
-        self.conversation, messages = conversation, conversation.chat.messages
-        last = messages[-1].finished if messages else None
-        self._used_tokens = last.prompt_tokens + last.generated_tokens if last else None if messages else 0
-        self._dropped = 0
-        at = next((at for at, message in enumerate(messages) if message_id and message.id == message_id), None)
-        await self._show_messages(messages, at)
-        self._redraw()
-        self.refresh_bindings()
+        self.conversation, chat = conversation, conversation.chat
+        if found := next((one for one in chat.hidden if one.id == message_id), None):
+            conversation.show(found)
+        await self._show_chat(
+            next((at for at, one in enumerate(chat.messages) if message_id and one.id == message_id), None)
+        )
 
-    async def _show_messages(self, messages: Iterable[ChatMessage], at: int | None = None) -> None:
-        await self._transcript.show([entry_for(message, self.conversation.chat.model) for message in messages], at)
+    async def _show_chat(self, at: int | None = None) -> None:
+        self._note_use()
+        await self._show_messages(self.conversation.chat.messages, at)
+        self._draft_changed()
+
+    def _note_use(self) -> None:
+        self._used_tokens, self._dropped = self.conversation.chat.tokens_in_use, 0
+
+    async def _show_messages(self, messages: Sequence[ChatMessage], at: int | None = None) -> None:
+        await self._transcript.show(self._entries(messages), at)
+
+    def _entries(self, messages: Sequence[ChatMessage]) -> list[Entry]:
+        chat = self.conversation.chat
+        versions = chat.versions()
+        return [entry_for(message, chat.model, versions.get(message, ())) for message in messages]
 
     async def _save(self) -> None:
         await asyncio.to_thread(self.conversation.save)
@@ -155,10 +193,15 @@ class ChatView(DraftView):
             reloads = "" if self.session.worker_pid else " The next message loads the model."
             await self._transcript.add_notice(f"{str(failure) or 'Stopped.'}{reloads}")
             return
-        await self._transcript.add_notice(str(failure), "error")
+        advice = f"\n{with_keys(self, _NO_VISION)}" if isinstance(failure, NoVision) else ""
+        await self._transcript.add_notice(in_app_words(self, str(failure)) + advice, "error")
         if isinstance(failure, ModelGone) and self.is_active:
             question = Question(failure.cause, "Choose another model for this chat?")
             self.app.push_screen(question, lambda agrees: self.choose_model() if agrees else None)
+
+    async def _question(self, text: str, doubt: RedkilnError, purpose: str) -> None:
+        self._questioned = text
+        await self._transcript.add_notice(f"{in_app_words(self, str(doubt))}\nPress Enter again {purpose}.", "error")
 
     @work
     async def _open_store(self) -> None:
@@ -188,59 +231,6 @@ class ChatView(DraftView):
             await self._report(failure)
         elif not failure and not self.replying:
             await self._save()
-
-    def _begin(self, exchange: Exchange) -> None:
-        self.replying = self._transcript.awaits_reply = True
-        self._exchange(exchange, self._new_stop())
-
-    @work
-    async def _exchange(self, exchange: Exchange, stop: threading.Event) -> None:
-        conversation, asked = self.conversation, entry_for(exchange.asked)
-        await asyncio.to_thread(conversation.save)
-        if exchange.replaces or self.editing:
-            await self._show_messages(one for one in conversation.leading_to(exchange) if one is not exchange.asked)
-        if exchange.is_new or exchange.replaces:
-            await self._transcript.add(asked, jump=True)
-        else:
-            await self._transcript.go_to_end()
-        was_edit, self.editing = self.editing, None
-        await self._tell_of_saving()
-        before = self._used_tokens, self._dropped
-        failure = await self._follow(conversation.session, lambda stop: conversation.answer(exchange, stop), stop)
-        if reply := exchange.reply:
-            assert self._reply
-            await self._reply.finish(describe_reply(reply.finished) if reply.finished else INTERRUPTED)
-            if conversation.was_copied:
-                conversation.was_copied = False
-                await self._transcript.add_notice(_COPIED, "warning")
-            if reply.reasoning and conversation.options.reasoning is False:
-                await self._transcript.add_notice(with_keys(self, _NO_SWITCH), "warning")
-            if not (failure or stop.is_set() or self.session.tuned) and take_tune_offer():
-                await self._transcript.add_notice(with_keys(self, TUNE_OFFER))
-        else:
-            self._used_tokens, self._dropped = before
-            if exchange.replaces:
-                await self._show_messages(conversation.chat.messages)
-            elif exchange.is_new:
-                await self._transcript.withdraw(asked)
-            if exchange.is_new:  # no reply began: hand the message back
-                if exchange.replaces:
-                    self._edit(was_edit)
-                    self._prompt.start_over()
-                    self.attachments = []
-                self._hand_back(Draft(exchange.asked.text, exchange.asked.attachments))
-                await self.save_draft()
-                await asyncio.to_thread(conversation.forget_taken_back)
-            if not failure:
-                await self._transcript.add_notice("Stopped while reading the prompt.")
-        if failure:
-            await self._report(failure)
-        await self._tell_of_saving()
-        self._reply = None
-        self.replying = self._transcript.awaits_reply = False
-        self._redraw()
-        self.refresh_bindings()
-        self.call_after_refresh(collect_if_due)
 
     def _new_stop(self) -> threading.Event:
         self._stops.add(stop := threading.Event())
@@ -274,12 +264,14 @@ class ChatView(DraftView):
         for event in batch:
             self.telemetry.note(event)
             if isinstance(event, Loaded):
-                self._dropped, chat, model = 0, self.conversation.chat, self.session.model
-                if chat.messages and chat.model_path and model and model.path != chat.model_path:
-                    await self._transcript.add_notice(f"The chat goes on with {model.name}.")
-                await self._transcript.add_notice(describe_engine(event))
-                for note in event.notes:
-                    await self._transcript.add_notice(note, "warning")
+                await self._note_load(event)
+            elif isinstance(event, ReloadedForImages):
+                await self._transcript.add_notice(event.message, "warning")
+            elif isinstance(event, ImagesLeftOut) and self._told_of_images != (
+                pair := (self.conversation, self.session)
+            ):
+                self._told_of_images = pair
+                await self._transcript.add_notice(_IMAGES_LEFT_OUT, "warning")
             elif isinstance(event, Fitted):
                 await self._note_fit(event)
             elif isinstance(event, Fragment | Finished):
@@ -287,16 +279,26 @@ class ChatView(DraftView):
         if not stop.is_set():
             self._activity.show(batch[-1] if isinstance(batch[-1], Progress) else None)
         if fragments := [event for event in batch if isinstance(event, Fragment)]:
-            self._reply = self._reply or await self._transcript.add_reply()
+            self._reply = self._reply or await self._transcript.add_reply(ReplyText(heading=self._reply_heading))
             await self._reply.extend(fragments)
+
+    async def _note_load(self, loaded: Loaded) -> None:
+        self._dropped, chat, model = 0, self.conversation.chat, self.session.model
+        assert model
+        if chat.messages and chat.model_path and model.path != chat.model_path:
+            await self._transcript.add_notice(f"The chat goes on with {model.name}.")
+        if (engine := describe_engine(loaded)) != self._told_of_engine:
+            self._told_of_engine = engine
+            await self._transcript.add_notice(in_app_words(self, engine))
+        for note in loaded.notes:
+            await self._transcript.add_notice(in_app_words(self, note), "warning")
+        await asyncio.to_thread(note_last_model, model)
 
     async def _note_fit(self, fitted: Fitted) -> None:
         if fitted.dropped_turns > self._dropped:
-            kept = "They stay in this chat" + (
-                ", and the system prompt is kept." if self.conversation.options.system else "."
-            )
-            cause = f"The context is full, so the model no longer sees the oldest {fitted.dropped_turns:,} messages."
-            await self._transcript.add_notice(f"{cause} {kept}", "warning")
+            system = ", and the system prompt is kept" * bool(self.conversation.options.system)
+            text = _DROPPED.format(count=f"{fitted.dropped_turns:,}", system=system)
+            await self._transcript.add_notice(with_keys(self, text), "warning")
         self._prompt_tokens = self._used_tokens = fitted.prompt_tokens
         self._dropped = fitted.dropped_turns
         self._redraw()

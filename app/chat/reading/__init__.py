@@ -1,0 +1,1 @@
+"""From the files, folders and patterns that a user names to attachments."""

@@ -1,0 +1,81 @@
+"""Git's rules for what is no part of a project."""
+
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from pathspec import GitIgnoreSpec
+
+from redkiln.engine.common.user_files import NotText, WrongEncoding, decode_text
+
+_GIT_PATIENCE_S = 5
+
+
+class _File(NamedTuple):
+    folder: Path
+    patterns: GitIgnoreSpec
+
+
+class IgnoreRules(NamedTuple):
+    files: tuple[_File, ...] = ()
+    """Later ones win."""
+
+    @classmethod
+    def above(cls, folder: Path) -> "IgnoreRules":
+        """What its repository says of `folder`, before the folder's own .gitignore."""
+        chain = [folder, *folder.parents]
+        if not (root := next((one for one in chain if (one / ".git").exists()), None)):
+            return cls()
+        rules = cls()._with(root, _users_own(root))
+        for parent in reversed(chain[1 : chain.index(root) + 1]):
+            rules = rules.inside(parent)
+        return rules
+
+    def inside(self, folder: Path) -> "IgnoreRules":
+        rules = self._with(folder, folder / ".git" / "info" / "exclude")
+        return rules._with(folder, folder / ".gitignore")
+
+    def ignores(self, path: Path, is_folder: bool) -> bool:
+        for folder, patterns in reversed(self.files):
+            name = folded(path.relative_to(folder).as_posix()) + "/" * is_folder
+            if (verdict := patterns.check_file(name).include) is not None:
+                return verdict
+        return False
+
+    def _with(self, folder: Path, path: Path) -> "IgnoreRules":
+        """One that cannot be read is an error, since it may name a secret."""
+        if not path.is_file():
+            return self
+        try:
+            text = decode_text(data := path.read_bytes(), str(path))
+        except (WrongEncoding, NotText):  # Git compares bytes
+            text = os.fsdecode(data.replace(b"\0", b"")) if os.name == "posix" else data.decode(errors="replace")
+        lines = [line for line in folded(text).splitlines() if _is_pattern(line)]
+        return IgnoreRules((*self.files, _File(folder, GitIgnoreSpec.from_lines(lines))))
+
+
+def folded(name: str) -> str:
+    """Letter case counts where it does in the system's file names."""
+    return name.lower() if os.name == "nt" else name
+
+
+def _is_pattern(line: str) -> bool:
+    with suppress(ValueError):  # Git skips such a line too
+        GitIgnoreSpec.from_lines([line])
+        return True
+    return False
+
+
+def _users_own(root: Path) -> Path:
+    """The rules that the user keeps for all repositories."""
+    usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "git", "ignore")
+    named = ""
+    if git := shutil.which("git"):
+        with suppress(OSError, subprocess.SubprocessError):
+            command = [git, "-C", str(root), "config", "--path", "--get", "core.excludesFile"]
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_GIT_PATIENCE_S)
+            named = os.fsdecode(done.stdout).strip()
+    return root / named if named else usual
