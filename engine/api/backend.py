@@ -5,7 +5,7 @@ the time goes. None of them remembers tokens: `generation.sequence.Sequence` doe
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redkiln.engine.api.events import Loaded, Report
+from redkiln.engine.api.messages import Image
 from redkiln.engine.api.profiler import Profiler
 from redkiln.engine.settings import Sampling, Settings
 
@@ -57,6 +58,25 @@ class Drafter(Protocol):
         ...
 
 
+class ImageTile(Protocol):
+    """An image, or one of the tiles that a model cuts it into. It is read whole or not at all.
+
+    Among token ids it is its `id`, `length` times over. That is negative, and a hash of the image's content.
+    """
+
+    @property
+    def id(self) -> int: ...
+
+    @property
+    def length(self) -> int: ...
+
+
+class Vision(Protocol):
+    def lay_out(self, image: Image, index: int) -> Sequence[int | ImageTile]:
+        """A prompt's image number `index`: its tiles, among the tokens that the model wants around them."""
+        ...
+
+
 class ModelRunner(ABC):
     """Forward passes. `start` is the number of tokens that the cache holds."""
 
@@ -76,6 +96,10 @@ class ModelRunner(ABC):
     @abstractmethod
     def forward(self, start: int, chunk: list[int]) -> None:
         """It returns once the device has finished."""
+
+    def forward_tile(self, start: int, tile: Any) -> None:
+        """As `forward`, for a tile from this model's `vision`. It leaves no logits."""
+        raise NotImplementedError
 
     @abstractmethod
     def last_logits(self) -> Logits: ...
@@ -147,6 +171,7 @@ class Model(ABC):
     profiler: Profiler
     draft_model: "Model | None" = None
     """A small one that drafts for this one, and is closed with it."""
+    vision: Vision | None = None
     resident: Resident | None = None
     """The sequence that the cache holds."""
 

@@ -51,6 +51,7 @@ def rgb_bytes(image: Image, width: int, height: int) -> bytes:
 @contextmanager
 def _opened(data: bytes, title: str) -> Iterator["PIL.Image.Image"]:
     from PIL import Image as pillow  # slow to import
+    from PIL import UnidentifiedImageError
 
     if len(data) > LARGEST_FILE:
         raise RedkilnError(
@@ -66,7 +67,7 @@ def _opened(data: bytes, title: str) -> Iterator["PIL.Image.Image"]:
             yield picture
     except pillow.DecompressionBombError as error:
         raise RedkilnError(f"{title} is over the limit of {limit}.", _SMALLER) from error
-    except pillow.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise RedkilnError(f"{title} is not a PNG, JPEG, WebP, GIF or BMP image.", "Save it as one.") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise RedkilnError(f"{title} is damaged: {error}.", "Save it again.") from error

@@ -27,6 +27,8 @@ class SelfCheck(Event, frozen=True):
     kernels: tuple[KernelCheck, ...]
     graph_matches: bool | None
     """None where no graph was tried."""
+    chunk_graph_matches: bool | None = None
+    """The same for a short chunk of the prompt."""
 
     @property
     def failed(self) -> list[KernelCheck]:

@@ -13,7 +13,7 @@ ANY_OBJECT = {"type": "object"}
 """The constraint for "any JSON object"."""
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 """What every syntax can write without quoting."""
-MOST_TOOLS, MOST_LOGPROBS = 512, 20
+MOST_TOOLS, MOST_LOGPROBS, MOST_IMAGES = 512, 20, 500
 
 
 class Image(msgspec.Struct, frozen=True, tag=True):
@@ -94,11 +94,16 @@ class Request(msgspec.Struct, frozen=True, tag=True):
     """A JSON Schema for the answer. The model may reason first, or call a tool instead."""
     logprobs: int | None = None
     """How many of the likeliest tokens to give with each token's own. None gives no logprobs."""
+    begun: Message | None = None
+    """A reply to go on with: its reasoning and its answer so far. The `Fragment`s hold only what is new."""
 
     def __post_init__(self) -> None:
         _check_options(self.constraint, self.logprobs)
         if len(self.tools) > MOST_TOOLS:
             raise RedkilnError(f"The request has {len(self.tools):,} tools, and the limit is {MOST_TOOLS}.")
+        if (images := sum(len(message.images) for message in self.messages)) > MOST_IMAGES:
+            cause = f"The conversation has {images:,} images, and the limit is {MOST_IMAGES}."
+            raise RedkilnError(cause, "Start a new one.")
         names = [tool.name for tool in self.tools]
         if wrong := [name for name in names if not _TOOL_NAME.fullmatch(name)]:
             raise RedkilnError(f"{quoted(wrong[0])} cannot name a tool.", "Use 1 to 128 letters, digits or _ - . : /")

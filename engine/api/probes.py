@@ -25,3 +25,5 @@ class Probed(Event, frozen=True):
     phases: tuple[Phase, ...]
     padding_tokens: int
     """How long the passages' uncut padding is in this vocabulary."""
+    tokens_digest: int = 0
+    """Of the tokens that were fed. Two probes can be compared only if it is the same."""

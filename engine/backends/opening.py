@@ -1,5 +1,6 @@
 """Load a model in this process, on the first engine that takes it."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -41,6 +42,8 @@ def _open_draft_model(model: Model, asked: Settings, placement: Placement, repor
     """On the model's engine: one process can hold only one."""
     assert model.settings.draft_model
     settings = replace(draft_model_settings(asked), engine=model.loaded.engine, context=model.context, gpu_layers=None)
+    settings = replace(settings, vision=False, remote=(), gpu=asked.gpu and asked.gpu.partition(",")[0])
+    placement = dataclasses.replace(placement, others=())
     if model.loaded.engine == "llamacpp" and not model.settings.gpu_layers:
         settings = replace(settings, gpu_layers=0)
 

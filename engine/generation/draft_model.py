@@ -69,7 +69,8 @@ class ModelDrafter:
         return self._known(tokens[self.sequence.rewind(shared) :])
 
     def _known(self, tokens: list[int]) -> list[int]:
-        return [token if token < self.sequence.model.vocabulary_size else 0 for token in tokens]
+        """It reads no image, and a stand-in only costs drafts."""
+        return [token if 0 <= token < self.sequence.model.vocabulary_size else 0 for token in tokens]
 
     def _read(self, tokens: list[int]) -> Logits:
         # On the Triton engine a step is one graph replay, and a chunk is hundreds of launches.

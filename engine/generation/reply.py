@@ -73,7 +73,7 @@ def stream_reply(
         return Finished(reason, len(token_ids), cached, meter.generated, *rates, **figures)
 
     yield Progress(_READING, 0, len(unread), "tokens")
-    for done in _read(sequence, unread, prompt.settled):
+    for done in _read(sequence, prompt):
         meter.read(done)
         if cancel.is_set():
             yield finished("cancelled")
@@ -107,16 +107,16 @@ def stream_reply(
     )
 
 
-def _read(sequence: Sequence, unread: list[int], settled: int | None) -> Iterator[int]:
+def _read(sequence: Sequence, prompt: Prompt) -> Iterator[int]:
     """A model that cannot rewind keeps its state where a next turn, a regenerate or an edit may part from it."""
+    token_ids, settled, start = prompt.token_ids, prompt.settled, len(sequence.tokens)
     if settled is None or not sequence.model.cache.keeps_checkpoints:
-        yield from sequence.read(unread)
+        yield from sequence.read(token_ids[start:], prompt.tiles)
         return
-    start = latest = len(sequence.tokens)
-    cut = max(settled - start, 0)
-    for part in filter(None, (unread[:cut], unread[cut:])):
-        for _ in sequence.read(part):
-            if (length := len(sequence.tokens)) == settled or latest + _CHECKPOINT_STRIDE <= length < settled:
+    latest, kept = start, {settled, prompt.images_end}
+    for end in sorted(length for length in {*kept, len(token_ids)} if length > start):
+        for _ in sequence.read(token_ids[len(sequence.tokens) : end], prompt.tiles):
+            if (length := len(sequence.tokens)) in kept or latest + _CHECKPOINT_STRIDE <= length < settled:
                 sequence.checkpoint()
                 latest = length
             yield length - start

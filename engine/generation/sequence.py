@@ -1,14 +1,14 @@
 """One conversation's tokens, and its share of the model's KV cache."""
 
-from collections.abc import Generator, Hashable, Iterable, Iterator
+from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import cycle
+from itertools import cycle, takewhile
 from typing import Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from redkiln.engine.api.backend import Constraint, Logits, Model, Snapshot
+from redkiln.engine.api.backend import Constraint, ImageTile, Logits, Model, Snapshot
 from redkiln.engine.api.events import Loaded, Report
 from redkiln.engine.common.errors import RedkilnError, too_long
 from redkiln.engine.generation.checkpoints import Checkpoints
@@ -26,7 +26,7 @@ class Sequence:
 
     def __init__(self, model: Model, looks_up: bool = True) -> None:
         """One that is timed never `looks_up`: a model that is made to run on repeats itself, and flatters lookup."""
-        self.model, self._looks_up = model, looks_up
+        self.model, self.looks_up = model, looks_up
         self.tokens: list[int] = []
         self.checkpoints = Checkpoints(model.settings.checkpoint_budget)
         self.drafts = DraftCounts()
@@ -62,12 +62,15 @@ class Sequence:
         drafter = self._drafter.sequence.parked_bytes if self._drafter else 0
         return self.checkpoints.nbytes + drafter + (self._parked[1].nbytes if self._parked else own)
 
-    def read(self, token_ids: Iterable[int]) -> Iterator[int]:
+    def read(self, token_ids: Iterable[int], tiles: Mapping[int, ImageTile] = {}) -> Iterator[int]:
         """Append `token_ids` chunk by chunk, yielding how many are in. Stop iterating to cancel."""
         done = 0
-        for chunk in self._chunks(token_ids):
+        for chunk in self._chunks(token_ids, tiles):
             with self._running():
-                self.model.runner.forward(len(self.tokens), chunk)
+                if chunk[0] < 0:
+                    self.model.runner.forward_tile(len(self.tokens), tiles[chunk[0]])
+                else:
+                    self.model.runner.forward(len(self.tokens), chunk)
             self._record(chunk)
             if self._drafter and len(chunk) > 1:
                 self._drafter.follow(self.tokens)
@@ -85,7 +88,7 @@ class Sequence:
     def score(self, token_ids: Iterable[int]) -> Logits:
         """Append `token_ids`; return the logits at each position, `[len(token_ids), vocabulary]`."""
         rows = []
-        for chunk in self._chunks(token_ids, scoring=True):
+        for chunk in self._chunks(token_ids, {}, scoring=True):
             with self._running():
                 rows.append(self.model.runner.score(len(self.tokens), chunk))
             self._record(chunk)
@@ -101,7 +104,7 @@ class Sequence:
         room, self.drafts = min(room, sampling.max_tokens or room), DraftCounts()
         with self._running(), runner.sampler(self.tokens, sampling, constraint) as sampler:
             steps: Iterator[list[int]] = ([sampler.append_next()] for _ in range(room))
-            drafter = self._drafter or runner.drafter or (Lookup() if self._looks_up else None)
+            drafter = self._drafter or runner.drafter or (Lookup() if self.looks_up else None)
             if speculates and drafter and runner.draft_lengths:
                 pace = self._pace(is_seeded=sampling.seed is not None)
                 steps = drafted_steps(sampler, drafter, pace, self.tokens, len(self.tokens) + room, self.drafts)
@@ -153,6 +156,8 @@ class Sequence:
         self.activate()
         if length < len(self.tokens):
             cache = self.model.cache
+            if self.tokens[length] < 0:  # a tile is never cut
+                length = self.tokens.index(self.tokens[length])
             length, state = (length, None) if cache.can_truncate(length) else self.checkpoints.latest(length)
             self._forget_after(cache.truncate(len(self.tokens), length, state))
         return len(self.tokens)
@@ -191,7 +196,7 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """Another sequence with the same tokens. It takes this one's place on the device, which costs no reading."""
-        other, was_resident = Sequence(self.model, self._looks_up), self.is_resident
+        other, was_resident = Sequence(self.model, self.looks_up), self.is_resident
         other._drafter = self._drafter.fork() if self._drafter else None
         self.park()
         other.tokens, other.checkpoints = list(self.tokens), self.checkpoints.copy()
@@ -217,7 +222,7 @@ class Sequence:
 
     def _record(self, chunk: list[int]) -> None:
         self.tokens += chunk
-        self._has_logits = True
+        self._has_logits = chunk[-1] >= 0
 
     def _forget_after(self, length: int) -> None:
         del self.tokens[length:]
@@ -226,11 +231,18 @@ class Sequence:
             self._drafter.forget_after(length)
         self._has_logits = False
 
-    def _chunks(self, token_ids: Iterable[int], scoring: bool = False) -> Iterator[list[int]]:
+    def _chunks(
+        self, token_ids: Iterable[int], tiles: Mapping[int, ImageTile], scoring: bool = False
+    ) -> Iterator[list[int]]:
+        """Each is text, or one tile."""
         pending, done = [int(token) for token in token_ids], 0
-        self._check_tokens(pending)
+        self._check_tokens([0 if token in tiles else token for token in pending] if tiles else pending)
         self.activate()
         while chunk := pending[done : done + self.model.runner.chunk_size(len(self.tokens), scoring)]:
+            if tile := tiles.get(chunk[0]):
+                chunk = [tile.id] * tile.length
+            elif tiles:
+                chunk = list(takewhile(lambda token: token >= 0, chunk))
             done += len(chunk)
             yield chunk
 

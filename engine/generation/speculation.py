@@ -12,6 +12,7 @@ from redkiln.engine.api.backend import Drafter, ReplySampler
 from redkiln.engine.generation.pace import Pace
 
 _LONG_MATCH, _SHORT_MATCH = 5, 2
+_IMAGE = chr(0x10FFFF)
 
 
 @dataclass
@@ -36,11 +37,12 @@ class Lookup:
         for length in (_LONG_MATCH, _SHORT_MATCH):
             if (start := text.rfind(text[1 - length :] + chr(following))) >= 0:
                 # A match close to the end repeats with that period.
-                return ([*tokens[start + length : start + length + count], following] * count)[:count]
+                draft = ([*tokens[start + length : start + length + count], following] * count)[:count]
+                return draft if min(draft) >= 0 else []
         return []
 
     def _as_text(self, tokens: list[int]) -> str:
-        self._text += "".join(map(chr, tokens[len(self._text) :]))
+        self._text += "".join([chr(token) if token >= 0 else _IMAGE for token in tokens[len(self._text) :]])
         return self._text
 
 

@@ -22,8 +22,23 @@ def detect_gpus() -> list[Gpu]:
     return radeons + nvidia.detect()
 
 
+def select_gpus(gpus: Sequence[Gpu], wanted: str | None) -> tuple[Gpu, ...]:
+    """`wanted` is the `gpu` setting, which may name several with commas between."""
+    if wanted is None or "," not in wanted:
+        return tuple(filter(None, [_select_one(gpus, wanted)]))
+    named = [_select_one(gpus, one.strip() or "none") for one in wanted.split(",")]
+    if len(cards := tuple(dict.fromkeys(filter(None, named)))) < len(named):
+        raise RedkilnError(f"The setting gpu={wanted} does not name different cards.", "Give their numbers, as in 0,1.")
+    return cards
+
+
 def select_gpu(gpus: Sequence[Gpu], wanted: str | None) -> Gpu | None:
-    """`wanted` is the `gpu` setting: a number from `doctor`, a PCI address, part of a name, or none."""
+    """Of several, the first."""
+    return next(iter(select_gpus(gpus, wanted)), None)
+
+
+def _select_one(gpus: Sequence[Gpu], wanted: str | None) -> Gpu | None:
+    """By a number from `doctor`, a PCI address or part of a name."""
     if wanted is None:
         return max(
             gpus,

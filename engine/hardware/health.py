@@ -58,7 +58,7 @@ def _no_gpu(facts: Facts) -> Finding:
 def _masks(facts: Facts) -> Iterator[Finding]:
     for name in facts.dropped_masks:
         message = f"{name} is set, but redkiln drops it: HIP, Vulkan and CUDA each number the cards their own way."
-        yield Finding("dropped-mask", message, "To choose a card, use --set gpu=N, or `gpu` in the config file.")
+        yield Finding("dropped-mask", message, "To choose a card, use --set gpu=N.")
 
 
 def _access(gpu: Gpu, facts: Facts) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """The variables that decide which GPUs a worker sees. Inherited ones stack and disagree, so they are dropped."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from redkiln.engine.hardware.gpu import Gpu
 
@@ -30,26 +30,33 @@ def override_is_stale(value: str, gpu: Gpu) -> bool:
     return value.strip() not in (f"{own[1]}.{int(own[2], 16)}.{int(own[3], 16)}", _NEEDED_OVERRIDES.get(own[0]))
 
 
-def dropped_masks(inherited: Mapping[str, str], gpu: Gpu | None, wanted: str | None, radeons: int) -> tuple[str, ...]:
+def dropped_masks(
+    inherited: Mapping[str, str], gpu: Gpu | None, wanted: str | None, radeons: int, others: Sequence[Gpu] = ()
+) -> tuple[str, ...]:
     """The names of those that a worker does not get as they are."""
-    kept = worker_environment(inherited, gpu, wanted)
+    kept = worker_environment(inherited, gpu, wanted, others)
     if gpu and gpu.source == "dxgi" and radeons > 1:
         kept.pop("HIP_VISIBLE_DEVICES", None)
     return tuple(name for name in _MASKS if inherited.get(name) != kept.get(name) and name in inherited)
 
 
-def worker_environment(inherited: Mapping[str, str], gpu: Gpu | None, wanted: str | None) -> dict[str, str]:
+def worker_environment(
+    inherited: Mapping[str, str], gpu: Gpu | None, wanted: str | None, others: Sequence[Gpu] = ()
+) -> dict[str, str]:
     """`wanted` is the `gpu` setting. Vulkan needs no mask: the worker picks its device by PCI address."""
     variables = {name: value for name, value in inherited.items() if name not in _MASKS}
-    if gpu and override_is_stale(variables.get(OVERRIDE, ""), gpu):
+    cards = (gpu, *others) if gpu else ()
+    if any(override_is_stale(variables.get(OVERRIDE, ""), card) for card in cards):
         variables.pop(OVERRIDE, None)
     if (index := vulkan_index(wanted)) is not None:
         variables["GGML_VK_VISIBLE_DEVICES"] = index
     if gpu and gpu.source == "nvml":
-        variables["CUDA_VISIBLE_DEVICES"] = gpu.handle
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(card.handle for card in cards if card.source == "nvml")
     elif gpu and gpu.rocm_index is not None:
         # Hides the others altogether: an unsupported iGPU can crash rocBLAS just by being there.
-        variables["ROCR_VISIBLE_DEVICES"] = str(gpu.rocm_index)
+        variables["ROCR_VISIBLE_DEVICES"] = ",".join(
+            str(card.rocm_index) for card in cards if card.rocm_index is not None
+        )
     elif gpu and gpu.source == "dxgi" and "HIP_VISIBLE_DEVICES" in inherited:
         # It stands unless the runtime tells HIP's order: see `with_hip_mask`.
         variables["HIP_VISIBLE_DEVICES"] = inherited["HIP_VISIBLE_DEVICES"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from redkiln.engine.common.errors import RedkilnError
-from redkiln.engine.hardware.detection import detect_gpus, select_gpu
+from redkiln.engine.hardware.detection import detect_gpus, select_gpus
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.settings import Settings, nearest
 from redkiln.presets.preset import Preset, load_preset, match_preset, preset_files
@@ -20,6 +20,12 @@ PRESET_SETTINGS = ("prefill_chunk", "prefill_gemm", "prefill_attention", "wide_l
 class Placement:
     gpu: Gpu | None
     preset: Preset
+    others: tuple[Gpu, ...] = ()
+    """The further cards of a split."""
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        return (self.gpu, *self.others) if self.gpu else ()
 
 
 def interpreting() -> bool:
@@ -32,13 +38,14 @@ def preset_name(gpu: Gpu | None) -> str:
 
 
 def place(settings: Settings) -> Placement:
-    gpu = select_gpu(detect_gpus(), settings.gpu)
+    gpus = select_gpus(detect_gpus(), settings.gpu)
+    gpu = gpus[0] if gpus else None
     if settings.engine == "triton" and interpreting():
         gpu = None
-    name = settings.preset or preset_name(gpu)
+    name = settings.preset or ("generic" if settings.remote and not gpu else preset_name(gpu))
     if name not in preset_files():
         raise RedkilnError(f"There is no preset {name!r}.", f"Did you mean {nearest(name, list(preset_files()))!r}?")
-    return Placement(gpu, adjust_preset(load_preset(name), settings, gpu))
+    return Placement(gpu, adjust_preset(load_preset(name), settings, gpu), gpus[1:])
 
 
 def adjust_preset(preset: Preset, settings: Settings, gpu: Gpu | None = None) -> Preset:

@@ -10,7 +10,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from redkiln.engine.backends.llamacpp.library import ggml_function
-from redkiln.engine.backends.llamacpp.loading import choose_device
+from redkiln.engine.backends.llamacpp.loading import choose_devices
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import MIB
 from redkiln.engine.hardware.cpu import usable_cores
@@ -39,7 +39,7 @@ def measure_bandwidth(settings: Settings) -> float:
         from redkiln.engine.backends.triton.kernel_bench import read_ceiling
 
         return read_ceiling(choose_target(gpu).device) / 1e9
-    device, _ = choose_device(gpu, settings)
+    device = next(iter(choose_devices([gpu] if gpu else [], settings)[0]), None)
     if gpu and not device:
         raise RedkilnError("It does not see the GPU.", "See `redkiln doctor`.")
     with ExitStack() as held:

@@ -7,20 +7,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from msgspec import structs
 
 from redkiln.engine.api.events import MemoryPlan
 from redkiln.engine.common.errors import DoesNotFit
 from redkiln.engine.common.units import MIB, size
-from redkiln.engine.gguf.header import Header
+from redkiln.engine.gguf.header import Header, read_header
+from redkiln.engine.gguf.projectors import least_chunk
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.hardware.health import raise_gtt_advice
 from redkiln.engine.hardware.placement import adjust_preset
 from redkiln.engine.hardware.sensors import Reading, Sensors
 from redkiln.engine.memory.needs import Footprint
 from redkiln.engine.memory.offload import Offload, llamacpp_offload, triton_offload
+from redkiln.engine.memory.projector import FootprintWithProjector
 from redkiln.engine.memory.room import Room, measure_room
+from redkiln.engine.memory.split import DeviceRoom, SplitFootprint, SplitRoom
 from redkiln.engine.models.drafters import ways_to_speculate
 from redkiln.engine.settings import EngineName, Settings
 from redkiln.presets.preset import Preset
@@ -62,14 +66,32 @@ class Choice:
 class Planner:
     """Reads the sensors once, before the load: later, not every driver could tell our memory from others'."""
 
-    def __init__(self, header: Header, engine: EngineName, gpu: Gpu | None, on_gpu: bool) -> None:
-        self._header, self._engine, self._on_gpu = header, engine, on_gpu
+    def __init__(
+        self, header: Header, engine: EngineName, gpu: Gpu | None, on_gpu: bool, devices: tuple[DeviceRoom, ...] = ()
+    ) -> None:
+        """With `devices`, the model is split over them."""
+        self._header, self._engine, self._on_gpu, self._devices = header, engine, on_gpu, devices
         self._reading = Sensors(gpu if on_gpu else None).read(os.getpid())
 
     def settle(self, settings: Settings, preset: Preset) -> tuple[Settings, Choice]:
-        """Choose the way to speculate too. Left to `auto`, it gets only memory that the model has no use for."""
+        """Choose speculation and vision too. Left to `auto`, each gets only memory that the model has no use for."""
+        if self._engine != "llamacpp" or settings.vision is False or not settings.projector:
+            return self._settle_speculation(settings, preset)
+        asked, least = settings.prefill_chunk, least_chunk(read_header(Path(settings.projector)))
+        if settings.vision and (asked or preset.llamacpp_prefill_chunk) < least:
+            settings, choice = self._settle_speculation(structs.replace(settings, prefill_chunk=least), preset)
+            notes = [f"prefill_chunk is {least}, because this model reads an image at once."] * bool(asked)
+            return settings, replace(choice, prefill_chunk=least, notes=(*choice.notes, *notes))
+        settings, choice = self._settle_speculation(settings, preset)
+        if settings.vision is None and (settings.prefill_chunk or preset.llamacpp_prefill_chunk) >= least:
+            seeing = structs.replace(settings, vision=True)
+            with suppress(DoesNotFit):
+                return seeing, self.check_kept(structs.replace(seeing, memory_check=True), preset, choice)
+        return settings, choice
+
+    def _settle_speculation(self, settings: Settings, preset: Preset) -> tuple[Settings, Choice]:
         (*ways, last), notes = ways_to_speculate(self._header, settings, self._engine)
-        choice, room = self.choose(last, preset), measure_room(self._reading, settings, self._on_gpu)
+        choice, room = self.choose(last, preset), self._room(settings)
         for way in ways:
             with suppress(DoesNotFit):
                 drafting = self.choose(way, preset)
@@ -97,34 +119,50 @@ class Planner:
         return choice
 
     def _choose(self, settings: Settings, preset: Preset) -> Choice:
-        footprint = Footprint(self._header, self._engine, settings, preset)
-        return choose(footprint, self._engine, settings, self._reading, self._on_gpu)
+        footprint = self._footprint(settings, preset)
+        return choose(footprint, self._engine, settings, self._reading, self._on_gpu, self._room(settings))
+
+    def _footprint(self, settings: Settings, preset: Preset, kept: Choice | None = None) -> Footprint:
+        if self._devices:
+            return SplitFootprint(self._header, settings, preset, self._devices, kept.plan.devices if kept else ())
+        return FootprintWithProjector(self._header, self._engine, settings, preset)
+
+    def _room(self, settings: Settings) -> Room:
+        room = measure_room(self._reading, settings, self._on_gpu)
+        return SplitRoom.of(self._devices, room.ram) if self._devices else room
 
     def check_kept(self, settings: Settings, preset: Preset, choice: Choice) -> Choice:
         """The plan for other live settings, over weights that stay where `choice` put them."""
-        footprint = Footprint(self._header, self._engine, settings, preset)
-        room = measure_room(self._reading, settings, self._on_gpu)
+        footprint = self._footprint(settings, preset, choice)
+        room = self._room(settings)
         kept = replace(choice, plan=footprint.plan(choice.context, choice.gpu_layers, choice.offload))
         if settings.memory_check and not room.holds(kept.plan):
             raise DoesNotFit(_shortage(room, kept.plan), _what_would_fit(footprint, room, kept))
         return kept
 
     def longest_context(self, settings: Settings, preset: Preset, choice: Choice) -> int:
-        footprint = Footprint(self._header, self._engine, settings, preset)
-        room = measure_room(self._reading, settings, self._on_gpu)
+        footprint = self._footprint(settings, preset)
+        room = self._room(settings)
         return _longest_fitting(footprint, room, footprint.trained_context or choice.context, choice)
 
 
-def choose(footprint: Footprint, engine: EngineName, settings: Settings, reading: Reading, on_gpu: bool) -> Choice:
+def choose(
+    footprint: Footprint,
+    engine: EngineName,
+    settings: Settings,
+    reading: Reading,
+    on_gpu: bool,
+    room: Room | None = None,
+) -> Choice:
     """Give up context, then experts, then layers: each costs more speed than the one before."""
-    room = measure_room(reading, settings, on_gpu)
+    room = room or measure_room(reading, settings, on_gpu)
     contexts = _contexts(footprint, settings, on_gpu)
     most_layers = (
         footprint.all_layers if settings.gpu_layers is None else min(settings.gpu_layers, footprint.all_layers)
     )
     layers = most_layers if on_gpu else None
     whole = Choice(contexts[-1], layers, footprint.plan(contexts[-1], layers))
-    gtt_advice = _gtt_advice(reading.gpu, room, whole.plan, settings)
+    gtt_advice = "" if whole.plan.devices else _gtt_advice(reading.gpu, room, whole.plan, settings)
     is_apu = bool(on_gpu and reading.gpu and reading.gpu.integrated)
     options = _Options(footprint, engine, settings, room, is_apu)
     for option in options.best_first(contexts, layers):
@@ -197,15 +235,17 @@ def _contexts(footprint: Footprint, settings: Settings, on_gpu: bool) -> list[in
 
 def _shortage(room: Room, plan: MemoryPlan) -> str:
     parts = {"weights": plan.weights, "cache": plan.cache, "state": plan.recurrent_state, "scratch": plan.scratch}
-    parts["runtime"] = plan.runtime
+    parts |= {"projector": plan.projector, "runtime": plan.runtime}
     if room.gpu_shortfall(plan):
         pool, needed, available = "GPU memory", plan.total, room.describe(room.gpu)
     else:
         reserved = min(plan.total, room.reserved)
         pool, needed, available = "RAM", room.ram_needed(plan) + reserved, size(room.ram + reserved)
-        parts = (parts if room.gpu_is_ram else {}) | {"the worker": plan.host}
+        parts = (parts if room.gpu_is_ram else {}) | {"the engine": plan.host}
     listed = ", ".join(f"{name} {size(amount)}" for name, amount in parts.items() if amount)
-    return f"The model needs {size(needed)} of {pool} ({listed}), and {available} is available."
+    short = (part for part in plan.devices if part.needed > part.available)
+    each = "".join(f" On {part.name} it needs {size(part.needed)} of {size(part.available)}." for part in short)
+    return f"The model needs {size(needed)} of {pool} ({listed}), and {available} is available.{each}"
 
 
 def _longest_fitting(footprint: Footprint, room: Room, at_most: int, choice: Choice) -> int:

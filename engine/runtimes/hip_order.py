@@ -3,7 +3,7 @@
 Choosing a card is not enough there: beside a Ryzen's iGPU, for which a runtime has no code, every launch fails.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from redkiln.engine.common.cached_results import CachedResult
 from redkiln.engine.common.errors import EngineFailure
@@ -18,7 +18,11 @@ _PATIENCE_S = 120
 
 
 def with_hip_mask(
-    variables: dict[str, str], runtime: Runtime, gpu: Gpu | None, start: Callable[[dict[str, str]], Worker]
+    variables: dict[str, str],
+    runtime: Runtime,
+    gpu: Gpu | None,
+    start: Callable[[dict[str, str]], Worker],
+    others: Sequence[Gpu] = (),
 ) -> dict[str, str]:
     """`start` gives a worker of `runtime`. Where that cannot tell the order, any mask of the user's own stays."""
     if gpu is None or gpu.source != "dxgi" or runtime.build not in ("hip", "rocm"):
@@ -30,7 +34,8 @@ def with_hip_mask(
         order = _ask(start({name: value for name, value in variables.items() if name != _MASK}), runtime)
         if gpu.pci in order:
             kept.put(order)
-    return variables | {_MASK: str(order.index(gpu.pci))} if gpu.pci in order else variables
+    places = [str(order.index(card.pci)) for card in (gpu, *others) if card.pci in order]
+    return variables | {_MASK: ",".join(places)} if len(places) > len(others) else variables
 
 
 def _ask(worker: Worker, runtime: Runtime) -> tuple[str, ...]:

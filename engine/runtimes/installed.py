@@ -111,6 +111,27 @@ def installed_runtimes() -> list[Runtime]:
     return found + [runtime for runtime in (_own_triton(), _own_llamacpp()) if runtime]
 
 
+def can_read_images(runtime: Runtime) -> bool:
+    return _has_library(runtime, "mtmd") and _folder_in(runtime, "PIL") is not None
+
+
+def has_rpc(runtime: Runtime) -> bool:
+    return _has_library(runtime, "ggml-rpc")
+
+
+def _has_library(runtime: Runtime, name: str) -> bool:
+    package = _folder_in(runtime, "llama_cpp")
+    moved = os.environ.get("LLAMA_CPP_LIB_PATH") if runtime.id == APP and name != "mtmd" else None
+    return bool(package and any(Path(moved or package / "lib").glob(f"*{name}.*")))
+
+
+def _folder_in(runtime: Runtime, package: str) -> Path | None:
+    if runtime.python == sys.executable:
+        return _package_folder(package)
+    environment, patterns = Path(runtime.python).parents[1], ("lib/python*/site-packages", "Lib/site-packages")
+    return next((folder for pattern in patterns for folder in environment.glob(f"{pattern}/{package}")), None)
+
+
 def _package_folder(name: str) -> Path | None:
     spec = find_spec(name)
     return Path(spec.origin).parent if spec and spec.origin else None

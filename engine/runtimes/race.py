@@ -9,11 +9,13 @@ import msgspec
 
 from redkiln.engine.api.events import Event, Finished, Loaded, Progress
 from redkiln.engine.common.cached_results import CachedResult, kernels_fingerprint
-from redkiln.engine.common.errors import RedkilnError, Stopped
+from redkiln.engine.common.errors import DoesNotFit, RedkilnError, Stopped
 from redkiln.engine.gguf.header import read_header
 from redkiln.engine.gguf.parts import file_stamps
 from redkiln.engine.hardware.gpu import Gpu
+from redkiln.engine.hardware.peers import named_peers
 from redkiln.engine.hardware.placement import place
+from redkiln.engine.memory.split_offer import split_offer
 from redkiln.engine.runtimes.installed import Runtime, installed_runtimes
 from redkiln.engine.runtimes.routes import find_routes, start_worker
 from redkiln.engine.settings import Overrides, Sampling, parse_settings, without_sampling
@@ -22,6 +24,7 @@ from redkiln.engine.worker.messages import Load, Measure
 
 WorkerStarter = Callable[[Runtime, Gpu | None, str | None, Mapping[str, str]], Worker]
 """Takes the runtime, the card, and the settings `gpu` and `env`."""
+_RACING = "Finding the fastest engine: "
 _PROMPT_TOKENS, _REPLY_TOKENS = 512, 48
 _TYPICAL_REPLY_TOKENS = 512
 _LAP_LIMIT_S = 6.0
@@ -52,7 +55,8 @@ class Launch:
         self._path, self._overrides, self._start, self._tuned = path, overrides, start, tuned or {}
         self._settings = parse_settings(overrides)
         self._placement = place(self._settings)
-        self._routes = find_routes(read_header(Path(path)), self._settings, self._placement)
+        self._routes = find_routes(header := read_header(Path(path)), self._settings, self._placement)
+        self._offer = split_offer(header, self._settings)
         self._runtimes = installed_runtimes()
         self._failures: dict[Runtime, RedkilnError] = {}
         self._running: tuple[Runtime, Loaded] | None = None
@@ -68,10 +72,14 @@ class Launch:
             for runtime in (*ranked, *filter(None, [self._routes.last_resort])):
                 if runtime not in self._failures and (loaded := (yield from self._load(runtime, stop))):
                     settings = msgspec.structs.replace(loaded.settings, runtime=runtime.id)
-                    yield msgspec.structs.replace(loaded, reason=self._reason(laps), settings=settings)
+                    notes = *loaded.notes, *filter(None, [self._offer])
+                    yield msgspec.structs.replace(loaded, reason=self._reason(laps), settings=settings, notes=notes)
                     return
             # The first llama.cpp to be tried runs the most models on the most cards, so its cause says most.
-            raise self._failures[min(self._failures, key=lambda runtime: runtime.engine != "llamacpp")]
+            failure = self._failures[min(self._failures, key=lambda runtime: runtime.engine != "llamacpp")]
+            if isinstance(failure, DoesNotFit):
+                failure.fix = f"{self._offer} {failure.fix}".strip()
+            raise named_peers(failure, self._settings.remote)
         except BaseException:
             self.close()
             raise
@@ -122,8 +130,8 @@ class Launch:
             alone = len(self._failures) == len(contenders) - 1
             if alone or (len(laps) >= 2 and time.monotonic() - started > _RACE_LIMIT_S):
                 break
-            if loaded := (yield from self._load(runtime, stop, "Race: ")):
-                yield Progress(f"Race: timing {runtime.title}")
+            if loaded := (yield from self._load(runtime, stop, _RACING)):
+                yield Progress(f"{_RACING}Timing {runtime.title}")
                 try:
                     laps[runtime.title] = self._time_lap(loaded, stop)
                 except RedkilnError as failure:
@@ -162,7 +170,7 @@ class Launch:
         ]
         if len(laps) > 1:
             rates = (f"{title} {lap.decode_tps:,.0f} and {lap.prefill_tps:,.0f}" for title, lap in laps.items())
-            parts.append(f"chosen by a race (decode and prefill tok/s: {', '.join(rates)})")
+            parts.append(f"the fastest in a short race (decode and prefill tok/s: {', '.join(rates)})")
             waiting = (one for one in self._routes.contenders if one.title not in laps and one not in self._failures)
             parts += [f"{runtime.title} will be timed at the next load" for runtime in waiting]
         return "; ".join(filter(None, parts)) or "it is the only installed engine that can use this GPU"

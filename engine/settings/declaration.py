@@ -20,6 +20,7 @@ Group = Literal[
     "Where a model runs",
     "Speed",
     "Experts outside VRAM",
+    "Images",
     "Keys",
     "Kernel tiles",
     "Start-up variables",

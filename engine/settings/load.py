@@ -42,10 +42,19 @@ class Settings(Sampling, frozen=True, kw_only=True):
         About(
             "Where a model runs",
             "A number from the doctor, a PCI address, part of a name, or `none` for the CPU. `vulkan:N` names a "
-            "Vulkan device that the doctor does not list.",
+            "Vulkan device that the doctor does not list. `0,1` splits a model over two cards.",
             auto="the discrete card with most memory",
         ),
     ] = None
+    remote: Annotated[
+        tuple[str, ...],
+        About(
+            "Where a model runs",
+            "Other PCs that run `redkiln share`, each as `HOST:PORT`, with commas between. The model is split over "
+            "them and this PC's card.",
+            see="split.md#several-pcs",
+        ),
+    ] = ()
     preset: Annotated[
         str | None,
         About(
@@ -202,6 +211,18 @@ class Settings(Sampling, frozen=True, kw_only=True):
             shared=True,
         ),
     ] = None
+    expert_prefetch: Annotated[
+        Annotated[int, Meta(ge=0, le=16)] | None,
+        About(
+            "Experts outside VRAM",
+            "While a layer computes, fetches so many of the next layer's likeliest experts, if the cache lacks them.",
+            auto="0",
+            engine="triton",
+            live=True,
+            shared=True,
+            see="experts.md#fetching-ahead",
+        ),
+    ] = None
     tail_skip: Annotated[
         Share | None,
         About(
@@ -214,6 +235,34 @@ class Settings(Sampling, frozen=True, kw_only=True):
             shared=True,
         ),
     ] = None
+    vision: Annotated[
+        bool | None,
+        About(
+            "Images",
+            "`on` loads the model on llama.cpp, ready for images. `off` refuses images.",
+            auto="from the first image on",
+            moves_layers=True,
+            see="images.md",
+        ),
+    ] = None
+    projector: Annotated[
+        str | None,
+        About(
+            "Images",
+            "The file with which a model reads images.",
+            auto="the `mmproj` file that came with the model",
+            see="images.md#the-projector",
+        ),
+    ] = None
+    image_tokens: Annotated[
+        int,
+        Meta(ge=64, le=2**14),
+        About(
+            "Images",
+            "A model that reads images of any size gets them scaled down to this many tokens. More shows finer detail, "
+            "and takes more memory.",
+        ),
+    ] = 2048
     speculation: Annotated[
         Literal["off", "lookup", "mtp", "model"] | None,
         About(
@@ -325,6 +374,11 @@ class Settings(Sampling, frozen=True, kw_only=True):
     def step_tokens(self) -> int:
         """The most that one decode step runs. `auto` promises no draft until a load has settled it."""
         return 1 if self.speculation in (None, "off") else 1 + self.draft_tokens
+
+    @property
+    def is_split(self) -> bool:
+        """Over several cards, or other PCs."""
+        return bool(self.remote) or "," in (self.gpu or "")
 
     @property
     def has_drafter(self) -> bool:

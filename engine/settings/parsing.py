@@ -13,6 +13,7 @@ from redkiln.engine.settings.load import Settings
 from redkiln.presets.tiles import TILE_SIZES, parse_tile
 from redkiln.presets.variables import UNSET, allowed_variables
 
+_MOST_REMOTES = 8
 _SWITCH_WORDS = {"on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
 
 
@@ -44,18 +45,20 @@ def _parse_value(key: str, given: object) -> Any:
         )
     field = DECLARED[key]
     value = given
+    if key == "remote":
+        return _addresses(given)
     if field.is_list:
         value = [given] if isinstance(given, str) else given
     elif isinstance(given, str):
         word = given.strip().lower()
         if word == "auto":
             return field.default
-        word = given.strip() if key == "draft_model" else word  # a path keeps its case
+        word = given.strip() if key in ("draft_model", "projector") else word  # a path keeps its case
         value = _SWITCH_WORDS.get(word, word) if field.is_switch else _bytes(word) if field.is_size else word
     elif key == "speculation" and given is False:
         value = "off"
-    elif key == "gpu" and type(given) is int:
-        value = str(given)
+    elif key == "gpu" and type(given) in (int, list):
+        value = ",".join(map(str, given)).lower() if isinstance(given, list) else str(given)
     try:
         msgspec.json.encode(converted := msgspec.convert(value, field.type, strict=False))  # as it will be sent
         return converted
@@ -67,6 +70,23 @@ def _parse_value(key: str, given: object) -> Any:
         choices = ("a size such as 12GiB",) if field.is_size else field.choices
         fix = f"Use one of: {', '.join([*choices, 'auto'])}." if choices else _expectation(str(error))
         raise RedkilnError(f"Setting {key!r} cannot be {quoted(given)}.", fix) from error
+
+
+def _addresses(given: object) -> tuple[str, ...]:
+    listed = given if isinstance(given, list | tuple) else [given]
+    addresses = [one.strip().lower() for text in listed for one in str(text).split(",") if one.strip()]
+    if addresses in (["auto"], ["none"]):
+        return ()
+    for address in addresses:
+        # llama.cpp speaks only IPv4.
+        parts = re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,252}:([0-9]{1,5})", address)
+        if not (parts and 0 < int(parts[1]) < 2**16):
+            raise RedkilnError(
+                f"Setting 'remote' cannot be {quoted(address)}.", "Give HOST:PORT, as in localhost:50052."
+            )
+    if len(set(addresses)) < len(addresses) or len(addresses) > _MOST_REMOTES:
+        raise RedkilnError(f"Setting 'remote' takes up to {_MOST_REMOTES} addresses, each of them once.")
+    return tuple(addresses)
 
 
 def _expectation(complaint: str) -> str:

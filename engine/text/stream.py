@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from redkiln.engine.api.messages import Tool
 from redkiln.engine.text.calls.syntax import Calls, Syntax
@@ -28,6 +29,8 @@ class ReplyFormat:
     is_forced: bool = False
     """Whether the calls follow their syntax's grammar."""
     parallel: bool = True
+    resumes: Literal["reasoning", "answer"] | None = None
+    """The part of the reply that the prompt ends in."""
 
 
 class ReplyStream:
@@ -65,8 +68,13 @@ class ReplyStream:
     def _parse(self) -> Parsing[None]:
         framing, reader = self._form.framing, self._reader
         ends = dict(framing.reasoning)
+        if self._form.resumes == "answer":  # no line break is stripped, and no tag opens reasoning
+            yield from reader.until([*filter(None, [framing.answer_end])], self._add_answer)
+            yield from reader.until((), lambda _: None)
+            return
         if self._form.reasoning_end:
-            yield from reader.until([self._form.reasoning_end], self._section(self._add_reasoning))
+            write = self._add_reasoning if self._form.resumes else self._section(self._add_reasoning)
+            yield from reader.until([self._form.reasoning_end], write)
         elif header := (yield from reader.take(CHANNEL, *["to="] * framing.has_channels)):
             yield from self._parse_channels(header)
             return

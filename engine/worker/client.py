@@ -21,6 +21,7 @@ from redkiln.engine.api.messages import Completion, Request
 from redkiln.engine.common.errors import DoesNotFit, EngineFailure, RedkilnError, Stopped
 from redkiln.engine.common.paths import worker_log
 from redkiln.engine.hardware.cpu import openmp_defaults
+from redkiln.engine.hardware.peers import LOST_PEER_EXIT_CODE, PeerLost
 from redkiln.engine.memory.watchdog import watch_ram
 from redkiln.engine.worker import messages
 from redkiln.engine.worker.messages import Cancel, Done, Failed, Job, Measure, ModelJob, Response, Started
@@ -218,6 +219,8 @@ class Worker:
         code = self._process.wait()
         if self._out_of_ram:
             return EngineFailure(self._out_of_ram, "Close other programs, or use a smaller model or context.")
+        if code == LOST_PEER_EXIT_CODE:
+            return PeerLost()
         if code in _ILLEGAL_INSTRUCTION:
             return EngineFailure(
                 "The engine's process ended on an illegal instruction: llama.cpp may be built for another CPU.",

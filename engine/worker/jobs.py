@@ -17,20 +17,19 @@ from redkiln.engine.common.errors import Stopped, too_long
 from redkiln.engine.convert.checkpoint import convert_checkpoint
 from redkiln.engine.convert.shapes import SHAPES
 from redkiln.engine.convert.synthetic import write_synthetic
-from redkiln.engine.generation.reply import stream_reply
 from redkiln.engine.generation.scheduler import Scheduler
-from redkiln.engine.generation.sequence import shared_prefix
 from redkiln.engine.gguf.header import Header, read_header
 from redkiln.engine.gguf.recommended import recommended_sampling
 from redkiln.engine.hardware.placement import place
 from redkiln.engine.measure.bandwidth import measure_bandwidth
 from redkiln.engine.measure.probe import run_probe
 from redkiln.engine.measure.profiling import LONG_RUN, profile_decode
-from redkiln.engine.measure.timing import Prose, random_tokens, time_bare_steps
+from redkiln.engine.measure.timing import Prose
 from redkiln.engine.measure.verify import verify_runtime
 from redkiln.engine.memory.traffic import token_traffic
 from redkiln.engine.settings import parse_settings
-from redkiln.engine.text.prompt import Prompt, PromptBuilder
+from redkiln.engine.text.prompt import PromptBuilder
+from redkiln.engine.worker.lending import share
 from redkiln.engine.worker.lock import GpuLock
 from redkiln.engine.worker.messages import (
     Adjust,
@@ -47,11 +46,13 @@ from redkiln.engine.worker.messages import (
     Probe,
     ProfileDecode,
     RunKernels,
+    Share,
     Synthesise,
     Verify,
 )
 from redkiln.engine.worker.replies import Replies
 from redkiln.engine.worker.serving import Send
+from redkiln.engine.worker.timed_runs import run_timed
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class _Model:
     scheduler: Scheduler
     tokenizer: Tokenizer
     replies: Replies
+    prompts: PromptBuilder
     prose: Prose
     header: Header
 
@@ -85,7 +87,7 @@ class Jobs:
             case CountTokens():
                 send(self._held.replies.count(job.request))
             case Measure():
-                _measure(self._held, job, send, cancel)
+                run_timed(self._held.scheduler.scratch(), self._held.prompts, self._held.prose, job, send, cancel)
             case Probe():
                 sequence, report = self._held.scheduler.scratch(), _until_cancelled(send, cancel)
                 send(run_probe(sequence, self._held.tokenizer, job.passages, Path(job.target), report))
@@ -100,6 +102,9 @@ class Jobs:
             case MeasureBandwidth():
                 self._lock.take("a measurement of its bandwidth")
                 send(Bandwidth(measure_bandwidth(parse_settings(job.settings))))
+            case Share():
+                self._lock.take("another PC")
+                share(job, send)
             case ListCards(engine="triton"):
                 from redkiln.engine.backends.triton.device import card_addresses
 
@@ -128,8 +133,10 @@ class Jobs:
         tokenizer = Tokenizer(header.path, header.metadata.get("tokenizer.ggml.eos_token_ids", ()))  # Ollama's key
         prompts = PromptBuilder(tokenizer)
         model = open_model(job.path, job.settings, send)
-        scheduler = Scheduler(model)
-        self._model = _Model(scheduler, tokenizer, Replies(scheduler, tokenizer, prompts), Prose(tokenizer), header)
+        scheduler, prompts.vision = Scheduler(model), model.vision
+        self._model = _Model(
+            scheduler, tokenizer, Replies(scheduler, tokenizer, prompts), prompts, Prose(tokenizer), header
+        )
         notes = list(model.loaded.notes)
         if tokenizer.chat_template is None:
             notes.append("This model has no chat template, so ChatML is used; replies may be poor.")
@@ -148,26 +155,6 @@ def _until_cancelled(send: Send, cancel: threading.Event) -> Send:
         send(event)
 
     return report
-
-
-def _measure(model: _Model, job: Measure, send: Send, cancel: threading.Event) -> None:
-    sequence, length = model.scheduler.scratch(), job.depth + job.prompt_tokens
-    if job.bare:
-        sequence.reset()
-        send(time_bare_steps(sequence, job.prompt_tokens, job.sampling.max_tokens or 1, job.variant))
-        return
-    if job.prose:
-        tokens = model.prose.variant(length, job.depth, job.variant)
-    else:
-        tokens = random_tokens(sequence, length, job.variant)
-    if unread := tokens[sequence.rewind(shared_prefix(sequence.tokens, tokens[: job.depth])) : job.depth]:
-        for done in sequence.read(unread):
-            send(Progress("Filling the context", done, len(unread), "tokens"))
-            if cancel.is_set():
-                break
-        sequence.checkpoint()
-    for event in stream_reply(sequence, model.tokenizer, Prompt(tokens), job.sampling, cancel, ignore_end_of_turn=True):
-        send(event)
 
 
 def _profile(model: _Model, job: ProfileDecode, send: Send) -> None:

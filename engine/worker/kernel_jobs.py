@@ -13,6 +13,7 @@ from redkiln.engine.convert.shapes import SHAPES, parse_shape
 from redkiln.engine.convert.synthetic import synthetic_header
 from redkiln.engine.gguf.header import Header, read_header
 from redkiln.engine.hardware.placement import adjust_preset, interpreting, place
+from redkiln.engine.memory.offload import Offload
 from redkiln.engine.settings import parse_settings
 from redkiln.engine.worker.messages import CompileKernels, RunKernels
 from redkiln.engine.worker.serving import Send
@@ -43,7 +44,8 @@ def run_kernels(job: RunKernels, send: Send) -> None:
         send(bench_kernels(header, placement.preset, target, send))
         return
     context = settings.context or header.hyperparameter("context_length", 0)
-    cache, features = cache_kind(header, context, settings.kv_type), features_of(settings, bool(settings.expert_cache))
+    offload = Offload(1, 0, swaps=True) if settings.expert_cache else None  # swapping runs a fetch's kernels too
+    cache, features = cache_kind(header, context, settings.kv_type), features_of(settings, offload)
     send(run_self_check(header, placement, target, send, cache, features))
 
 

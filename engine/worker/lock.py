@@ -49,4 +49,4 @@ class GpuLock:
         except (OSError, RedkilnError, psutil.Error):  # the note is missing, or an earlier holder's
             return ""
         where = f" on {terminal.removeprefix('/dev/')}" if terminal else ""
-        return f" for {holder.purpose}: process {holder.app_pid}{where}, with worker {holder.worker_pid}"
+        return f" for {holder.purpose}: process {holder.app_pid}{where}, whose engine is process {holder.worker_pid}"

@@ -7,7 +7,7 @@ import msgspec
 from redkiln.engine.api.decode_profile import DecodeProfile
 from redkiln.engine.api.events import Event, Finished, Fragment, Loaded, Progress, PromptRead
 from redkiln.engine.api.kernel_reports import CompiledKernel, KernelBench, SelfCheck
-from redkiln.engine.api.messages import Completion, Request
+from redkiln.engine.api.messages import Completion, Message, Request
 from redkiln.engine.api.probes import Passage, Probed
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import Overrides, Sampling
@@ -42,6 +42,12 @@ class Measure(_Job, frozen=True):
     """Tokens before the prompt. They are not timed, and are kept from one job to the next."""
     variant: int = 0
     """Each gives another prompt. An expert cache learns a reply that comes again, and then flatters it."""
+    turns: tuple[Message, ...] = ()
+    """With `prose`, the prompt ends in these, so that the reply is an answer to them."""
+    looks_up: bool = False
+    """Speculation may guess from the text so far. Only for a reply so short that it does not yet repeat itself."""
+    is_turn: bool = False
+    """As a chat's next turn after `depth` tokens: the checkpoint that a chat would take is timed too."""
 
 
 class CountTokens(_Job, frozen=True):
@@ -108,6 +114,14 @@ class ListCards(_Job, frozen=True):
     engine: str
 
 
+class Share(_Job, frozen=True):
+    """Lend this PC's devices to another's llama.cpp. Answered with `Sharing`, and it never ends."""
+
+    settings: Overrides
+    port: int
+    cache: str | None
+
+
 class Cancel(_Job, frozen=True):
     """Ends the job with its id, whether that is running or waiting. It has no answer of its own."""
 
@@ -127,6 +141,11 @@ class Cards(Event, frozen=True):
     """The PCI addresses of the cards that an engine sees, in its order."""
 
     addresses: tuple[str, ...]
+
+
+class Sharing(Event, frozen=True):
+    address: str
+    devices: tuple[str, ...]
 
 
 class Bandwidth(Event, frozen=True):
@@ -155,7 +174,9 @@ class Failed(Event, frozen=True):
 
 
 ModelJob = Adjust | Request | Completion | CountTokens | Measure | Probe | ProfileDecode
-Job = Load | ModelJob | Convert | Synthesise | Verify | MeasureBandwidth | RunKernels | CompileKernels | ListCards
+Job = (
+    Load | ModelJob | Convert | Synthesise | Verify | MeasureBandwidth | RunKernels | CompileKernels | ListCards | Share
+)
 Response = (
     Started
     | Progress
@@ -171,6 +192,7 @@ Response = (
     | CompiledKernel
     | KernelBench
     | Cards
+    | Sharing
     | Bandwidth
     | Done
     | Failed

@@ -73,7 +73,7 @@ class Replies:
 
         @cache
         def built(*turns: Message) -> Prompt:
-            return self._prompts.build(turns, job.reasoning, tools)
+            return self._prompts.build(turns, job.reasoning, tools, job.begun)
 
         context, dropped = self._context, job.dropped_turns
         least = job.messages if dropped is None else never_dropped(job.messages)

@@ -124,8 +124,8 @@ def test_a_template_with_no_tools_is_given_them_as_text():
     ]
 
 
-def test_an_image_is_refused(tiny_model):
-    with pytest.raises(RedkilnError, match="cannot read images"):
+def test_an_image_is_refused_without_a_projector(tiny_model):
+    with pytest.raises(RedkilnError, match="cannot read an image"):
         PromptBuilder(Tokenizer(tiny_model)).build([Message("user", ("What is this?", Image(b"PNG")))])
 
 

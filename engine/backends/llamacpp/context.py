@@ -10,6 +10,7 @@ import numpy as np
 from redkiln.engine.api.backend import Logits
 from redkiln.engine.backends.llamacpp.draft_layer import DraftLayer
 from redkiln.engine.backends.llamacpp.library import SEQUENCE, llama, log
+from redkiln.engine.backends.llamacpp.positions import Positions
 from redkiln.engine.backends.llamacpp.thread_pool import ThreadPool
 from redkiln.engine.common.errors import RedkilnError
 
@@ -20,13 +21,14 @@ class Context:
         log.clear()
         self.handle = llama.llama_init_from_model(model, parameters)
         if not self.handle:
-            fix = "Check context, kv_type and flash_attention."
+            fix = "Try a shorter one with --set context=N, and check the settings kv_type and flash_attention."
             raise log.failure(f"set up a context of {parameters.n_ctx:,} tokens", fix)
         self.memory, self._batch = llama.llama_get_memory(self.handle), llama.llama_batch_init(parameters.n_batch, 0, 1)
         self.chunk: int = min(parameters.n_batch, llama.llama_n_ubatch(self.handle))
         self._row = ctypes.c_float * llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self.pools: dict[int, ThreadPool] = {}
         self.draft_layer: DraftLayer | None = None
+        self.positions = Positions()
         self.logit_row = -1
         """Of the last batch: where the next token's logits are."""
         self.decode_s = self.wait_s = 0.0
@@ -56,7 +58,7 @@ class Context:
 
     def decode(self, start: int, chunk: list[int], all_logits: bool = False) -> None:
         """On a GPU it returns while the device still works."""
-        batch, begun = self._batch, time.perf_counter()
+        batch, begun, start = self._batch, time.perf_counter(), self.positions.of(start)
         batch.n_tokens = len(chunk)
         for index, token in enumerate(chunk):
             batch.token[index] = token
@@ -66,7 +68,7 @@ class Context:
             batch.logits[index] = all_logits or index == len(chunk) - 1
         log.clear()
         if llama.llama_decode(self.handle, batch):
-            raise log.failure("run the model", "If memory ran out, lower context or prefill_chunk.")
+            raise log.failure("run the model", "If memory ran out, shorten the context with --set context=N.")
         self.logit_row = -1
         if self.draft_layer:
             self.draft_layer.follow(start, chunk, all_logits)
@@ -77,7 +79,7 @@ class Context:
         self.logit_row = count - 1
         if self.draft_layer:
             self.draft_layer.keep(count)
-        if not llama.llama_memory_seq_rm(self.memory, SEQUENCE, start + count, -1):
+        if not llama.llama_memory_seq_rm(self.memory, SEQUENCE, self.positions.of(start) + count, -1):
             raise RedkilnError("llama.cpp could not take a draft back.", "Use --set speculation=off.")
 
     def synchronize(self) -> None:

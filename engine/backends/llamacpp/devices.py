@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from redkiln.engine.backends.llamacpp.library import ggml_function
 from redkiln.engine.hardware.gpu import Gpu
 
-_TYPE_GPU, _TYPE_INTEGRATED_GPU = 1, 2
+_TYPE_CPU, _TYPE_GPU, _TYPE_INTEGRATED_GPU = 0, 1, 2
 
 
 class _Properties(ctypes.Structure):
@@ -29,21 +29,33 @@ class Device:
     description: str
     pci: str | None
     integrated: bool
+    free_bytes: int = 0
+
+    @property
+    def is_remote(self) -> bool:
+        return self.api == "RPC"
+
+    @property
+    def title(self) -> str:
+        return self.description if self.is_remote or self.api == "CPU" else f"{self.description} ({self.api})"
 
 
 def gpu_devices() -> list[Device]:
     count = ggml_function("ggml_backend_dev_count", ctypes.c_size_t)
     get = ggml_function("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)
-    get_properties = ggml_function("ggml_backend_dev_get_props", None, ctypes.c_void_p, ctypes.POINTER(_Properties))
-    devices = []
-    for handle in map(get, range(count())):
-        found = _Properties()
-        get_properties(handle, found)
-        if found.type in (_TYPE_GPU, _TYPE_INTEGRATED_GPU):
-            api = found.name.decode().rstrip("0123456789")
-            pci = found.device_id.decode() if found.device_id else None
-            devices.append(Device(handle, api, found.description.decode(), pci, found.type == _TYPE_INTEGRATED_GPU))
-    return devices
+    kind = ggml_function("ggml_backend_dev_type", ctypes.c_int, ctypes.c_void_p)
+    return [described(one) for one in map(get, range(count())) if kind(one) in (_TYPE_GPU, _TYPE_INTEGRATED_GPU)]
+
+
+def cpu_device() -> Device:
+    return described(ggml_function("ggml_backend_dev_by_type", ctypes.c_void_p, ctypes.c_int)(_TYPE_CPU))
+
+
+def described(handle: int) -> Device:
+    found = _Properties()
+    ggml_function("ggml_backend_dev_get_props", None, ctypes.c_void_p, ctypes.POINTER(_Properties))(handle, found)
+    api, pci = found.name.decode().rstrip("0123456789"), found.device_id.decode() if found.device_id else None
+    return Device(handle, api, found.description.decode(), pci, found.type == _TYPE_INTEGRATED_GPU, found.memory_free)
 
 
 def device_of(gpu: Gpu, devices: list[Device]) -> Device | None:

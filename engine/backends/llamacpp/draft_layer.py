@@ -39,6 +39,13 @@ class DraftLayer:
         self._take_states(len(tokens))
         self._run(start, tokens, self._hidden[:-1], wants_logits=False)
 
+    def pass_over(self, start: int, end: int) -> None:
+        """An image's positions. The layer reads no image, and stand-ins for it only cost drafts."""
+        self.resume(None)
+        for position in range(start, end if self.has_own_cache else start, chunk := llama.llama_n_batch(self.context)):
+            count = min(chunk, end - position)
+            self._run(position, [0] * count, np.repeat(self._hidden, count, 0), wants_logits=False)
+
     def keep(self, count: int) -> None:
         """Of those that `follow` was last given."""
         self._hidden = self._hidden[: 1 + count]
@@ -54,7 +61,8 @@ class DraftLayer:
         return True
 
     def draft(self, tokens: list[int], following: int, count: int) -> list[int]:
-        return [int(row.argmax()) for row in self.draft_logits(len(tokens), following, count)]
+        start = llama.llama_memory_seq_pos_max(llama.llama_get_memory(self._target), SEQUENCE) + 1
+        return [int(row.argmax()) for row in self.draft_logits(start, following, count)]
 
     def draft_logits(self, start: int, token: int, count: int) -> Logits:
         rows, state = np.empty((count, self._vocabulary), np.float32), self._hidden[-1:]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from redkiln.engine.api.backend import KVCache
 from redkiln.engine.backends.llamacpp.context import Context
 from redkiln.engine.backends.llamacpp.library import SEQUENCE, llama
+from redkiln.engine.backends.llamacpp.positions import Positions
 
 _EVERYTHING, _PARTIAL = 0, llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 """The second takes only a recurrent state, and the layers with a sliding window."""
@@ -18,6 +19,7 @@ class _Snapshot(NamedTuple):
     states: list[NDArray[np.uint8]]
     """Of each context."""
     draft_state: NDArray[np.float32] | None
+    positions: Positions
 
     @property
     def nbytes(self) -> int:
@@ -34,7 +36,7 @@ class LlamaCppCache(KVCache):
     def can_truncate(self, length: int) -> bool:
         # llama.cpp lets a rewind pass what a window has overwritten, and the result is then wrong.
         oldest: int = llama.llama_memory_seq_pos_min(self._context.memory, SEQUENCE)
-        return not self.is_recurrent and oldest <= max(length - self._window + 1, 0)
+        return not self.is_recurrent and oldest <= max(self._context.positions.of(length) - self._window + 1, 0)
 
     def truncate(self, held: int, length: int, checkpoint: _Snapshot | None) -> int:
         context = self._context
@@ -43,9 +45,11 @@ class LlamaCppCache(KVCache):
         context.synchronize()
         # The state first: the other way round, the result is wrong and nothing says so.
         is_ready = checkpoint is None or _load(context.handle, checkpoint.states[0], _PARTIAL)
-        if not (length and is_ready and llama.llama_memory_seq_rm(context.memory, SEQUENCE, length, -1)):
+        position = context.positions.of(length)
+        if not (length and is_ready and llama.llama_memory_seq_rm(context.memory, SEQUENCE, position, -1)):
             llama.llama_memory_clear(context.memory, False)
             length = 0
+        context.positions = context.positions.cut_to(length)
         if context.draft_layer:
             context.draft_layer.resume(checkpoint.draft_state if checkpoint and length else None)
         return length
@@ -55,10 +59,12 @@ class LlamaCppCache(KVCache):
 
     def snapshot(self, held: int, whole: bool) -> _Snapshot:
         states = [_saved(handle, _EVERYTHING if whole else _PARTIAL) for handle in self._handles(whole)]
-        return _Snapshot(states, self._context.draft_layer.state() if self._context.draft_layer else None)
+        draft_layer = self._context.draft_layer
+        return _Snapshot(states, draft_layer.state() if draft_layer else None, self._context.positions)
 
     def restore(self, snapshot: _Snapshot) -> bool:
         self.truncate(0, 0, None)
+        self._context.positions = snapshot.positions
         if self._context.draft_layer:
             self._context.draft_layer.resume(snapshot.draft_state)
         pairs = zip(self._handles(whole=True), snapshot.states, strict=True)

@@ -39,8 +39,8 @@ class NativeLog:
     def __init__(self) -> None:
         self.echo = False
         self._lines: deque[tuple[int, str]] = deque(maxlen=4096)
-        self._callback = llama.llama_log_callback(self._receive)
-        llama.llama_log_set(self._callback, None)
+        self.callback = llama.llama_log_callback(self._receive)
+        llama.llama_log_set(self.callback, None)
 
     def _receive(self, level: int, data: bytes, _user_data: object) -> None:
         text = data.decode(errors="replace")

@@ -1,6 +1,7 @@
 """From our settings to llama.cpp's: the device, the model's parameters and a context's."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 from gguf import GGMLQuantizationType
@@ -16,6 +17,7 @@ from redkiln.engine.hardware.detection import NO_GPU
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.memory.needs import LLAMACPP_LOGIT_ROWS, table_on_disk
 from redkiln.engine.memory.planner import Choice
+from redkiln.engine.memory.split import DeviceRoom, card_rooms, reported_room
 from redkiln.engine.settings import Settings
 
 
@@ -23,38 +25,58 @@ class _Override(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
-def choose_device(gpu: Gpu | None, settings: Settings) -> tuple[Device | None, list[str]]:
+def choose_devices(gpus: Sequence[Gpu], settings: Settings) -> tuple[list[Device], list[str]]:
+    """This PC's, in the order of `gpus`; and notes."""
     if settings.gpu in NO_GPU:
-        return None, []
-    devices = gpu_devices()
-    if gpu is None:
+        return [], []
+    devices, chosen = gpu_devices(), list[Device]()
+    if not gpus:
         if settings.gpu and not devices:
             raise RedkilnError(f"This build of llama.cpp has no device {settings.gpu}.", "Run `redkiln setup`.")
-        return min(devices, key=lambda device: device.integrated, default=None), []
-    if device := device_of(gpu, devices):
-        return device, []
-    cause = f"This build of llama.cpp cannot use the {gpu.name}"
-    if settings.gpu is not None:
-        raise RedkilnError(f"{cause}.", "Run `redkiln setup`, or use --set gpu=none.")
-    return None, [f"{cause}, so the model runs on the CPU. See `redkiln doctor`."]
+        return sorted(devices, key=lambda device: device.integrated)[:1], []
+    for gpu in gpus:
+        if device := device_of(gpu, [one for one in devices if one not in chosen]):
+            chosen.append(device)
+            continue
+        cause = f"This build of llama.cpp cannot use the {gpu.name}"
+        if settings.gpu is not None or settings.remote:
+            raise RedkilnError(f"{cause}.", "Run `redkiln setup`, or use --set gpu=none.")
+        return [], [f"{cause}, so the model runs on the CPU. See `redkiln doctor`."]
+    return chosen, []
 
 
-def load_weights(header: Header, settings: Settings, choice: Choice, device: Device | None, report: Report) -> Any:
+def split_rooms(gpus: Sequence[Gpu], devices: Sequence[Device], settings: Settings) -> tuple[DeviceRoom, ...]:
+    """For each of `devices`, of which the first are `gpus`."""
+    cards = card_rooms([gpu.seen_by(device.api) for gpu, device in zip(gpus, devices, strict=False)], settings)
+    rest = (reported_room(one.description, one.free_bytes, settings, one.is_remote) for one in devices[len(cards) :])
+    return (*cards, *rest)
+
+
+def load_weights(header: Header, settings: Settings, choice: Choice, devices: Sequence[Device], report: Report) -> Any:
     def on_progress(share: float, _user_data: object) -> bool:
         report(Progress("Loading the model", round(share * 100), 100))
         return True
 
-    handles = (ctypes.c_void_p * 2)(device.handle if device else None, None)
+    counts = [part.layers for part in choice.plan.devices] or [1] * len(devices[:1])
+    # llama.cpp gives its last device the last layers, which the plan gives to its first.
+    used = [(device, count) for device, count in zip(devices, counts, strict=False) if count][::-1]
+    handles = (ctypes.c_void_p * (len(used) + 1))(*(device.handle for device, _ in used))
     parameters = llama.llama_model_default_params()
+    if len(used) > 1:
+        # It compares fractions, so each boundary is put half a layer early.
+        shares = [count - 0.5 * (at == 0) + 0.5 * (at == len(used) - 1) for at, (_, count) in enumerate(used)]
+        parameters.tensor_split = (ctypes.c_float * llama.llama_max_devices())(*shares)
     parameters.devices = ctypes.addressof(handles)
     parameters.n_gpu_layers = choice.gpu_layers or 0
     parameters.load_mtp = settings.speculation == "mtp" and settings.draft_model in (None, str(header.path))
     mode: str = settings.load_mode or "auto"
     overrides = (_Override * 2)()
-    if offload := choice.offload:
-        pattern = rf"^blk\.({'|'.join(map(str, range(offload.layers)))})\.ffn_\w+_exps\."
+    # With any override, even one for no tensor, a split keeps no further copies of its scratch for pipelining.
+    if (offload := choice.offload) or len(used) > 1:
+        pattern = rf"^blk\.({'|'.join(map(str, range(offload.layers if offload else 0)))})\.ffn_\w+_exps\."
         overrides[0] = _Override(pattern.encode(), ggml_function("ggml_backend_cpu_buffer_type", ctypes.c_void_p)())
         parameters.tensor_buft_overrides = ctypes.addressof(overrides)
+    if offload:
         # Only what is read gets pinned. Mapped memory crosses the link much more slowly.
         mode = "mmap" if offload.mapped_layers else "none"
     parameters.load_mode = getattr(llama, f"LLAMA_LOAD_MODE_{mode.upper()}")

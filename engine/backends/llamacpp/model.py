@@ -8,14 +8,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from redkiln.engine.api.backend import Model
+from redkiln.engine.api.errors import NoVision
 from redkiln.engine.api.events import Loaded, Progress, Report
 from redkiln.engine.backends.llamacpp.context import Context
 from redkiln.engine.backends.llamacpp.devices import Device
 from redkiln.engine.backends.llamacpp.draft_layer import Assistant, DraftLayer
 from redkiln.engine.backends.llamacpp.kv_cache import LlamaCppCache
 from redkiln.engine.backends.llamacpp.library import binding_version, llama, log
-from redkiln.engine.backends.llamacpp.loading import choose_device, context_parameters, load_weights
+from redkiln.engine.backends.llamacpp.loading import choose_devices, context_parameters, load_weights, split_rooms
 from redkiln.engine.backends.llamacpp.profiler import LlamaCppProfiler
+from redkiln.engine.backends.llamacpp.projector import Projector, mtmd
+from redkiln.engine.backends.llamacpp.rpc import remote_devices
 from redkiln.engine.backends.llamacpp.runner import LlamaCppRunner
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import MIB
@@ -37,16 +40,21 @@ _CONTEXT_KEYS = ("prefill_chunk", "kv_type", "flash_attention")
 class LlamaCppModel(Model):
     _context: Context | None = None
     _draft_head: Any = None
+    vision: Projector | None = None
 
     def __init__(self, header: Header, settings: Settings, placement: Placement, reason: str, report: Report) -> None:
-        device, notes = choose_device(placement.gpu, settings)
+        devices, notes = choose_devices(placement.gpus, settings)
+        devices += remote_devices(settings.remote)
+        device = next(iter(devices), None)
+        rooms = split_rooms(placement.gpus, devices, settings) if settings.is_split else ()
         # A card's defaults do not suit the CPU.
         self._preset = load_preset("cpu") if device is None and settings.preset is None else placement.preset
         gpu = placement.gpu.seen_by(device.api) if placement.gpu and device else placement.gpu
-        self._planner, self._on_gpu = Planner(header, "llamacpp", gpu, device is not None), device is not None
+        self._planner, self._on_gpu = Planner(header, "llamacpp", gpu, device is not None, rooms), device is not None
         may_give_way = settings.speculation is None
-        settings, self._choice = self._planner.settle(self._with_defaults(settings), self._preset)
-        self._model = load_weights(header, settings, self._choice, device, report)
+        settings, self._choice = self._planner.settle(_with_vision(self._with_defaults(settings)), self._preset)
+        settings = replace(settings, vision=bool(settings.vision))
+        self._model = load_weights(header, settings, self._choice, devices, report)
         self._header, offload = header, self._choice.offload
 
         offloaded = re.search(r"offloaded (\d+)/(\d+) layers", log.text()) if device else None
@@ -71,7 +79,10 @@ class LlamaCppModel(Model):
             expert_cache=max(offload.cache_bytes, MIB) if offload and offload.cache_bytes else None,
             expert_cpu_share=settings.expert_cpu_share if offload and offload.cache_bytes else None,
         )
-        label = f"{device.description} ({device.api})" if device else "CPU"
+        parts = self._choice.plan.devices
+        if len(parts) > 1:
+            notes.append(f"The layers are split: {', '.join(f'{part.layers} on {part.name}' for part in parts)}.")
+        label = " + ".join(one.title for one in devices) or "CPU"
         self.loaded = Loaded(
             "llamacpp",
             label,
@@ -83,6 +94,10 @@ class LlamaCppModel(Model):
         )
         self.vocabulary_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
         try:
+            if settings.vision and settings.projector:
+                projector = read_header(Path(settings.projector))
+                where = device if self.settings.gpu_layers and device and not device.is_remote else None
+                self.vision = Projector(projector, self._model, where, min(settings.image_tokens, self.context // 2))
             self._start(settings, device, may_give_way, report)
         except BaseException:
             self.close()
@@ -91,9 +106,14 @@ class LlamaCppModel(Model):
     def _start(self, settings: Settings, device: Device | None, may_give_way: bool, report: Report) -> None:
         try:
             if settings.speculation == "mtp" and settings.draft_model:
-                layers = dataclasses.replace(self._choice, gpu_layers=-bool(self.settings.gpu_layers), offload=None)
+                layers = dataclasses.replace(
+                    self._choice,
+                    gpu_layers=-bool(self.settings.gpu_layers),
+                    offload=None,
+                    plan=replace(self._choice.plan, devices=()),
+                )
                 self._draft_head = load_weights(
-                    read_header(Path(settings.draft_model)), settings, layers, device, report
+                    read_header(Path(settings.draft_model)), settings, layers, [device] if device else [], report
                 )
             self._open_context(settings, self._choice, report)
         except RedkilnError as failure:
@@ -108,6 +128,7 @@ class LlamaCppModel(Model):
     def adjust(self, settings: Settings, report: Report, held: int) -> bool:
         settings = self._choice.with_chunk(self._with_defaults(with_speculation_of(self.settings, settings)))
         before = self._asked
+        settings = replace(settings, vision=before.vision, projector=before.projector, image_tokens=before.image_tokens)
         if all(getattr(settings, key) == getattr(before, key) for key in _CONTEXT_KEYS):
             self._set_threads(settings)
             return True
@@ -124,6 +145,8 @@ class LlamaCppModel(Model):
 
     def close(self) -> None:
         self._close_drafts()
+        if self.vision:
+            self.vision.close()
         if self._model:
             llama.llama_model_free(self._model)
             self._model = None
@@ -189,7 +212,21 @@ class LlamaCppModel(Model):
         threads = settings.threads or usable_cores()
         all_on_gpu = (self.settings.gpu_layers or 0) > llama.llama_model_n_layer(self._model)
         self._context.set_threads(threads, has_cpu_work=not all_on_gpu or bool(self._choice.offload))
+        if self.vision:
+            self.vision.adjust(threads, self._context.chunk)
         self.loaded = replace(self.loaded, settings=replace(self.settings, threads=threads))
+
+
+def _with_vision(settings: Settings) -> Settings:
+    if settings.vision is False or not settings.projector:
+        return replace(settings, vision=False)
+    try:
+        mtmd()
+    except NoVision:
+        if settings.vision:
+            raise
+        return replace(settings, vision=False)
+    return settings
 
 
 def _layout(settings: Settings) -> tuple[str, bool | None]:

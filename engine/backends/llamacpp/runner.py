@@ -8,6 +8,7 @@ import numpy as np
 
 from redkiln.engine.api.backend import Constraint, Drafter, Logits, ModelRunner, ReplySampler
 from redkiln.engine.backends.llamacpp.context import Context
+from redkiln.engine.backends.llamacpp.projector import Tile
 from redkiln.engine.backends.llamacpp.sampler import SamplerChain
 from redkiln.engine.memory.needs import LLAMACPP_LOGIT_ROWS
 from redkiln.engine.settings import Sampling
@@ -34,6 +35,9 @@ class LlamaCppRunner(ModelRunner):
     def forward(self, start: int, chunk: list[int]) -> None:
         self.context.decode(start, chunk)
         self.context.synchronize()
+
+    def forward_tile(self, start: int, tile: Tile) -> None:
+        tile.projector.read(tile, self.context, start)
 
     def last_logits(self) -> Logits:
         return self.context.logits_at(self.context.logit_row).copy()

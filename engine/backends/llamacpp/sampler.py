@@ -35,7 +35,8 @@ class SamplerChain:
         self._array = llama.llama_token_data_array(self._candidates.ctypes.data_as(llama.llama_token_data_p))
         self._pointer = ctypes.pointer(self._array)
         for token in history[-PENALTY_WINDOW:]:
-            self._accept(token)
+            if token >= 0:  # the others are an image's
+                self._accept(token)
 
     def close(self) -> None:
         llama.llama_sampler_free(self._chain)
