@@ -138,7 +138,7 @@ def search(words: tuple[str, ...], limit: int, as_json: bool) -> None:
 def fit(model: str, assignments: tuple[str, ...], as_json: bool) -> None:
     """Say how a model would run here, before any download.
 
-    For a Hub repo, each quant: its size, its fit and context, the engine, and an estimate of its speed.
+    For each quant of a Hub repo, or of a name on this PC: its size, fit, context, engine and estimated speed.
     """
     from redkiln.app.cli.library_view import print_fits
     from redkiln.app.config.file import parse_assignments

@@ -1,5 +1,6 @@
 """The library's lists, as the command line prints them."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,16 @@ from redkiln.app.cli.output import print_aside, print_json, print_table, showing
 from redkiln.app.common.display import printable
 from redkiln.app.library.fit import wording
 from redkiln.app.library.fit.assess import Machine
-from redkiln.app.library.fit.browsing import Quant, browse, fit_of_file
+from redkiln.app.library.fit.browsing import Quant, browse, fit_of_file, synthetic_quant
 from redkiln.app.library.fit.catalogue import catalogue
-from redkiln.app.library.hub.obtain import find_file
+from redkiln.app.library.fit.quant_families import as_model, quants_named
+from redkiln.app.library.hub.obtain import find_file, is_synthetic
 from redkiln.app.library.local.headers import local_header
 from redkiln.app.library.local.inventory import Entry, take_stock
 from redkiln.app.library.local.known import Unavailable
 from redkiln.app.library.local.naming import is_repo_id
 from redkiln.app.library.local.partials import list_partials
+from redkiln.app.library.local.store import LocalModel
 from redkiln.app.library.local.suitability import llamacpp_obstacle, other_kind
 from redkiln.engine.common.errors import RedkilnError, from_os_error
 from redkiln.engine.common.units import MISSING, size
@@ -116,14 +119,24 @@ def print_fits(spec: str, overrides: Overrides, as_json: bool) -> None:
         if one.fit and (len(quants) == 1 or one.is_default or one.fit.verdict in ("no_engine", "damaged", "unknown")):
             click.echo(printable(f"\n{one.quant}: " + "\n".join(wording.describe_fit(one.fit))))
     print_aside(wording.ESTIMATE_NOTE)
+    if len(here := [one.here for one in sorted(quants, key=lambda one: one.bytes) if one.here]) > 1:
+        command = shlex.join(["redkiln", "grade", *here[:-1], "--against", here[-1]])
+        print_aside(f"To measure their accuracy and speed: {command}")
 
 
 def _quants(spec: str, machine: Machine) -> list[Quant]:
-    # A repo with no quant named is a question about all of them, even if one is here.
-    is_whole_repo = is_repo_id(spec) and not spec.lower().endswith(".gguf") and not Path(spec).exists()
-    if not is_whole_repo and (model := find_file(spec)):
-        fit = fit_of_file(Path(model.path), model.name, machine)
-        return [Quant(spec, model.short_name, model.bytes, (model.path,), True, spec, fit)]
-    if "/" not in spec:
-        raise RedkilnError(f"{spec} is not written yet.", f"Run `redkiln pull {spec}` first.")
+    if is_synthetic(spec):
+        return [synthetic_quant(spec, machine)]
+    is_file = spec.lower().endswith(".gguf") or Path(spec).exists()
+    # A repo or a name with no quant is a question about all of them, even if one is here.
+    if is_file or not is_repo_id(spec):
+        if len(entries := [] if is_file else quants_named(spec)) > 1:
+            return [_local_quant(entry.spec, as_model(entry), machine, False) for entry in entries[::-1]]
+        if model := as_model(entries[0]) if entries else find_file(spec):
+            return [_local_quant(spec, model, machine, True)]
     return list({one.spec: one for one in showing_progress(browse(spec, machine)) if isinstance(one, Quant)}.values())
+
+
+def _local_quant(spec: str, model: LocalModel, machine: Machine, is_default: bool) -> Quant:
+    fit = fit_of_file(Path(model.path), model.name, machine)
+    return Quant(spec, model.short_name, model.bytes, (model.path,), is_default, spec, fit)

@@ -30,9 +30,9 @@ def bench(
     assignments: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Measure a rates row: prompt and output rates, by the prompt's length."""
+    """Measure a rates row: prefill and decode, by the prompt's length."""
     from redkiln.app.cli.output import obtained
-    from redkiln.app.cli.sweep_view import follow_sweep, save_swept
+    from redkiln.app.cli.sweep_view import conclude_sweep, follow_sweep
     from redkiln.app.config.file import parse_assignments
     from redkiln.app.rates.borrowing import read_checked, same_setup
     from redkiln.app.rates.export import destination, exported
@@ -46,7 +46,7 @@ def bench(
     request = SweepRequest(None if tiers is None else parse_tiers(tiers), budget, extends)
     swept = follow_sweep(Sweep(obtained(model), overrides, request))
     try:
-        save_swept(swept, target)
+        conclude_sweep(swept, target)
     finally:  # a save that fails must not cost the measurement
         click.echo(exported([swept.record], "json" if as_json else "markdown"), nl=False)
 
@@ -91,7 +91,7 @@ def list_(as_json: bool) -> None:
 def export(
     records: tuple[Path, ...], format_name: str | None, copy: bool, out: Path | None, force: bool, as_json: bool
 ) -> None:
-    """Print records as tables to paste, as data, or as a card."""
+    """Print records as a table to paste, as data, or as a card."""
     from redkiln.app.cli.output import print_aside
     from redkiln.app.rates.export import copy_to_clipboard, destination, exported, format_of
     from redkiln.app.rates.record import read_rates
@@ -141,7 +141,7 @@ def reproduce(
     from msgspec.structs import asdict
 
     from redkiln.app.cli.output import obtained, print_aside, print_json
-    from redkiln.app.cli.sweep_view import follow_sweep, save_swept
+    from redkiln.app.cli.sweep_view import conclude_sweep, follow_sweep
     from redkiln.app.config.file import parse_assignments
     from redkiln.app.rates.borrowing import read_checked
     from redkiln.app.rates.compare import compare, describe_comparison, describe_differences, differences
@@ -163,7 +163,7 @@ def reproduce(
         lambda planned: print_aside(describe_differences(differences(theirs, planned.setup), titles)),
     )
     try:
-        save_swept(swept, target)
+        conclude_sweep(swept, target)
     finally:
         if as_json:
             print_json(asdict(compare(theirs, swept.record)) | {"record": swept.record})

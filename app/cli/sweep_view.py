@@ -22,7 +22,7 @@ def follow_sweep(sweep: Sweep, on_plan: Callable[[SweepPlan], None] = lambda _: 
             elif isinstance(event, Swept) and event.news:
                 print_aside(event.news)
     assert isinstance(event, Swept)
-    if not event.record.runs:
+    if not event.record.measured_tiers:
         reasons = "; ".join(f"{tier}: {why}" for tier, why in event.record.left_out.items())
         raise RedkilnError(f"No run was finished ({reasons}).")
     if not event.unsaved_because:
@@ -30,8 +30,8 @@ def follow_sweep(sweep: Sweep, on_plan: Callable[[SweepPlan], None] = lambda _: 
     return event
 
 
-def save_swept(swept: Swept, out: Destination | None) -> None:
-    """With `out`, a full data disk loses nothing."""
+def conclude_sweep(swept: Swept, out: Destination | None) -> None:
+    """Save to `out`, so that a full data disk loses nothing. Then raise whatever has failed."""
     if out:
         out.write(exported([swept.record], format_of(out.path, "json")))
     if swept.unsaved_because:
@@ -39,3 +39,5 @@ def save_swept(swept: Swept, out: Destination | None) -> None:
         if not out:
             raise RedkilnError(cause, "Keep what was printed, or run it again with --out on another drive.")
         print_aside(f"{cause}\nIt is saved as {out.path}")
+    if swept.failed_tiers:
+        raise RedkilnError(f"The row is incomplete: {', '.join(swept.failed_tiers)} failed. The rest is saved.")

@@ -3,19 +3,21 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import click
 from msgspec.structs import asdict
 from rich.cells import cell_len, set_cell_size
 
+from redkiln.app.chat.recent import recent_turns
 from redkiln.app.cli.output import obtained, print_aside, print_json, showing_progress, stopping_on_interrupt
 from redkiln.app.common.display import printable
 from redkiln.app.config.knobs import load_catalogue, named_knobs
 from redkiln.app.profiles.store import describe_change
-from redkiln.app.profiles.trial import Goal, Outcome, Planned, Trial
+from redkiln.app.profiles.trial import Goal, Outcome, Planned, TimedText, Trial
 from redkiln.app.tuner import wording
-from redkiln.app.tuner.schedule import Request
+from redkiln.app.tuner.schedule import RECENT_CHATS, Request
 from redkiln.app.tuner.server_command import server_command
 from redkiln.app.tuner.tune import Tuning
 from redkiln.engine.api.events import Event
@@ -29,6 +31,7 @@ _WIDTHS = (28, 7, 12, 12, 8, 12, 0)
 @dataclass(frozen=True)
 class TuneOptions:
     goal: Goal
+    timed_on: TimedText
     budget: float
     thorough: bool
     depth: int | None
@@ -58,7 +61,7 @@ def run_tune(spec: str, overrides: Overrides, options: TuneOptions) -> None:
         with stopping_on_interrupt() as stop:
             is_recheck = options.action == "recheck"
             events = tuning.recheck(request, stop) if is_recheck else tuning.run(request, stop, options.start_over)
-            outcome = _follow(events, options)
+            outcome = _follow(events, request.knobs, options)
         _conclude(tuning, outcome, options)
 
 
@@ -80,7 +83,9 @@ def _request(options: TuneOptions) -> Request:
     def accept(trial: Trial) -> bool:
         if trial.knob not in options.knob_ids or options.yes or not sys.stdin.isatty():
             return False
-        return click.confirm(printable(f"\n{trial.label} is faster, but: {trial.reason}\nKeep it anyway?"), err=True)
+        return click.confirm(
+            printable(f"\n{wording.trial_title(trial)} is faster, but: {trial.reason}\nKeep it anyway?"), err=True
+        )
 
     return Request(
         named_knobs(knobs, options.knob_ids) if options.knob_ids else knobs,
@@ -88,6 +93,8 @@ def _request(options: TuneOptions) -> Request:
         goal=options.goal,
         budget_s=None if options.thorough else options.budget,
         depth=options.depth,
+        timed_on=options.timed_on,
+        recent_chats=partial(recent_turns, RECENT_CHATS),
         accepted=options.accepted,
         consult=consult,
         accept=accept,
@@ -108,7 +115,7 @@ def _list(events: Iterable[Event], request: Request, options: TuneOptions) -> No
     _report(options, {"knobs": knobs}, "\n\n".join(texts))
 
 
-def _follow(events: Iterable[Event], options: TuneOptions) -> Outcome:
+def _follow(events: Iterable[Event], knobs: list[Knob], options: TuneOptions) -> Outcome:
     def row(cells: Iterable[str]) -> None:
         line = " ".join(
             set_cell_size(cell, max(width, cell_len(cell))) for cell, width in zip(cells, _WIDTHS, strict=True)
@@ -118,7 +125,7 @@ def _follow(events: Iterable[Event], options: TuneOptions) -> Outcome:
     def show(trial: Trial) -> None:
         if trial.verdict not in ("waiting", "running"):
             row(wording.trial_cells(trial))
-            click.secho(printable(f"    {trial.reason}"), dim=True, err=options.as_json)
+            click.secho(printable(f"    {wording.trial_remark(trial, knobs)}"), dim=True, err=options.as_json)
 
     for event in showing_progress(events):
         if isinstance(event, Planned):

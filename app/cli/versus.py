@@ -18,6 +18,12 @@ _POSITIVE = click.IntRange(min=1)
     default=16384,
     help="The prompt length for the long-context decode; 0 for none.",
 )
+@click.option(
+    "--turn-after",
+    type=click.IntRange(min=0),
+    default=2000,
+    help="The tokens that are cached before a turn of 32 new ones is timed; 0 for none.",
+)
 @click.option("--steps", type=click.IntRange(min=2), default=256, help="Tokens to generate in each decode run.")
 @click.option("--runs", type=_POSITIVE, default=3, help="Timed runs for each figure, after one warm-up.")
 @click.option("--variants/--no-variants", default=True, help="Also time the Triton engine's other ways to prefill.")
@@ -27,28 +33,30 @@ def versus(
     model: str,
     prefills: tuple[int, ...],
     depth: int,
+    turn_after: int,
     steps: int,
     runs: int,
     variants: bool,
     assignments: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Time the Triton engine beside llama.cpp, in tok/s."""
+    """Time the Triton engine beside llama.cpp: prefill, decode, and a chat's turn."""
     from redkiln.app.cli.output import print_json, print_table, showing_progress
     from redkiln.app.common.display import rate
     from redkiln.app.config.file import parse_assignments
-    from redkiln.app.rates.versus import ArmResult, Plan, run_versus, speedups
+    from redkiln.app.rates.versus import TURN, TURN_TOKENS, ArmResult, Plan, run_versus, speedups
     from redkiln.engine.common.units import size
 
-    events = run_versus(model, parse_assignments(assignments), Plan(prefills, depth, steps, runs, variants))
+    events = run_versus(model, parse_assignments(assignments), Plan(prefills, depth, steps, runs, variants, turn_after))
     results = [event for event in showing_progress(events) if isinstance(event, ArmResult)]
     ratios = speedups(results)
     if as_json:
         print_json({"arms": results, "speedups": ratios})
         return
-    rows = [["", "device", *ratios, "load", "VRAM", "launches a token"]]
+    titles = [f"turn of {TURN_TOKENS} after {turn_after}, ms" if column == TURN else column for column in ratios]
+    rows = [["", "device", *titles, "load", "VRAM", "launches a token"]]
     for arm in results:
-        figures = [arm.rates.get(column) for column in ratios]
+        figures = [arm.turn_ms if column == TURN else arm.rates.get(column) for column in ratios]
         cells = [f"{rate(one.median)} ({rate(one.lowest)}-{rate(one.highest)})" if one else "-" for one in figures]
         launches = str(arm.loaded.launches_per_token or "-")
         rows.append([arm.title, arm.loaded.device, *cells, f"{arm.load_s:.1f} s", size(arm.vram_bytes), launches])

@@ -1,7 +1,7 @@
 """One side of a comparison: the model under one set of settings, in a fresh worker."""
 
 import threading
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from redkiln.app.library.local.store import LocalModel
 from redkiln.app.measure.battery import Case
+from redkiln.app.measure.timed_texts import Turns
 from redkiln.app.session.session import Session
 from redkiln.app.stats.verdict import Passes
 from redkiln.engine.api.events import Event, Finished, Fragment, Loaded, Progress
@@ -65,22 +66,37 @@ class Arm:
         self.session.loaded = replace(after, settings=replace(after.settings, runtime=before.settings.runtime))
         return self.session.loaded
 
-    def measure(self, prompt_tokens: int, steps: int, depth: int = 0) -> Generator[Progress, None, Finished]:
-        """Greedy, on prose, to the last step whatever the model says."""
+    def measure(
+        self,
+        prompt_tokens: int,
+        steps: int,
+        depth: int = 0,
+        variant: int = 0,
+        turns: Callable[[int], Turns] = lambda _: (),
+        looks_up: bool = False,
+    ) -> Generator[Progress, None, Finished]:
+        """Greedy, to the last step whatever the model says. The prompt is prose, and ends in the variant's `turns`."""
         assert self.session.loaded
-        variant = next(_VARIANTS) if self.session.loaded.settings.offloads_experts else 0
+        variant = next(_VARIANTS) if self.session.loaded.settings.offloads_experts else variant
         sampling = Sampling(temperature=0, max_tokens=steps)
-        job = Measure(prompt_tokens, sampling, prose=True, depth=depth, variant=variant)
+        job = Measure(
+            prompt_tokens, sampling, prose=True, depth=depth, variant=variant, turns=turns(variant), looks_up=looks_up
+        )
         return self._follow(self.session.run(job, self._stop), Finished)
 
     def probe(self, passages: Sequence[Passage], path: Path) -> Generator[Progress, None, Probed]:
         return self._follow(self.session.run(Probe(tuple(passages), str(path)), self._stop), Probed)
 
-    def answer(self, cases: Sequence[Case], seeds: int) -> Generator[Progress, None, Passes]:
-        passes = {}
-        for done, case in enumerate(cases):
+    def answer(
+        self, cases: Sequence[Case], seeds: int, is_settled: Callable[[str, list[bool]], bool] = lambda *_: False
+    ) -> Generator[Progress, None, Passes]:
+        """A case is asked with one seed after another, until its answers so far show that it `is_settled`."""
+        passes: dict[str, list[bool]] = {}
+        for done, case in enumerate(cases if seeds else ()):
             yield Progress(f"{self.title}: Asking questions", done, len(cases))
-            passes[case.name] = [self._passes(case, seed) for seed in range(seeds)]
+            answers = passes[case.name] = [self._passes(case, 0)]
+            while len(answers) < seeds and not is_settled(case.name, answers):
+                answers.append(self._passes(case, len(answers)))
         return passes
 
     def _passes(self, case: Case, seed: int) -> bool:

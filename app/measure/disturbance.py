@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -33,6 +34,13 @@ class Moment:
     others_cpu_s: float
 
 
+@dataclass(frozen=True)
+class Disturbance:
+    cause: str
+    is_outside_load: bool = False
+    """The run was slowed, but is a true run of the model as it was loaded."""
+
+
 def _awake_s() -> float:
     if sys.platform == "win32":  # there the monotonic clock runs on through a sleep
         ticks = ctypes.c_ulonglong()
@@ -42,10 +50,8 @@ def _awake_s() -> float:
 
 
 class DisturbanceMonitor:
-    """Each check returns a sentence on what is wrong, or None."""
-
-    def __init__(self, header: Header, gpu: Gpu | None) -> None:
-        self._gpu, self._sensors = gpu, Sensors(gpu)
+    def __init__(self, header: Header, gpus: Sequence[Gpu]) -> None:
+        self._sensors = [Sensors(gpu) for gpu in gpus or [None]]
         self._weight_bytes = token_traffic(header).weight_bytes
         self._layers = header.hyperparameter("block_count", 0)
         logical = psutil.cpu_count() or 1
@@ -65,40 +71,61 @@ class DisturbanceMonitor:
                 busy -= sum(psutil.Process(pid).cpu_times()[:2])
         return Moment(time.time(), _awake_s(), busy)
 
-    def since(self, start: Moment, worker_pid: int | None, loaded: Loaded, decode_tps: float) -> str | None:
+    def since(self, start: Moment, worker_pid: int | None, loaded: Loaded, decode_tps: float) -> Disturbance | None:
         end = self.now(worker_pid)
-        return self.judge(start, end, self._sensors.read(worker_pid), loaded, decode_tps)
+        return self.judge(start, end, [one.read(worker_pid) for one in self._sensors], loaded, decode_tps)
 
-    def judge(self, start: Moment, end: Moment, reading: Reading, loaded: Loaded, decode_tps: float) -> str | None:
-        elapsed_s, settings = end.awake_s - start.awake_s, loaded.settings
+    def judge(
+        self, start: Moment, end: Moment, readings: Sequence[Reading], loaded: Loaded, decode_tps: float
+    ) -> Disturbance | None:
+        elapsed_s = end.awake_s - start.awake_s
         if end.wall_s - start.wall_s - elapsed_s > _SLEEP_S:
-            return "The machine slept."
-        all_on_gpu = (settings.gpu_layers or 0) > self._layers
-        spare_cores = max(self._cores - (_GPU_RUN_THREADS if all_on_gpu else settings.threads or 1), 0)
+            return Disturbance("The machine slept.")
+        troubles = (_memory_trouble(reading, loaded) for reading in readings)
+        if cause := next(filter(None, troubles), None) or self._impossible_rate(readings, loaded, decode_tps):
+            return Disturbance(cause)
+        threads = _GPU_RUN_THREADS if self._is_all_on_gpu(loaded) else loaded.settings.threads or 1
         # The kernel counts in ticks of 10 ms, so a very short run says little.
         others = (end.others_cpu_s - start.others_cpu_s - 0.03) / max(elapsed_s, 0.01)
-        if others > 0.2 + 0.05 * self._cores + spare_cores / 2:
-            return f"Other programs kept {others:.1f} CPU cores busy."
-        if reading.ram_available < _LEAST_RAM:
-            return f"Only {size(reading.ram_available)} of RAM was left."
-        if not (gpu := self._gpu) or not settings.gpu_layers:
+        if others > 0.2 + 0.05 * self._cores + max(self._cores - threads, 0) / 2:
+            return Disturbance(f"Other programs kept {others:.1f} CPU cores busy.", is_outside_load=True)
+        return None
+
+    def _is_all_on_gpu(self, loaded: Loaded) -> bool:
+        return bool((loaded.settings.gpu_layers or 0) > self._layers)
+
+    def _impossible_rate(self, readings: Sequence[Reading], loaded: Loaded, decode_tps: float) -> str | None:
+        rated = [reading.gpu.gb_per_s if reading.gpu else None for reading in readings]
+        if not all(rated) or loaded.settings.remote or not self._is_all_on_gpu(loaded):
             return None
-        build = "vulkan" if loaded.device.endswith("(Vulkan)") else None
-        budget, used = gpu.seen_by(build).memory_budget_bytes, reading.seen_by(build).gpu_memory_used
-        if budget and used and budget - used < _LEAST_VRAM:
-            return "The GPU's memory was full."
-        if loaded.memory_plan and (spilled := spilled_bytes(reading, loaded.memory_plan)):
-            return f"About {size(spilled)} of the model had spilled from VRAM into RAM."
-        gb_per_s = decode_tps * (self._weight_bytes - _LARGEST_CACHE) / 1e9
-        if gpu.gb_per_s and all_on_gpu and gb_per_s > 1.1 * gpu.gb_per_s:
-            return f"That rate would read {gb_per_s:,.0f} GB/s, and the card has {gpu.gb_per_s:,}: work was skipped."
+        most = max(filter(None, rated))
+        gb_per_s = decode_tps * (self._weight_bytes - len(rated) * _LARGEST_CACHE) / 1e9
+        if gb_per_s > 1.1 * most:
+            return f"That rate would read {gb_per_s:,.0f} GB/s, and the card has {most:,}: work was skipped."
         return None
 
     def card_in_use(self, loaded: Loaded) -> str | None:
         """Ask while our worker rests: no sensor tells our load from another program's."""
         deadline = time.monotonic() + _SETTLING_S
-        while loaded.settings.gpu_layers and (load := self._sensors.read().card.load_percent or 0) > _IDLE_PERCENT:
+        while loaded.settings.gpu_layers and (load := self._highest_load()) > _IDLE_PERCENT:
             if time.monotonic() > deadline:
                 return f"Another program kept the GPU {load:.0f}% busy."
             time.sleep(0.05)
         return None
+
+    def _highest_load(self) -> float:
+        return max(one.read().card.load_percent or 0 for one in self._sensors)
+
+
+def _memory_trouble(reading: Reading, loaded: Loaded) -> str | None:
+    if reading.ram_available < _LEAST_RAM:
+        return f"Only {size(reading.ram_available)} of RAM was left."
+    if not (gpu := reading.gpu) or not loaded.settings.gpu_layers:
+        return None
+    build = "vulkan" if loaded.device.endswith("(Vulkan)") else None
+    budget, used = gpu.seen_by(build).memory_budget_bytes, reading.seen_by(build).gpu_memory_used
+    if budget and used and budget - used < _LEAST_VRAM:
+        return "The GPU's memory was full."
+    if loaded.memory_plan and (spilled := spilled_bytes(reading, loaded.memory_plan)):
+        return f"About {size(spilled)} of the model had spilled from VRAM into RAM."
+    return None

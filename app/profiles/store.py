@@ -3,16 +3,17 @@
 import hashlib
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import msgspec
 
 from redkiln.app.config.file import layered_overrides
 from redkiln.app.library.local.hashing import sha256_of
 from redkiln.app.library.local.store import LocalModel, spellings
-from redkiln.app.profiles.trial import Goal, Result, Trial
+from redkiln.app.profiles.trial import Goal, Result, TimedText, Trial
 from redkiln.engine.api.events import Progress
 from redkiln.engine.common.cached_results import kernels_fingerprint
 from redkiln.engine.common.errors import RedkilnError
@@ -21,7 +22,7 @@ from redkiln.engine.common.storage import locked, move, read_record, require_not
 from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.hardware.placement import place
 from redkiln.engine.runtimes.installed import Runtime
-from redkiln.engine.settings import EngineName, Overrides, parse_settings, spelled, value_of
+from redkiln.engine.settings import EngineName, Overrides, Settings, parse_settings, spelled, value_of
 
 _FORMAT_VERSION = 1
 _SAMPLED_BYTES = 2**20
@@ -39,6 +40,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     """Values of the config file that the user agreed to have replaced. Any other value there wins as usual."""
     goal: Goal = "balanced"
     depth: int | None = None
+    timed_on: TimedText = "mixed"
     knobs: tuple[Trial, ...] = ()
     """The trials behind `settings`, those of earlier tunes too."""
     refused: tuple[Trial, ...] = ()
@@ -64,20 +66,33 @@ def software_of(gpu: Gpu | None, runtime: Runtime) -> dict[str, str]:
     return {"driver": (gpu and gpu.driver) or "", "runtime": runtime.version, **kernels}
 
 
+def _card_name(gpu: Gpu | None) -> str:
+    return f"{gpu.name} {gpu.gfx}" if gpu else "CPU"
+
+
 class ProfileStore:
-    """Of one model's weights on one card. They are known by their content, so the file may be moved or renamed.
+    """Of one model's weights on one set of cards. They are known by their content, so the file may be moved or renamed.
 
     A file's name starts with a digest of the model's two ends, so that only a model that was tuned is hashed whole.
     """
 
-    def __init__(self, model: LocalModel, gpu: Gpu | None) -> None:
-        self._model, self._card = model.name, f"{gpu.name} {gpu.gfx}" if gpu else "CPU"
+    def __init__(self, model: LocalModel, gpu: Gpu | None, others: Sequence[str] = ()) -> None:
+        """`others` name the further devices that the model is split over."""
+        self._model, self._card = model.name, " + ".join([_card_name(gpu), *others])
         self._file = Path(model.path)
         with self._file.open("rb") as file:
             size, start = self._file.stat().st_size, file.read(_SAMPLED_BYTES)
             file.seek(max(size - _SAMPLED_BYTES, 0))
             self._ends = hashlib.sha256(f"{self._card} {size}".encode() + start + file.read()).hexdigest()[:24]
         self._path: Path | None = None
+
+    @classmethod
+    def for_settings(cls, model: LocalModel, settings: Settings) -> Self:
+        """Of all the devices that a load with `settings` uses. Other PCs are known by a digest of their addresses."""
+        placement = place(settings)
+        others = [_card_name(gpu) for gpu in placement.gpus[1:]]
+        others += [f"remote {hashlib.sha256(ascii(settings.remote).encode()).hexdigest()[:8]}"] * bool(settings.remote)
+        return cls(model, placement.gpu, others)
 
     @property
     def path(self) -> Path:
@@ -137,7 +152,7 @@ def _claimed(unnamed: Path, weights: str) -> Path:
 def identify_if_tuned(model: LocalModel, command_line: Overrides, stop: threading.Event | None) -> Iterator[Progress]:
     """Before a load, so that hashing a moved or changed model shows its progress and can be stopped."""
     settings = parse_settings(layered_overrides(spellings(model.name), command_line))
-    if settings.profile and (store := ProfileStore(model, place(settings).gpu)).may_exist:
+    if settings.profile and (store := ProfileStore.for_settings(model, settings)).may_exist:
         yield from store.identify(stop)
 
 

@@ -6,10 +6,12 @@ import msgspec
 
 from redkiln.app.stats.speed import Effect, Rate
 from redkiln.app.stats.verdict import Grade
-from redkiln.engine.api.events import Event
+from redkiln.engine.api.events import DevicePlan, Event
 from redkiln.engine.settings import Overrides, Settings
 
 Goal = Literal["balanced", "decode", "prefill", "long"]
+TimedText = Literal["mixed", "prose", "code", "chats"]
+"""`mixed` is prose and code editing."""
 Stage = Literal["screen", "confirm", "grade"]
 TrialVerdict = Literal[
     "waiting",
@@ -28,7 +30,7 @@ TrialVerdict = Literal[
     "deferred",
 ]
 UNDECIDED = ("waiting", "running", "void", "deferred")
-DISTURBED_ENDING = " Its runs were discarded; it will be tried again next time."
+DISTURBED_ENDING = " It will be tried again."
 """Follows the cause in the reason of a trial whose runs were disturbed. Its verdict is `void` in JSON."""
 
 
@@ -38,6 +40,9 @@ class Speeds(msgspec.Struct, frozen=True):
     pairs: int
     depth: int
     disturbed_runs: int = msgspec.field(default=0, name="void_cells")
+    """Those that were discarded."""
+    busy_pairs: int = 0
+    """Of `pairs`, those that were timed beside other programs' load."""
 
     def of(self, rate: Rate) -> Effect:
         return self.decode if rate == "decode" else self.prefill
@@ -88,6 +93,9 @@ class Planned(Event, frozen=True):
     within_budget: int
     """How many of the undecided trials the estimate covers."""
     resumed: bool
+    timed_on: TimedText = "mixed"
+    devices: tuple[DevicePlan, ...] = ()
+    """Where the model is split."""
 
 
 class Outcome(Event, frozen=True):

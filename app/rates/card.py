@@ -22,7 +22,7 @@ _WIDTH, _HEIGHT, _MARGIN = 960, 540, 40
 _CHART_WIDTH, _CHART_TOP, _CHART_BOTTOM = 424, 176, 396
 _AXIS_WIDTH = 52
 _BACKGROUND, _GRID, _TEXT, _MUTED = "#161312", "#352d2a", "#f1ebe5", "#a89e96"
-_CHARTS: dict[Rate, tuple[str, str]] = {"prefill": ("Prompt", "#f2a541"), "decode": ("Output", "#f0654f")}
+_CHARTS: dict[Rate, tuple[str, str]] = {"prefill": ("Prefill", "#f2a541"), "decode": ("Decode", "#f0654f")}
 
 
 def to_svg(record: Record) -> str:
@@ -73,7 +73,7 @@ def _chart(card: Element, record: Record, rate: Rate, left: int) -> None:
         label = formatted(figure.median, rate) + "*" * (len(record.clean_runs(tier)) < CLEAN_RUNS)
         _text(card, x + 6, top - 13, label, 14, text_anchor="middle", font_weight=600)
         _text(card, x, _CHART_BOTTOM + 20, tier, 13, _MUTED, text_anchor="middle")
-    _text(card, left, _CHART_BOTTOM + 20, "Context", 12, _MUTED)
+    _text(card, left, _CHART_BOTTOM + 20, "Prompt", 12, _MUTED)
 
 
 def _round_step(at_least: float) -> float:

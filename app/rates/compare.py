@@ -60,7 +60,7 @@ def describe_differences(found: list[Difference], titles: tuple[str, str]) -> st
 
 def describe_comparison(comparison: Comparison, titles: tuple[str, str]) -> str:
     rows = [(one.tier, one.rate, _figure(one.first), _figure(one.second), _change(one)) for one in comparison.changes]
-    parts = ["\n".join(aligned([("TIER", "RATE", *titles, "CHANGE"), *rows]))]
+    parts = ["\n".join(aligned([("PROMPT", "RATE", *titles, "CHANGE"), *rows]))]
     parts.append(describe_differences(comparison.differences, titles))
     if (count := len(comparison.differences)) > 1:
         parts.append(f"{count} things differ, so no one of them can be credited with a change.")
@@ -104,7 +104,7 @@ def _tier_differences(first: Record, second: Record) -> list[Difference]:
 
 def _facts(record: Record) -> dict[str, str]:
     parts = {
-        "hardware": msgspec.structs.asdict(record.hardware),
+        "hardware": msgspec.structs.asdict(record.hardware) | {"devices": None},
         "software": msgspec.structs.asdict(record.software) | {"versions": None} | record.software.versions,
         "model": msgspec.structs.asdict(record.model),
         "settings": {key: value for key, value in record.settings.items() if key not in ("engine", "runtime")},

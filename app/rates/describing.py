@@ -16,12 +16,13 @@ from redkiln.app.library.hub.obtain import SYNTHETIC
 from redkiln.app.library.local.hashing import sha256_of
 from redkiln.app.library.local.naming import quant_inside, quant_of
 from redkiln.app.library.local.store import LocalModel, list_models
-from redkiln.app.rates.record import AdoptedKnob, Hardware, Model, Record, Software
+from redkiln.app.rates.record import AdoptedKnob, Device, Hardware, Model, Record, Software
 from redkiln.app.session.session import Session
 from redkiln.app.stats.verdict import Grade
-from redkiln.engine.api.events import Progress
+from redkiln.engine.api.events import DevicePlan, Progress
 from redkiln.engine.gguf.header import read_header
 from redkiln.engine.hardware.cpu import cpu_name, usable_cores
+from redkiln.engine.hardware.gpu import Gpu
 from redkiln.engine.hardware.placement import place
 from redkiln.engine.settings import Overrides, flattened
 
@@ -55,7 +56,9 @@ def describe_setup(session: Session, model: Model) -> Record:
     loaded, runtime = session.loaded, session.runtime
     assert loaded and runtime
     on_gpu = bool(loaded.settings.gpu_layers)
-    gpu = place(session.settings()).gpu if on_gpu else None
+    gpus = place(session.settings()).gpus if on_gpu else ()
+    gpu, parts = next(iter(gpus), None), loaded.memory_plan.devices if loaded.memory_plan else ()
+    devices = tuple(_device(part, gpus, runtime.build) for part in parts)
     effective = {key: value for key, value in flattened(asdict(loaded.settings)).items() if is_shared(key)}
     settings = {key: value for key, value in effective.items() if value is not None} | {"runtime": runtime.build}
     asked = {key for key, value in session.overrides().items() if value != "auto"}
@@ -67,13 +70,14 @@ def describe_setup(session: Session, model: Model) -> Record:
         created=date.today().isoformat(),
         hardware=Hardware(
             cpu_only=not on_gpu,
-            gpu=gpu.name if gpu else loaded.device if on_gpu else None,
+            gpu=" + ".join(one.name for one in devices) or (gpu.name if gpu else loaded.device if on_gpu else None),
             gfx=gpu.gfx if gpu else None,
             driver=without_private(gpu.driver) if gpu and gpu.driver else None,
             vram_bytes=gpu.seen_by(runtime.build).memory_budget_bytes if gpu else None,
             cpu=cpu_name(),
             cores=usable_cores(),
             ram_bytes=psutil.virtual_memory().total,
+            devices=devices,
         ),
         software=Software(
             redkiln=_own_version(),
@@ -89,6 +93,12 @@ def describe_setup(session: Session, model: Model) -> Record:
         grade=_graded("together", {}, together.grade) if together and len(in_force) > 1 else None,
         runs=(),
     )
+
+
+def _device(part: DevicePlan, gpus: tuple[Gpu, ...], build: str) -> Device:
+    if gpu := next((gpu for gpu in gpus if part.pci and gpu.pci == part.pci), None):
+        return Device(name=part.name, gfx=gpu.gfx, vram_bytes=gpu.seen_by(build).memory_budget_bytes)
+    return Device(name=part.name)
 
 
 def _graded(knob: str, change: Overrides, grade: Grade | None) -> AdoptedKnob:

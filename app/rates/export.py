@@ -56,6 +56,8 @@ def to_csv(records: Sequence[Record]) -> str:
 
 def _as_csv_text(value: object) -> object:
     """A spreadsheet would run a formula."""
+    if isinstance(value, tuple):
+        return " ".join(map(str, value))
     if not isinstance(value, str):
         return str(value).lower() if isinstance(value, bool) else value
     return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(value)

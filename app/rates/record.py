@@ -26,6 +26,14 @@ PerSecond = Annotated[float, Meta(ge=1e-6, le=1e9)]
 Amount = Annotated[int, Meta(ge=0, le=2**62)]
 
 
+class Device(msgspec.Struct, frozen=True, kw_only=True):
+    """One of those that a model was split over."""
+
+    name: str
+    gfx: str | None = None
+    vram_bytes: Amount | None = None
+
+
 class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     cpu_only: bool = False
     gpu: str | None = None
@@ -35,6 +43,8 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     cpu: str | None = None
     cores: Amount | None = None
     ram_bytes: Amount | None = None
+    devices: Annotated[tuple[Device, ...], Meta(max_length=32)] = ()
+    """`gpu` then names them all, and `gfx` and `vram_bytes` are the first's."""
 
 
 class Software(msgspec.Struct, frozen=True, kw_only=True):
@@ -77,6 +87,8 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     """Only where something drafted."""
     draft_acceptance: Share | None = None
     expert_hit_rate: Share | None = None
+    device_layers: tuple[Amount, ...] = ()
+    """On each of the hardware's `devices`."""
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, dict=True):

@@ -35,7 +35,7 @@ def model_for(record: Record, may_download: Callable[[str], bool]) -> str:
 def plan_reproduction(record: Record, model: LocalModel, command_line: Overrides) -> Reproduction:
     """With the record's settings, and none of this user's but where to run and how much memory to take."""
     if not record.measured_tiers:
-        raise RedkilnError("The record has no clean run, so there is nothing to reproduce.")
+        raise RedkilnError("The record has no run that counts, so there is nothing to reproduce.")
     config = layered_overrides(spellings(model.name), {})
     overrides: Overrides = {key: "auto" for key in config if is_shared(key) or key in ("context", "draft_model")}
     overrides |= {f"env.{name}": UNSET for name in allowed_variables()}
@@ -51,4 +51,6 @@ def plan_reproduction(record: Record, model: LocalModel, command_line: Overrides
         # Their engine on this CPU could take days, and would reproduce nothing.
         overrides = {key: value for key, value in overrides.items() if key not in chosen_settings(record)}
         notes.append("Its engine cannot use a GPU here, so your own engine runs, without the record's settings.")
+    if record.hardware.devices and not parse_settings(config, command_line).is_split:
+        notes.append("The record's model was split over several devices. For two cards, add --set gpu=0,1.")
     return Reproduction(overrides | command_line, SweepRequest(record.measured_tiers), notes)

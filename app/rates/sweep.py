@@ -53,6 +53,8 @@ class Swept(Event, frozen=True):
     news: str = ""
     is_failure: bool = False
     unsaved_because: str = ""
+    failed_tiers: tuple[str, ...] = ()
+    """Those that an error ended in this sweep. One that does not fit counts only if it was asked for by name."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,13 @@ class Sweep:
         self._limit: int = settings.context or self._header.hyperparameter("context_length", _FIRST_CONTEXT)
         if self._limit < 2 * GENERATED_TOKENS:
             raise RedkilnError(
-                f"A context of {self._limit} is too short for a sweep.", "Raise it with --set context=N."
+                f"A context of {self._limit} is too short for a rates row.", "Raise the setting context."
             )
         self._first_context = min(self._limit, max(_FIRST_CONTEXT, settings.prefill_chunk or 0))
-        self._monitor = DisturbanceMonitor(self._header, place(settings).gpu)
+        self._monitor = DisturbanceMonitor(self._header, place(settings).gpus)
         self._file = RecordFile(request.extends[0] if request.extends else None)
         self._arm: Arm | None = None
+        self._failed: list[str] = []
 
     def run(self, stop: threading.Event | None = None) -> Iterator[Event]:
         """Yield progress, the `SweepPlan`, and a `Swept` after each run. A stop after the plan is no error."""
@@ -144,6 +147,7 @@ class Sweep:
                     yield from self._warm_up()
                 yield from self._run_tier(tier)
             except RedkilnError as failure:  # its text may name a path, so it stays out of the record
+                self._failed += [tier] if self._request.tiers or not isinstance(failure, DoesNotFit) else []
                 if not self._record.runs_of(tier):
                     self._leave_out([tier], "does not fit" if isinstance(failure, DoesNotFit) else "the engine failed")
                 yield msgspec.structs.replace(self._saved(f"{tier}: {failure.cause}"), is_failure=True)
@@ -158,17 +162,18 @@ class Sweep:
             card_in_use, before = self._monitor.card_in_use(loaded), self._monitor.now(session.worker_pid)
             finished = yield from self._arm.measure(self._prompt_tokens(tier), GENERATED_TOKENS)
             assert finished.prefill_tps and finished.decode_tps
+            disturbance = self._monitor.since(before, session.worker_pid, loaded, finished.steps_per_s)
             run = Run(
                 tier=tier,
                 prefill_tps=float(f"{finished.prefill_tps:.6g}"),
                 decode_tps=float(f"{finished.decode_tps:.6g}"),
                 prompt_tokens=finished.prompt_tokens,
                 gpu_layers=loaded.settings.gpu_layers,
-                disturbance=card_in_use
-                or self._monitor.since(before, session.worker_pid, loaded, finished.steps_per_s),
+                disturbance=card_in_use or (disturbance.cause if disturbance else None),
                 tokens_per_step=finished.tokens_per_step if loaded.settings.has_drafter else None,
                 draft_acceptance=finished.draft_acceptance,
                 expert_hit_rate=finished.expert_hit_rate,
+                device_layers=tuple(one.layers for one in loaded.memory_plan.devices) if loaded.memory_plan else (),
             )
             self._record = self._record.with_run(run)
             if self._record.runs[-1].stall:
@@ -176,7 +181,7 @@ class Sweep:
             else:
                 remark, self._forecast = run.disturbance or "", replace(self._forecast, known=finished)
             yield self._saved(
-                f"{tier}: prompt {run.prefill_tps:,.0f}, output {run.decode_tps:.1f} tok/s. {remark}".strip()
+                f"{tier}: prefill {run.prefill_tps:,.0f}, decode {run.decode_tps:.1f} tok/s. {remark}".strip()
             )
 
     def _prompt_tokens(self, tier: str) -> int:
@@ -185,7 +190,7 @@ class Sweep:
     def _load(self, context: int) -> Generator[Progress, None, Loaded]:
         self._close()
         self._arm = Arm(
-            "Sweep", self._model, self._overrides | {"context": context}, self._start, _PATIENCE_S, self._stop
+            "Measuring", self._model, self._overrides | {"context": context}, self._start, _PATIENCE_S, self._stop
         )
         return self._arm.load()
 
@@ -207,7 +212,7 @@ class Sweep:
         if self._record.runs:
             self._file.save(self._record)
         path = self._file.path
-        return Swept(self._record, str(path) if path else None, news, unsaved_because=self._file.problem)
+        return Swept(self._record, str(path) if path else None, news, False, self._file.problem, tuple(self._failed))
 
     def _close(self) -> None:
         if self._arm:
@@ -220,4 +225,4 @@ def _require_same_setup(path: Path, found: list[Difference]) -> None:
     # A setting that is newer than the record cannot have been changed since.
     if found := [one for one in found if not (one.what.startswith("settings.") and one.first == NOT_RECORDED)]:
         first = f"{found[0].what} was {found[0].first} and is {found[0].second}"
-        raise RedkilnError(f"Tiers cannot be added to {path.name}: {first}.", "Run a new sweep.")
+        raise RedkilnError(f"Tiers cannot be added to {path.name}: {first}.", "Measure a new row.")

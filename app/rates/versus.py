@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from redkiln.engine.settings import Overrides
 from redkiln.engine.worker.messages import Adjust, Measure
 
 _SHORT_PROMPT = 16
+TURN, TURN_TOKENS = "turn", 32
 _AS_ALONE = {"llamacpp": {"env.GOMP_SPINCOUNT": "300000"}}
 """OpenMP's own default: our short spin would slow the peer where it computes on the CPU."""
 
@@ -51,6 +52,8 @@ class Plan:
     steps: int
     runs: int
     variants: bool = True
+    turn_after: int = 0
+    """Tokens in the cache before the turn. With 0, no turn is timed."""
 
     def columns(self) -> dict[str, tuple[int, int]]:
         """Each column's prompt length and reply length."""
@@ -84,12 +87,15 @@ class ArmResult(Event, frozen=True):
     vram_bytes: int | None
     rates: dict[str, Rate]
     experts: ExpertUse | None = None
+    turn_ms: Rate | None = None
+    """The time to the first token."""
 
 
 def run_versus(spec: str, overrides: Overrides, plan: Plan) -> Iterator[Event]:
     """Yield progress, and an `ArmResult` as each arm ends. Each engine has a fresh worker."""
     yield from obtain(spec)  # so that no load time includes a download
     context = max(prompt + reply for prompt, reply in plan.columns().values())
+    context = max(context, plan.turn_after + TURN_TOKENS + 1 if plan.turn_after else 0)
     for engine, arms in ARMS.items():
         settings = {"context": context, "profile": False, "speculation": "off"} | _AS_ALONE.get(engine, {})
         settings |= overrides | {"engine": engine}
@@ -120,30 +126,44 @@ def _run_engine(session: Session, arms: list[Arm], plan: Plan) -> Iterator[Event
         rates, experts = {}, None
         for column, (prompt, reply) in plan.columns().items():
             if reply == 1 or not arm.variant:
-                rates[column], last = yield from _measure(session, arm, column, prompt, reply, plan.runs)
-                experts = _expert_use(session, last) if column == "decode" else experts
+                runs = yield from _measure(session, arm, column, _job(session, arm, prompt, reply), plan.runs)
+                rates[column] = _spread(run.prefill_tps if reply == 1 else run.decode_tps for run in runs)
+                experts = _expert_use(session, runs[-1]) if column == "decode" else experts
+        turn_ms = None
+        if plan.turn_after:
+            job = msgspec.structs.replace(_job(session, arm, TURN_TOKENS, 1), depth=plan.turn_after, is_turn=True)
+            runs = yield from _measure(session, arm, TURN, job, plan.runs)
+            turn_ms = _spread(1000 * (run.ttft_s or 0) for run in runs)
         used = sensors.read().gpu_memory_used
         assert loaded
         yield ArmResult(
-            arm.title, loaded, load_s, None if used is None or idle is None else used - idle, rates, experts
+            arm.title, loaded, load_s, None if used is None or idle is None else used - idle, rates, experts, turn_ms
         )
 
 
-def _measure(
-    session: Session, arm: Arm, column: str, prompt: int, reply: int, runs: int
-) -> Generator[Event, None, tuple[Rate, Finished]]:
+def _job(session: Session, arm: Arm, prompt: int, reply: int) -> Measure:
     assert session.loaded
     sampling = msgspec.structs.replace(session.loaded.settings.sampling(), max_tokens=reply, stop=(), seed=0)
-    figures = []
+    return Measure(prompt, sampling, arm.bare)
+
+
+def _measure(
+    session: Session, arm: Arm, column: str, job: Measure, runs: int
+) -> Generator[Event, None, list[Finished]]:
+    assert session.loaded
+    results = []
     for run in range(runs + 1):
         yield Progress(f"{arm.title}: {column}", run, runs + 1)
         variant = run if session.loaded.settings.offloads_experts else 0
-        *_, finished = session.run(Measure(prompt, sampling, arm.bare, variant=variant))
+        *_, finished = session.run(msgspec.structs.replace(job, variant=variant))
         assert isinstance(finished, Finished)
-        figures.append((finished.prefill_tps if reply == 1 else finished.decode_tps) or 0.0)
-    timed = figures[1:]  # the first run warms up
-    assert isinstance(finished, Finished)
-    return Rate(statistics.median(timed), min(timed), max(timed)), finished
+        results.append(finished)
+    return results[1:]  # the first run warms up
+
+
+def _spread(figures: Iterable[float | None]) -> Rate:
+    timed = [figure or 0.0 for figure in figures]
+    return Rate(statistics.median(timed), min(timed), max(timed))
 
 
 def _expert_use(session: Session, finished: Finished) -> ExpertUse | None:
@@ -163,10 +183,13 @@ def _expert_use(session: Session, finished: Finished) -> ExpertUse | None:
 
 
 def speedups(results: list[ArmResult]) -> dict[str, float]:
-    """Triton over llama.cpp's best, column by column. For a mixture, on the same given tokens; else as in a chat."""
+    """Triton over llama.cpp's best, column by column. As in a chat, but a mixture's rates on the same given tokens."""
     chatting, given, *_ = (result for result in results if result.loaded.engine == "triton")
     peers = [result for result in results if result.loaded.engine == "llamacpp"]
-    return {
+    ratios = {
         column: rate.median / max(peer.rates[column].median for peer in peers)
         for column, rate in (given if given.experts else chatting).rates.items()
     }
+    if chatting.turn_ms:
+        ratios[TURN] = min(peer.turn_ms.median for peer in peers if peer.turn_ms) / chatting.turn_ms.median
+    return ratios

@@ -1,6 +1,7 @@
 """From paired timings to a decision. Nothing here runs a model.
 
 A decision is looked for only at fixed numbers of pairs, and strictly, because each look is a chance for noise to pass.
+The gain is a trimmed mean: a burst of load that falls on one side of a pair makes an outlier, in either direction.
 """
 
 import math
@@ -11,6 +12,8 @@ from typing import Literal
 
 import msgspec
 
+from redkiln.app.stats.student import critical_t
+
 Rate = Literal["decode", "prefill"]
 RATES: tuple[Rate, Rate] = ("decode", "prefill")
 Finding = Literal["faster", "no gain", "slower", "trade-off", "inconclusive"]
@@ -20,8 +23,10 @@ Pair = tuple[Sample, Sample]
 
 MOST_COST = 0.02
 """What a win may take from the other rate."""
-_STUDENT_99 = {2: 63.66, 4: 5.841, 6: 4.032, 8: 3.499, 10: 3.25, 12: 3.106, 16: 2.947, 32: 2.744, 48: 2.685, 64: 2.656}
 _LEAST_SCREEN_NOISE = 0.02  # a few pairs can agree by chance
+_TRIMMED_ONE_IN = 8
+_WORTH_MORE_PAIRS = 0.06
+"""While so large a gain could hide in the noise, a knob is not dismissed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,14 +35,15 @@ class Rule:
     lead: float
     """The gain that is worth confirming when the screen is still in doubt."""
     screen_looks: tuple[int, ...]
-    confirm_looks: dict[int, float]
-    """At each number of pairs, how many standard errors a gain must lie above zero."""
+    usual_screen: int
+    """The later looks are for noisy timings."""
+    confirm_looks: tuple[int, ...]
+    risk: float
+    """At each of those, the chance that a knob which does nothing passes."""
 
 
-LIVE = Rule(
-    0.01, 0.008, (4, 8, 12), {8: 4.785, 16: 3.733, 32: 3.375, 48: 3.273, 64: 3.225}
-)  # Student's t, one-sided at 0.1%
-START_UP = Rule(0.03, 0.033, (2, 4), {4: 5.841, 6: 4.032, 8: 3.499, 12: 3.106, 16: 2.947})  # at 0.5%
+LIVE = Rule(0.01, 0.008, (4, 8, 12, 16, 24), 12, (8, 16, 32, 48, 64), 0.001)
+START_UP = Rule(0.03, 0.033, (2, 4, 6, 8, 12), 4, (4, 6, 8, 12, 16, 24), 0.005)
 
 
 class Spread(msgspec.Struct, frozen=True):
@@ -55,7 +61,7 @@ class Effect(msgspec.Struct, frozen=True):
     low: float
     high: float
     off_mean: float | None = None
-    """With `on_mean`, the geometric means, whose ratio is the gain. An earlier release's trials have none."""
+    """With `on_mean`, the geometric means of the pairs that count, whose ratio is the gain. Older trials have none."""
     on_mean: float | None = None
 
     @property
@@ -81,9 +87,10 @@ def other_rate(rate: Rate) -> Rate:
 
 def effect(pairs: Sequence[Pair], rate: Rate) -> Effect:
     mean, error = _log_gain(pairs, rate)
-    margin = error * _STUDENT_99[max(count for count in _STUDENT_99 if count <= len(pairs))]
-    off, on = ([pair[arm][rate] for pair in pairs] for arm in (0, 1))
-    gain, low, high = map(math.expm1, (mean, mean - margin, mean + margin))
+    kept = _trimmed(pairs, rate)
+    margin = error * critical_t(0.005, len(kept) - 1)
+    gain, low, high = (math.expm1(min(one, 20)) for one in (mean, mean - margin, mean + margin))
+    off, on = ([pair[arm][rate] for pair in kept] for arm in (0, 1))
     return Effect(spread(off), spread(on), gain, low, high, *map(statistics.geometric_mean, (off, on)))
 
 
@@ -100,9 +107,12 @@ def screen(pairs: Sequence[Pair], rule: Rule, rates: Sequence[Rate], guard_other
         return Decision("trade-off", rate) if mean > rule.threshold + error else _refusal(pairs, rule, rate)
     if mean - 1.5 * error > rule.threshold:
         return Decision("faster", rate)
-    if len(pairs) == rule.screen_looks[-1]:
-        return Decision("faster", rate) if mean > rule.lead else _refusal(pairs, rule, rate)
-    return None
+    if len(pairs) < rule.usual_screen:
+        return None
+    if mean > rule.lead:
+        return Decision("faster", rate)
+    is_in_doubt = mean + 1.5 * error > _WORTH_MORE_PAIRS and len(pairs) < rule.screen_looks[-1]
+    return None if is_in_doubt else _refusal(pairs, rule, rate)
 
 
 def confirm(pairs: Sequence[Pair], rule: Rule, rate: Rate, guard_other: bool, is_last: bool) -> Decision | None:
@@ -111,13 +121,14 @@ def confirm(pairs: Sequence[Pair], rule: Rule, rate: Rate, guard_other: bool, is
         return None
     is_last = is_last or len(pairs) == max(rule.confirm_looks)
     mean, error = _log_gain(pairs, rate)
-    if math.expm1(mean) > rule.threshold and mean > rule.confirm_looks[len(pairs)] * error:
+    if math.expm1(mean) > rule.threshold and mean > critical_t(rule.risk, len(_trimmed(pairs, rate)) - 1) * error:
         cost, cost_error = _log_gain(pairs, other_rate(rate))
         if not guard_other or cost - (0 if is_last else cost_error / 2) > -MOST_COST:
             return Decision("faster", rate)
         return Decision("trade-off", rate) if is_last or cost + 3 * cost_error < -MOST_COST else None
     is_hopeless = len(pairs) > min(rule.confirm_looks) and mean < rule.threshold / 2
-    if is_hopeless or mean + 2.5 * error < rule.threshold or (is_last and mean <= rule.threshold):
+    is_small = (is_hopeless or (is_last and mean <= rule.threshold)) and mean + 1.5 * error < _WORTH_MORE_PAIRS
+    if is_small or mean + 2.5 * error < rule.threshold:
         return _refusal(pairs, rule, rate)
     return Decision("inconclusive", rate) if is_last else None
 
@@ -130,7 +141,16 @@ def _refusal(pairs: Sequence[Pair], rule: Rule, rate: Rate) -> Decision:
     return Decision("no gain", rate)
 
 
+def _trimmed(pairs: Sequence[Pair], rate: Rate) -> list[Pair]:
+    """In the order of their gains, without as many at either end."""
+    cut = len(pairs) // _TRIMMED_ONE_IN
+    return sorted(pairs, key=lambda pair: pair[1][rate] / pair[0][rate])[cut : len(pairs) - cut]
+
+
 def _log_gain(pairs: Sequence[Pair], rate: Rate, least_noise: float = 0.0) -> tuple[float, float]:
-    """The mean and its standard error."""
-    gains = [math.log(on[rate] / off[rate]) for off, on in pairs]
-    return statistics.fmean(gains), max(statistics.stdev(gains), least_noise) / math.sqrt(len(gains))
+    """The trimmed mean, and Yuen's standard error of it, in which a trimmed pair counts as the nearest one kept."""
+    gains = [math.log(on[rate] / off[rate]) for off, on in _trimmed(pairs, rate)]
+    winsorised = gains + [gains[0], gains[-1]] * ((len(pairs) - len(gains)) // 2)
+    centre = statistics.fmean(winsorised)
+    error = math.sqrt(sum((gain - centre) ** 2 for gain in winsorised) / (len(gains) * (len(gains) - 1)))
+    return statistics.fmean(gains), max(error, least_noise / math.sqrt(len(pairs)))

@@ -3,10 +3,10 @@
 from collections.abc import Generator
 from dataclasses import dataclass, replace
 
-from redkiln.app.profiles.trial import Goal
+from redkiln.app.profiles.trial import Goal, TimedText
 from redkiln.app.stats.speed import LIVE, START_UP, Rule
 from redkiln.app.tuner.ab_trial import RunPlan
-from redkiln.app.tuner.harness import Harness, Workload, needs_reload
+from redkiln.app.tuner.harness import Harness, Text, Workload, needs_reload
 from redkiln.engine.api.events import Loaded, Progress
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.settings import Overrides
@@ -21,7 +21,17 @@ _COMPILE_S = 8.0
 _SCREEN_PAIRS = {LIVE: 7.0, START_UP: 3.0}
 _CONFIRM_PAIRS = {LIVE: 20.0, START_UP: 5.0}
 # A grade's probe and questions, in prompt tokens and decode steps.
-_PROBE, _QUESTIONS = (2000, 220), (3500, 1800)
+_PROBE, _FIRST_QUESTIONS, _QUESTIONS = (2000, 220), (2400, 700), (2000, 250)
+_FEWEST_TRIES, _MOST_TRIES = 3, 12
+_DRAFTING_KEYS = frozenset({"speculation", "draft_tokens", "draft_model"})
+_DRAFTING_WORK = Workload(256, 64)
+"""The least that holds a whole function, and a reply that has begun to quote it."""
+_TEXTS: dict[TimedText, tuple[Text, ...]] = {
+    "mixed": ("prose", "code"),
+    "prose": ("prose",),
+    "code": ("code",),
+    "chats": ("chats",),
+}
 
 
 def rule_for(change: Overrides) -> Rule:
@@ -36,15 +46,24 @@ class Costs:
     decode_tps: float
     work: Workload
     """Its depth is the one that winners are confirmed at."""
+    timed_on: TimedText = "mixed"
 
     def run_plan(self, change: Overrides, at_depth: bool) -> RunPlan:
         work = replace(self.work, depth=self.work.depth if at_depth else 0)
+        context, texts = self.loaded.settings.context or 0, _TEXTS[self.timed_on]
+        is_about_drafts = not _DRAFTING_KEYS.isdisjoint(change)
+        if drafts := is_about_drafts or self.loaded.settings.has_drafter:
+            steps = max(work.steps, min(_DRAFTING_WORK.steps, (context - work.depth) // 4))
+            tokens = min(max(work.prompt_tokens, _DRAFTING_WORK.prompt_tokens), context - work.depth - steps - 1)
+            work = replace(work, prompt_tokens=tokens, steps=steps, looks_up=is_about_drafts)
         if chunk := change.get("prefill_chunk"):  # a shorter prompt would not tell the two sizes apart
             longer = max(chunk if isinstance(chunk, int) else 0, self.loaded.settings.prefill_chunk or 0)
-            room = (self.loaded.settings.context or 0) - work.depth - work.steps - 1
+            room = context - work.depth - work.steps - 1
             work = replace(work, prompt_tokens=min(max(work.prompt_tokens, longer), room))
-        affordable = int(self.load_s / self._run_s(work) / 2) if needs_reload(change, {}) else 1
-        return RunPlan(work, max(min(affordable, _MOST_RUNS_EACH), 1))
+        runs_a_load = int(self.load_s / self._run_s(work)) if needs_reload(change, {}) else 1
+        each = len(texts) if drafts else 1
+        runs_each = each * max(min(runs_a_load // 2, _MOST_RUNS_EACH) // each, 1)
+        return RunPlan(work, texts, runs_each, min(max(runs_a_load, _FEWEST_TRIES), _MOST_TRIES), drafts)
 
     def screen_s(self, change: Overrides, at_depth: bool) -> float:
         compiles = self.loaded.engine == "triton" and self.loaded.settings.gpu_layers and "graph" not in change
@@ -55,11 +74,12 @@ class Costs:
         return self._trial_s(change, self.run_plan(change, True), _CONFIRM_PAIRS[rule_for(change)])
 
     def grade_s(self, with_baseline: bool) -> float:
-        probe, questions = (
-            tokens / self.prefill_tps + steps / self.decode_tps for tokens, steps in (_PROBE, _QUESTIONS)
+        probe, first_questions, questions = (
+            self._run_s(Workload(*work)) for work in (_PROBE, _FIRST_QUESTIONS, _QUESTIONS)
         )
-        arm = self.load_s + probe + questions
-        return arm + (arm + 2 * self.load_s + 2.3 * probe if with_baseline else 0)
+        # The check against the CPU takes one of the probe's three texts.
+        baseline = 2 * self.load_s + 1.3 * probe + first_questions
+        return self.load_s + probe + questions + (baseline if with_baseline else 0)
 
     def _run_s(self, work: Workload) -> float:
         return work.prompt_tokens / self.prefill_tps + work.steps / self.decode_tps
@@ -74,12 +94,14 @@ class Costs:
         return 2 * run_s + fill_s + pairs * (2 * plan.runs_each * run_s + switch_s)
 
 
-def calibrate(harness: Harness, base: Overrides, goal: Goal, depth: int | None) -> Generator[Progress, None, Costs]:
+def calibrate(
+    harness: Harness, base: Overrides, goal: Goal, depth: int | None, timed_on: TimedText = "mixed"
+) -> Generator[Progress, None, Costs]:
     yield from harness.switch(base)
     loaded, work = harness.situation().loaded, Workload(32, 8)
     context = loaded.settings.context or 0
     if context < 256:
-        raise RedkilnError(f"A context of {context} is too short to tune.", "Raise it with --set context=N.")
+        raise RedkilnError(f"A context of {context} is too short to tune.", "Raise the setting context.")
     for _ in range(3):  # a short prompt understates a GPU's rate, so the size is approached in steps
         rates = (yield from harness.time_run(work)).rates
         prompt_tokens = 1 << round(max(_PHASE_S * rates["prefill"], 32)).bit_length()
@@ -89,6 +111,6 @@ def calibrate(harness: Harness, base: Overrides, goal: Goal, depth: int | None) 
         depth = min(int(_FILL_S.get(goal, _USUAL_FILL_S) * rates["prefill"]), context // 2) // 64 * 64
     work = replace(work, prompt_tokens=min(work.prompt_tokens, context - depth - work.steps - 1))
     if work.prompt_tokens < 32:
-        fix = "Lower it, or raise the context with --set context=N."
+        fix = "Lower it, or raise the setting context."
         raise RedkilnError(f"A depth of {depth:,} leaves no room to time in a context of {context:,}.", fix)
-    return Costs(loaded, harness.load_s, rates["prefill"], rates["decode"], replace(work, depth=depth))
+    return Costs(loaded, harness.load_s, rates["prefill"], rates["decode"], replace(work, depth=depth), timed_on)

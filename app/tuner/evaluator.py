@@ -1,6 +1,7 @@
 """The three steps of one trial: screen, confirm, grade. Each is taken on top of the winners so far."""
 
 from collections.abc import Callable, Generator, Sequence
+from math import inf
 
 from msgspec.structs import replace
 
@@ -30,8 +31,16 @@ def screens_at_depth(knob: Knob, goal: Goal) -> bool:
     return "long" in (goal, knob.moves)
 
 
+def gain_of(trial: Trial) -> float:
+    return trial.speeds.of(trial.rate).gain if trial.speeds else 0.0
+
+
 class TrialEvaluator:
-    def __init__(self, harness: Harness, costs: Costs, request: Request, base: Overrides) -> None:
+    def __init__(
+        self, harness: Harness, costs: Costs, request: Request, base: Overrides, deadline: float = inf
+    ) -> None:
+        """Past the harness's `deadline`, a knob that is still in doubt gets no more pairs."""
+        self._deadline = deadline
         self._harness, self._costs, self._goal, self._base = harness, costs, request.goal, base
         self._is_thorough = request.budget_s is None
         self.effective: Settings | None = None
@@ -49,7 +58,7 @@ class TrialEvaluator:
         except Disturbed as disturbed:
             verdict, reason = "void", f"{disturbed}{DISTURBED_ENDING}"
         except NoOp as no_op:
-            verdict, reason = "no-op", f"It did not engage. {no_op}"
+            verdict, reason = "no-op", f"It did not engage, so nothing changed. {no_op}"
         except EngineFailure as failure:
             verdict, reason = "failed", failure.cause
         except RedkilnError as refusal:
@@ -72,11 +81,12 @@ class TrialEvaluator:
         rule, rates = rule_for(trial.change), self._rates_for(knob)
         plan = self._costs.run_plan(trial.change, screens_at_depth(knob, self._goal))
         ab_trial = ABTrial(self._harness, self._base, trial.change, plan)
-        trial = yield from self._timed(
-            replace(trial, rate=rates[0]),
-            ab_trial,
-            lambda pairs: speed.screen(pairs, rule, rates, self._guards_other_rate),
-        )
+
+        def decide(pairs: Sequence[Pair]) -> Decision | None:
+            is_too_early = ab_trial.has_met_load and len(pairs) <= min(rule.screen_looks)
+            return None if is_too_early else speed.screen(pairs, rule, rates, self._guards_other_rate)
+
+        trial = yield from self._timed(replace(trial, rate=rates[0]), ab_trial, decide)
         trial = replace(
             trial, engaged="unconfirmed" if any(key.startswith("env.") for key in trial.change) else "confirmed"
         )
@@ -85,7 +95,9 @@ class TrialEvaluator:
             reason = f"A context of {on:,} fits, not {off:,}. {trial.reason}"
             return replace(trial, verdict="waiting", stage="grade", reason=reason, fits_more_context=True)
         if trial.verdict == "waiting":
-            return replace(trial, stage="confirm", reason="It looks faster; fresh runs must confirm that.")
+            return replace(
+                trial, stage="confirm", reason=f"It looks {gain_of(trial):.0%} faster, which fresh runs must confirm."
+            )
         return trial
 
     def _confirm(self, trial: Trial, _knob: Knob | None = None) -> Step:
@@ -95,17 +107,22 @@ class TrialEvaluator:
 
         def decide(pairs: Sequence[Pair]) -> Decision | None:
             next_look = min((look for look in rule.confirm_looks if look > len(pairs)), default=len(pairs))
-            is_too_long = (self._harness.clock() - started) * next_look / len(pairs) > _LONGEST_LIVE_CONFIRM_S
-            gives_up = is_too_long and rule is LIVE and len(pairs) > min(rule.confirm_looks) and not self._is_thorough
-            return speed.confirm(pairs, rule, rate, self._guards_other_rate, gives_up)
+            length_s = (self._harness.clock() - started) * next_look / len(pairs)
+            is_too_long = started + length_s > self._deadline or (rule is LIVE and length_s > _LONGEST_LIVE_CONFIRM_S)
+            gives_up = is_too_long and len(pairs) >= 2 * min(rule.confirm_looks) and not self._is_thorough
+            decision = speed.confirm(pairs, rule, rate, self._guards_other_rate, gives_up)
+            is_hasty = decision and decision.finding == "faster" and ab_trial.may_be_erratic and not gives_up
+            return None if is_hasty else decision
 
         trial = yield from self._timed(trial, ab_trial, decide)
+        if trial.verdict == "waiting" and ab_trial.is_erratic:
+            return replace(trial, verdict="inconclusive", reason="It is often faster, but some runs are much slower.")
         return replace(trial, stage="grade") if trial.verdict == "waiting" else trial
 
     def _grade(self, trial: Trial, knob: Knob | None = None) -> Step:
         grade = yield from self._harness.grade(trial.change, self._base if knob else None)
         if grade.verdict in ("identical", "equivalent"):
-            unseen = " Nothing confirms that it engaged." if trial.engaged == "unconfirmed" else ""
+            unseen = " No driver says whether it obeyed the variable." if trial.engaged == "unconfirmed" else ""
             return replace(trial, verdict="won", grade=grade, reason=f"{trial.reason} {grade.reason}{unseen}")
         verdict: TrialVerdict = "inconclusive" if grade.verdict == "inconclusive" else "degraded"
         return replace(trial, verdict="failed" if grade.kl_mean is None else verdict, grade=grade, reason=grade.reason)
@@ -125,6 +142,7 @@ class TrialEvaluator:
 
         decision = yield from relayed(ab_trial.run(decide), shown_as)
         self.effective = ab_trial.loaded[1].settings
+        _check_threads_had_cores(ab_trial, decision)
         return replace(
             trial,
             verdict="waiting" if decision.finding == "faster" else decision.finding,
@@ -132,3 +150,11 @@ class TrialEvaluator:
             rate=decision.rate,
             speeds=ab_trial.speeds(),
         )
+
+
+def _check_threads_had_cores(ab_trial: ABTrial, decision: Decision) -> None:
+    """Pairing cannot cancel load that favours one arm. Only a finding that goes against it still holds."""
+    off, on = (ab_trial.loaded[arm].settings.threads or 0 for arm in (0, 1))
+    speeds = ab_trial.speeds()
+    if on != off and 2 * speeds.busy_pairs > speeds.pairs and (decision.finding == "faster") == (on < off):
+        raise Disturbed("Other programs kept the CPU busy, which favours fewer threads.")

@@ -18,11 +18,10 @@ from msgspec.structs import replace
 from redkiln.app.library.hub.obtain import obtain
 from redkiln.app.library.local.store import LocalModel
 from redkiln.app.measure.arm import Arm
-from redkiln.app.measure.battery import battery
 from redkiln.app.session.tuned import TunedSettings
 from redkiln.app.stats.distribution import Distance, distance
-from redkiln.app.stats.verdict import Grade, Passes, compare_answers, floor_is_high, judge
-from redkiln.app.tuner.passages import graded_passages, padding_sentences
+from redkiln.app.stats.verdict import Answers, Grade, Passes, compare_answers, floor_is_high, judge, passes_at_any_floor
+from redkiln.app.tuner.passages import graded_passages, graded_questions, probe_context
 from redkiln.app.tuner.relay import relayed
 from redkiln.engine.api.events import Event, Loaded, Progress
 from redkiln.engine.api.probes import Passage, Probed
@@ -43,15 +42,14 @@ _REFERENCE = {
     "engine": "llamacpp",
     "runtime": "app",
     "gpu": "none",
+    "remote": "none",
     "kv_type": "f16",
     "flash_attention": "auto",
     "speculation": "off",
 }
 _REFERENCE_LIMIT_S = 120.0
 _PAST_THE_CHUNK = 256
-_LONGEST_TEXT_TOKENS = 2304  # where each byte is a token
 _LENGTHENING = 2
-_HAYSTACK_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -72,15 +70,19 @@ class _Measured:
     passes: Passes
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Baseline:
     long_prompt: int
     passages: list[Passage]
-    floor: Distance
     reference_kl: float | None
     notes: tuple[str, ...]
     measured: dict[str, _Measured]
     """By the `repr` of each change to the current settings."""
+    floor: Distance | None = None
+
+    @property
+    def start(self) -> _Measured:
+        return self.measured[repr({})]
 
 
 class Grader:
@@ -93,14 +95,17 @@ class Grader:
         start: WorkerStarter = start_worker,
         command_line: Overrides | None = None,
         stop: threading.Event | None = None,
+        quick: bool = False,
     ) -> None:
+        """A `quick` one measures only what could change the verdict, so its grades lack some figures."""
+        self._is_quick = quick
         self._model, self._effort, self._start, self._stop = model, effort or Effort(), start, stop
         self._current = command_line or {}
         # With drafts, half the decode steps take other kernels, and a fault in either kind would weigh half as much.
         is_open = parse_settings(TunedSettings(model, self._current).untuned).speculation is None
         self._plain = {"speculation": "off"} if is_open else {}
         self._baselines: dict[int, _Baseline] = {}
-        self._scratch = _scratch_folder()
+        self._scratch = scratch_folder()
         self._files = (Path(self._scratch.name) / f"{number}.npy" for number in count())
 
     def __enter__(self) -> Self:
@@ -112,7 +117,9 @@ class Grader:
     def close(self) -> None:
         self._scratch.cleanup()
 
-    def grade(self, switch: Overrides, over: Overrides | None = None) -> Generator[Progress, None, Grade]:
+    def grade(
+        self, switch: Overrides, over: Overrides | None = None, reuses: bool = False
+    ) -> Generator[Progress, None, Grade]:
         """Both arms have `over`. A switch that is refused is an error; one that crashes or hangs is degraded."""
         if sampling := sorted(switch.keys() & set(Sampling.__struct_fields__)):
             raise RedkilnError(
@@ -122,11 +129,17 @@ class Grader:
         baseline = yield from self._baseline_for(over, over | switch)
         off = baseline.measured.get(repr(over)) or (yield from self._measure("Off", over, baseline))
         try:
-            on = yield from self._measure("On", over | switch, baseline)
+            known = baseline.measured.get(repr(over | switch)) if reuses else None
+            on = known or (yield from self._measure("On", over | switch, baseline))
         except EngineFailure as failure:
             return Grade(verdict="degraded", reason=f"With it on, the run failed. {failure.cause}")
-        answers = compare_answers(off.passes, on.passes) if on.passes else None
-        grade = judge(distance(off.probed, on.probed), baseline.floor, answers, baseline.reference_kl)
+        change, passages = distance(off.probed, on.probed), baseline.passages
+        if not baseline.floor and change.is_finite and not passes_at_any_floor(change):
+            yield from self._find_floor(baseline)
+            if baseline.passages != passages:
+                return (yield from self.grade(switch, over))
+        answers = self._compared(baseline.start.passes, off.passes, on.passes) if change.is_finite else None
+        grade = judge(change, baseline.floor, answers, baseline.reference_kl)
         same = ["The settings that took effect are the same off and on."] * (on.loaded.settings == off.loaded.settings)
         return replace(grade, notes=(*same, *baseline.notes, *grade.notes))
 
@@ -141,28 +154,33 @@ class Grader:
         return self._baselines[long_prompt]
 
     def _measure(self, title: str, change: Overrides, baseline: _Baseline) -> Generator[Progress, None, _Measured]:
-        current = baseline.measured[repr({})]
+        start = baseline.start
         elsewhere = dict.fromkeys(("engine", "runtime"), "auto") if change.keys() & {"engine", "runtime", "gpu"} else {}
-        with self._arm(title, _pinned(current.loaded) | elsewhere | change) as arm:
+        with self._arm(title, _pinned(start.loaded) | elsewhere | change) as arm:
             loaded = yield from arm.load()
             if (loaded.settings.context or 0) < baseline.long_prompt:
                 raise RedkilnError(f"The grade needs a context of at least {baseline.long_prompt:,} tokens.")
             probed = yield from arm.probe(baseline.passages, next(self._files))
-            is_number = distance(current.probed, probed).is_finite
-            passes = (yield from self._answers(arm, baseline.long_prompt, probed)) if is_number else {}
+            is_number = distance(start.probed, probed).is_finite
+            cases = graded_questions(self._effort.cases_each, baseline.long_prompt, probed) if is_number else []
+            # Only what the start always gets right can be lost, and one right answer shows that it is not.
+            cases = [case for case in cases if not self._is_quick or all(start.passes.get(case.name, ()))]
+            passes = yield from arm.answer(cases, self._effort.seeds, lambda _, so_far: self._is_quick and any(so_far))
         baseline.measured[repr(change)] = _Measured(loaded, probed, passes)
         return baseline.measured[repr(change)]
+
+    def _compared(self, start: Passes, off: Passes, on: Passes) -> Answers | None:
+        if self._is_quick:
+            is_sure = {name: all(start[name]) and any(off.get(name, ())) for name in start}
+            on = {name: [is_sure[name] and any(on[name])] for name in start}
+            off = {name: [is_sure[name]] for name in start}
+        return compare_answers(off, on) if off else None
 
     def _arm(self, title: str, overrides: Overrides) -> Arm:
         plain = self._plain if overrides.keys().isdisjoint(("draft_tokens", "draft_model")) else {}
         return Arm(
             title, self._model, self._current | plain | overrides, self._start, self._effort.patience_s, self._stop
         )
-
-    def _answers(self, arm: Arm, long_prompt: int, probed: Probed) -> Generator[Progress, None, Passes]:
-        tokens_per_sentence = probed.padding_tokens / padding_sentences(long_prompt)
-        cases = battery(self._effort.cases_each, int(_HAYSTACK_SHARE * long_prompt / tokens_per_sentence))
-        return arm.answer(cases if self._effort.seeds else [], self._effort.seeds)
 
     def _long_prompt(self, change: Overrides) -> int:
         """Longer than a chunk, or a switch of the chunk size would never be reached."""
@@ -174,31 +192,44 @@ class Grader:
         return max(self._effort.long_prompt, max(chunks) + _PAST_THE_CHUNK)
 
     def _measure_baseline(self, long_prompt: int) -> Generator[Progress, None, _Baseline]:
-        context = max(2 * long_prompt, _LONGEST_TEXT_TOKENS)
-        if (trained := read_header(Path(self._model.path)).hyperparameter("context_length", context)) < long_prompt:
-            raise RedkilnError(f"The grade needs a prompt of {long_prompt:,} tokens, and the model takes {trained:,}.")
-        for lengthening in (1, _LENGTHENING):
-            passages = graded_passages(self._effort.steps * lengthening, long_prompt)
-            with self._arm("Off", {"context": context}) as arm:
-                loaded = yield from arm.load()
-                probed = yield from arm.probe(passages, next(self._files))
-                if lengthening == 1:
-                    passes = yield from self._answers(arm, long_prompt, probed)
-            with self._arm("Off again", _pinned(loaded)) as arm:
-                yield from arm.load()
-                restarted = yield from arm.probe(passages, next(self._files))
-                arm.title = "Other rounding"
-                yield from arm.adjust(arm.session.overrides() | _other_rounding(loaded))
-                rounded = yield from arm.probe(passages, next(self._files))
-            floor = max(distance(probed, restarted), distance(probed, rounded), key=lambda floor: floor.mean)
-            if not floor.is_finite:
-                raise RedkilnError("With the current settings, the model's output is not a number.", "Check the file.")
-            if not floor_is_high(floor):
-                break
+        context = probe_context(read_header(Path(self._model.path)), long_prompt)
+        passages = graded_passages(self._effort.steps, long_prompt)
+        with self._arm("Off", {"context": context}) as arm:
+            loaded = yield from arm.load()
+            probed = yield from arm.probe(passages, next(self._files))
+            _require_numbers(distance(probed, probed))
+            cases = graded_questions(self._effort.cases_each, long_prompt, probed)
+            passes = yield from arm.answer(
+                cases, self._effort.seeds, lambda _, so_far: self._is_quick and not all(so_far)
+            )
         reference_kl, notes = yield from self._check_against_cpu(loaded, passages[0], probed)
-        return _Baseline(
-            long_prompt, passages, floor, reference_kl, notes, {repr({}): _Measured(loaded, probed, passes)}
-        )
+        baseline = _Baseline(long_prompt, passages, reference_kl, notes, {repr({}): _Measured(loaded, probed, passes)})
+        if not self._is_quick:
+            yield from self._find_floor(baseline)
+        return baseline
+
+    def _find_floor(self, baseline: _Baseline) -> Generator[Progress, None, None]:
+        """A high one is measured again on longer passages, which then serve all further grades."""
+        start, floor = baseline.start, (yield from self._floor(baseline.start, baseline.passages))
+        if floor_is_high(floor):
+            passages = graded_passages(self._effort.steps * _LENGTHENING, baseline.long_prompt)
+            with self._arm("Off", _pinned(start.loaded)) as arm:
+                yield from arm.load()
+                start = _Measured(start.loaded, (yield from arm.probe(passages, next(self._files))), start.passes)
+            floor = yield from self._floor(start, passages)
+            baseline.passages, baseline.measured = passages, {repr({}): start}
+        baseline.floor = floor
+
+    def _floor(self, start: _Measured, passages: list[Passage]) -> Generator[Progress, None, Distance]:
+        with self._arm("Off again", _pinned(start.loaded)) as arm:
+            yield from arm.load()
+            restarted = yield from arm.probe(passages, next(self._files))
+            arm.title = "Other rounding"
+            yield from arm.adjust(arm.session.overrides() | other_rounding(start.loaded))
+            rounded = yield from arm.probe(passages, next(self._files))
+        floor = max((distance(start.probed, other) for other in (restarted, rounded)), key=lambda floor: floor.mean)
+        _require_numbers(floor)
+        return floor
 
     def _check_against_cpu(
         self, loaded: Loaded, passage: Passage, probed: Probed
@@ -236,7 +267,7 @@ def grade_switch(spec: str, switch: Overrides) -> Iterator[Event]:
         yield (yield from grader.grade(switch))
 
 
-def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """Not the system's temporary folder, which may be in RAM: logits are a megabyte a position."""
     data_dir().mkdir(parents=True, exist_ok=True)
     for folder in data_dir().glob("grade-*-*"):
@@ -245,12 +276,17 @@ def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix=f"grade-{os.getpid()}-", dir=data_dir(), ignore_cleanup_errors=True)
 
 
+def _require_numbers(measured: Distance) -> None:
+    if not measured.is_finite:
+        raise RedkilnError("With the current settings, the model's output is not a number.", "Check the file.")
+
+
 def _pinned(loaded: Loaded) -> Overrides:
     """What a load chose by itself, so that the arms differ in the switch alone."""
     return {"engine": loaded.engine, "runtime": loaded.settings.runtime, "context": loaded.settings.context}
 
 
-def _other_rounding(loaded: Loaded) -> Overrides:
+def other_rounding(loaded: Loaded) -> Overrides:
     settings = loaded.settings
     if loaded.engine == "triton":
         return {"prefill_gemm": "triton" if settings.prefill_gemm == "vendor" else "vendor", "prefill_chunk": 100}

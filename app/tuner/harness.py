@@ -2,14 +2,16 @@
 
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Literal, Protocol, Self
 
 from redkiln.app.library.local.store import LocalModel
 from redkiln.app.measure.arm import Arm
 from redkiln.app.measure.disturbance import DisturbanceMonitor
+from redkiln.app.measure.timed_texts import Turns, code_edit
 from redkiln.app.profiles.store import Layered
 from redkiln.app.profiles.trial import Trial
 from redkiln.app.stats.speed import Sample
@@ -24,12 +26,17 @@ from redkiln.engine.runtimes.installed import installed_runtimes
 from redkiln.engine.runtimes.race import WorkerStarter
 from redkiln.engine.settings import Overrides, about
 
+Text = Literal["prose", "code", "chats"]
+
 
 @dataclass(frozen=True)
 class Workload:
     prompt_tokens: int
     steps: int
     depth: int = 0
+    text: Text = "prose"
+    variant: int = 0
+    looks_up: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class TimedRun:
     rates: Sample
     disturbance: str | None = None
     """Why it cannot be believed."""
+    is_busy: bool = False
+    """Other programs ran beside it."""
 
 
 def needs_reload(one: Overrides, other: Overrides) -> bool:
@@ -69,7 +78,16 @@ class Harness(Protocol):
 
 
 class WorkerHarness:
-    def __init__(self, model: LocalModel, start: WorkerStarter, effort: Effort, stop: threading.Event | None) -> None:
+    def __init__(
+        self,
+        model: LocalModel,
+        start: WorkerStarter,
+        effort: Effort,
+        stop: threading.Event | None,
+        own_turns: Sequence[Turns] = (),
+    ) -> None:
+        """`own_turns` go to the worker and nowhere else."""
+        self._own_turns = own_turns
         self._model, self._start, self._effort, self._stop = model, start, effort, stop
         self._header = read_header(Path(model.path))
         self._arm: Arm | None = None
@@ -93,12 +111,12 @@ class WorkerHarness:
         self.load_s = self.clock() - started
         session = self._arm.session
         chosen = {"engine": loaded.engine, "runtime": loaded.settings.runtime, "profile": False}
-        self._grader = Grader(self._model, self._effort, self._start, command_line | chosen, self._stop)
+        self._grader = Grader(self._model, self._effort, self._start, command_line | chosen, self._stop, quick=True)
         knobs = session.tuned.knobs_in_force if session.tuned else []
         self.adopted = [trial for trial in knobs if ENGINE_KEYS.isdisjoint(trial.change)]
         self._origin = session.overrides() | chosen | {"context": loaded.settings.context}
-        self._gpu = place(session.settings()).gpu
-        self._monitor = DisturbanceMonitor(self._header, self._gpu)
+        placement = place(session.settings())
+        self._gpu, self._monitor = placement.gpu, DisturbanceMonitor(self._header, placement.gpus)
         return session.tuned
 
     def clock(self) -> float:
@@ -123,12 +141,17 @@ class WorkerHarness:
     def time_run(self, work: Workload) -> Generator[Progress, None, TimedRun]:
         assert self._arm
         pid = self._arm.session.worker_pid
-        before = self._monitor.now(pid)
-        finished = yield from self._arm.measure(work.prompt_tokens, work.steps, work.depth)
+        turns, before = partial(self._turns, work.text), self._monitor.now(pid)
+        finished = yield from self._arm.measure(
+            work.prompt_tokens, work.steps, work.depth, work.variant, turns, work.looks_up
+        )
         if not (finished.decode_tps and finished.prefill_tps):
-            raise RedkilnError("The context is too short to time anything.", "Raise it with --set context=N.")
+            raise RedkilnError("The context is too short to time anything.", "Raise the setting context.")
         disturbance = self._monitor.since(before, pid, self._loaded, finished.steps_per_s)
-        return TimedRun({"decode": finished.decode_tps, "prefill": finished.prefill_tps}, disturbance)
+        rates: Sample = {"decode": finished.decode_tps, "prefill": finished.prefill_tps}
+        if disturbance and not disturbance.is_outside_load:
+            return TimedRun(rates, disturbance.cause)
+        return TimedRun(rates, is_busy=bool(disturbance))
 
     def card_in_use(self) -> str | None:
         return self._monitor.card_in_use(self._loaded)
@@ -137,7 +160,9 @@ class WorkerHarness:
         assert self._grader
         self._close_worker()
         tuned = {key: value for trial in self.adopted for key, value in trial.change.items()}
-        return self._grader.grade(tuned | change) if over is None else self._grader.grade(change, tuned | over)
+        if over is None:  # the latest winner's own grade has run these very settings
+            return self._grader.grade(tuned | change, reuses=True)
+        return self._grader.grade(change, tuned | over)
 
     def reference_kl(self) -> Generator[Progress, None, float | None]:
         assert self._grader
@@ -148,6 +173,11 @@ class WorkerHarness:
     def _loaded(self) -> Loaded:
         assert self._arm and self._arm.session.loaded
         return self._arm.session.loaded
+
+    def _turns(self, text: Text, variant: int) -> Turns:
+        if text == "chats":
+            return self._own_turns[variant % len(self._own_turns)]
+        return code_edit(variant) if text == "code" else ()
 
     def _new_arm(self, overrides: Overrides) -> Arm:
         return Arm("Timing", self._model, overrides, self._start, self._effort.patience_s, self._stop)

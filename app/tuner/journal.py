@@ -79,5 +79,6 @@ def _read(path: Path) -> Journal:
 
 
 def as_fatal(trial: Trial) -> Trial:
-    reason = f"A tune ended unexpectedly while this ran. To try it again: --knob {trial.knob} --start-over."
+    again = f"`redkiln tune MODEL --knob {trial.knob} --start-over`"
+    reason = f"A tune ended unexpectedly while this ran. To try it again, run {again} in a terminal."
     return replace(trial, verdict="skipped", reason=reason)

@@ -36,6 +36,10 @@ class Situation:
         settings, layers = self.loaded.settings, int(self.header.hyperparameter("block_count", 0))
         return (settings.gpu_layers or 0) <= layers or bool(settings.cpu_expert_layers)
 
+    @property
+    def is_split(self) -> bool:
+        return bool(self.loaded.memory_plan and self.loaded.memory_plan.devices)
+
     def facts(self) -> dict[str, set[str]]:
         """What holds here, under the names of a knob's scope."""
         gpu = self.gpu if self.loaded.settings.gpu_layers else None
@@ -108,8 +112,7 @@ def _resolved(change: Overrides, situation: Situation) -> Overrides | None:
         if key.startswith("tiles.") and typed[key] is None:
             typed[key] = tile_texts(load_preset(situation.loaded.settings.preset or "generic"))[key.partition(".")[2]]
     typed = {key: "auto" if value is None else value for key, value in typed.items()}
-    # Timed text is never looked up, so without a drafter there is nothing to compare.
-    if settings.speculation in ("mtp", "off") and not (
+    if settings.speculation == "mtp" and not (
         situation.loaded.settings.has_drafter or has_draft_layer(situation.header)
     ):
         return None
@@ -119,6 +122,7 @@ def _resolved(change: Overrides, situation: Situation) -> Overrides | None:
         usable = drives(runtime, situation.gpu) or (settings.runtime in (None, "app", "cpu") and not situation.gpu)
         if (
             usable
+            and not (situation.is_split and runtime.engine == "triton")
             and settings.engine in (None, runtime.engine)
             and settings.runtime in (None, runtime.id, runtime.build)
         ):

@@ -1,17 +1,18 @@
 """Which trials a tune takes, in what order, and how many of them fit its budget."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from redkiln.app.config.knobs import changes_of
-from redkiln.app.profiles.trial import Goal, Trial
+from redkiln.app.profiles.trial import Goal, TimedText, Trial
 from redkiln.app.tuner.costs import Costs
 from redkiln.app.tuner.offers import ENGINE_KEYS, Situation, offered_changes, out_of_scope
+from redkiln.engine.api.messages import Message
 from redkiln.engine.settings import Overrides, spelled
 from redkiln.presets.knob import Knob
 
 DEFAULT_BUDGET_S = 15 * 60.0
-_RESERVE_SHARE = 0.6
+RECENT_CHATS = 20
 _FALSE_LEADS = 0.3
 """The share of trials that pass the screen and then fail to confirm."""
 _EXPECTED_WINNERS = 1
@@ -25,6 +26,9 @@ class Request:
     goal: Goal = "balanced"
     budget_s: float | None = DEFAULT_BUDGET_S
     depth: int | None = None
+    timed_on: TimedText = "mixed"
+    recent_chats: Callable[[], Iterable[Sequence[Message]]] = field(default=tuple)
+    """Called only to time `chats`."""
     own_keys: Collection[str] = ()
     """The settings that the user has changed."""
     accepted: Collection[str] = ()
@@ -71,15 +75,6 @@ def _value_text(knob: Knob, change: Overrides) -> str:
     return "off" if set(change.values()) == {"unset"} else "on"
 
 
-def reserve_s(costs: Costs, change: Overrides, winners: int, has_graded: bool, budget_s: float) -> float:
-    """What is kept back so that a lead can still be confirmed, graded and combined.
-
-    Where loads are very slow that would leave nothing for screening; the lead then waits for the next tune.
-    """
-    combining = costs.confirm_s(change) if winners else 0
-    return min(costs.confirm_s(change) + costs.grade_s(not has_graded) + combining, _RESERVE_SHARE * budget_s)
-
-
 def estimate(
     costs: Costs, trials: Iterable[Trial], at_depth: Callable[[Trial], bool], budget_s: float | None
 ) -> tuple[float, int]:
@@ -87,8 +82,8 @@ def estimate(
     total, covered, finishing = 0.0, 0, 0.0
     for trial in trials:
         cost = costs.screen_s(trial.change, at_depth(trial)) + _FALSE_LEADS * costs.confirm_s(trial.change)
-        if covered and budget_s and total + cost + reserve_s(costs, trial.change, 0, False, budget_s) > budget_s:
+        if covered and budget_s and total + cost + finishing > budget_s:
             break
         finishing = finishing or _EXPECTED_WINNERS * costs.confirm_s(trial.change) + costs.grade_s(with_baseline=True)
         total, covered = total + cost, covered + 1
-    return min(total + finishing, max(budget_s or total + finishing, total)), covered
+    return total + finishing, covered

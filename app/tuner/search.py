@@ -1,4 +1,4 @@
-"""The tune itself: each knob in turn, on top of the winners so far, and at last all winners against the start.
+"""The tune itself: each knob to its end, on top of the winners so far, and at last all winners against the start.
 
 Stacking matters: while a decode is bound by its launches, no tile can show a gain.
 """
@@ -11,14 +11,14 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from redkiln.app.profiles.trial import UNDECIDED, Outcome, Planned, Result, Trial, TrialVerdict
-from redkiln.app.stats.verdict import REFERENCE_LIMIT
+from redkiln.app.stats.verdict import REFERENCE_LIMIT, far_from_the_cpu
 from redkiln.app.tuner.costs import calibrate
-from redkiln.app.tuner.evaluator import Step, TrialEvaluator, screens_at_depth
+from redkiln.app.tuner.evaluator import Step, TrialEvaluator, gain_of, screens_at_depth
 from redkiln.app.tuner.harness import Harness
 from redkiln.app.tuner.journal import Journal, as_fatal
 from redkiln.app.tuner.offers import ENGINE_KEYS
 from redkiln.app.tuner.relay import relayed
-from redkiln.app.tuner.schedule import Request, estimate, plan_trials, reserve_s
+from redkiln.app.tuner.schedule import Request, estimate, plan_trials
 from redkiln.engine.api.events import Event, Progress
 from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.engine.settings import Overrides
@@ -26,11 +26,11 @@ from redkiln.engine.settings import Overrides
 Answer = TypeVar("Answer")
 _LARGE_GAIN = 0.3
 """After a win of this much, the trials are sized again."""
-_STAGE_WORDS = {"screen": "Screening", "confirm": "Confirming", "grade": "Grading"}
-
-
-class _OutOfTime(Exception):
-    pass
+_CLEAR_LEAD = 0.08
+_OVERTIME = 1.1
+_ROUNDS = 3
+"""Time that is left after the last knob goes to those that noise kept open."""
+_STAGE_WORDS = {"screen": "Timing", "confirm": "Confirming", "grade": "Checking the accuracy of"}
 
 
 class Search:
@@ -41,19 +41,17 @@ class Search:
         self._started = harness.clock() - harness.load_s
         self._steps_taken, self._has_graded, self._estimate_s = 0, False, 0.0
         self._engines_run: list[Overrides] = []
+        self._unsettled: list[str] = []
 
     def run(self) -> Iterator[Event]:
         """Yield `Planned`, then progress and each `Trial` as it changes, and at last the `Outcome`."""
         cancelled = False
         try:
-            try:
-                yield from self._try_knobs()
-            except _OutOfTime:
-                yield from self._defer("The budget ran out; the next tune goes on from here.")
+            yield from self._try_knobs()
             yield from self._combine()
         except Stopped:
             cancelled = True
-            yield from self._defer("Cancelled; the next tune goes on from here.")
+            yield from self._defer(self._open_trials(), "You stopped the tune. The next one goes on from here.")
         journal = self._journal
         journal.running = None
         journal.save(self._path)
@@ -64,6 +62,10 @@ class Search:
     @property
     def _elapsed_s(self) -> float:
         return self._harness.clock() - self._started
+
+    @property
+    def _budget_s(self) -> float:
+        return self._request.budget_s or inf
 
     @property
     def _base(self) -> Overrides:
@@ -79,7 +81,7 @@ class Search:
         journal, request = self._journal, self._request
         resumed = bool(journal.trials) and not self._steps_taken
         yield Progress("Sizing the trials")
-        self._costs = yield from calibrate(self._harness, self._base, request.goal, request.depth)
+        self._costs = yield from calibrate(self._harness, self._base, request.goal, request.depth, request.timed_on)
         situation = self._harness.situation()
         earlier = {label: _reopened(trial, request) for label, trial in journal.trials.items()}
         settled = {trial.knob for trial in earlier.values() if trial.verdict in ("won", "adopted")}
@@ -99,54 +101,68 @@ class Search:
         self._estimate_s = self._estimate_s or self._elapsed_s + seconds
         engine = f"{situation.runtime.title} on {situation.loaded.device}"
         trials = tuple(journal.trials.values())
-        yield Planned(engine, trials, self._costs.work.depth, self._elapsed_s + seconds, covered, resumed)
+        plan = Planned(engine, trials, self._costs.work.depth, self._elapsed_s + seconds, covered, resumed)
+        memory = situation.loaded.memory_plan
+        yield replace(plan, timed_on=request.timed_on, devices=memory.devices if memory else ())
 
     def _check_the_start(self) -> Generator[Event, None, None]:
         """If the current settings already compute wrongly, no knob could be graded. Where it is cheap, ask first."""
         baseline_s = self._costs.grade_s(with_baseline=True) - self._costs.grade_s(with_baseline=False)
-        if self._request.named or not self._open_trials() or baseline_s > (self._request.budget_s or inf) / 5:
+        if self._request.named or not self._open_trials() or baseline_s > self._budget_s / 5:
             return
         divergence, self._has_graded = (yield from self._harness.reference_kl()), True
         if divergence is not None and divergence > REFERENCE_LIMIT:
-            cause = f"With the current settings, the model is far from llama.cpp on the CPU (KL {divergence:.2g})."
-            raise RedkilnError(cause, "Try another engine or runtime with --set, or see `redkiln doctor`.")
+            cause = f"With the current settings, {far_from_the_cpu(divergence)}"
+            raise RedkilnError(cause, "Change the setting engine or runtime, or see `redkiln doctor`.")
 
     def _try_knobs(self) -> Generator[Event, None, None]:
         yield from self._plan()
         yield from self._check_the_start()
-        visited: set[str] = set()
-        while knob_id := next((trial.knob for trial in self._open_trials() if trial.knob not in visited), None):
-            visited.add(knob_id)
-            winner = yield from self._try_knob(knob_id)
-            if winner and ENGINE_KEYS & winner.change.keys():
-                yield from self._plan()
-            elif winner and _gain(winner) > _LARGE_GAIN and self._open_trials():
-                self._costs = yield from calibrate(
-                    self._harness, self._base, self._request.goal, self._costs.work.depth
-                )
+        for _ in range(_ROUNDS):
+            yield from self._reopen_unsettled()
+            while waiting := self._waiting():
+                # A lead that an earlier tune left is the most promising of all.
+                winner = yield from self._try_knob(min(waiting, key=lambda trial: trial.stage == "screen").knob)
+                if winner and ENGINE_KEYS & winner.change.keys():
+                    yield from self._plan()
+                elif winner and gain_of(winner) > _LARGE_GAIN and self._waiting():
+                    goal, depth, timed_on = self._request.goal, self._costs.work.depth, self._request.timed_on
+                    self._costs = yield from calibrate(self._harness, self._base, goal, depth, timed_on)
+
+    def _waiting(self, knob_id: str | None = None) -> list[Trial]:
+        return [one for one in self._open_trials() if one.verdict == "waiting" and knob_id in (None, one.knob)]
+
+    def _reopen_unsettled(self) -> Iterator[Trial]:
+        trials, labels, self._unsettled = self._journal.trials, self._unsettled, []
+        won = {trial.knob for trial in trials.values() if trial.verdict == "won"}
+        for trial in (trials[label] for label in labels if label in trials):
+            if trial.knob not in won and self._elapsed_s < self._budget_s and self._has_time_for(trial):
+                yield from self._record(replace(trial, verdict="waiting"))
 
     def _try_knob(self, knob_id: str) -> Generator[Event, None, Trial | None]:
-        def waiting() -> list[Trial]:
-            return [trial for trial in self._open_trials() if trial.knob == knob_id and trial.verdict == "waiting"]
-
-        self._check_budget(waiting()[0] if waiting() else None)
-        if not self._off_the_clock(lambda: self._request.consult(self._knobs[knob_id], waiting())):
-            yield from self._close(waiting(), "skipped", "You chose to leave it out.")
+        waiting = self._waiting(knob_id)
+        if any(map(self._has_time_for, waiting)) and not self._off_the_clock(
+            lambda: self._request.consult(self._knobs[knob_id], waiting)
+        ):
+            yield from self._close(waiting, "skipped", "You chose to leave it out.")
         # All values are screened; then the best is taken to its end, and the next best if that fails.
-        while trials := sorted(waiting(), key=lambda trial: (trial.stage != "screen", -_gain(trial))):
-            self._check_budget(trials[0])
-            trial = yield from self._take_step(trials[0])
-            if trial.verdict == "won":
-                yield from self._close(waiting(), "skipped", f"{trial.value} was the faster value.")
+        while trials := sorted(self._waiting(knob_id), key=lambda trial: (trial.stage != "screen", -gain_of(trial))):
+            if not self._has_time_for(trials[0]):
+                yield from self._defer(trials[:1], "There was no time left for it. The next tune goes on from here.")
+            elif (trial := (yield from self._take_step(trials[0]))).verdict == "won":
+                others = [one for one in self._open_trials() if one.knob == knob_id]
+                yield from self._close(others, "skipped", f"The value {trial.value} has won.")
                 return trial
         return None
 
     def _take_step(self, trial: Trial) -> Step:
-        journal, evaluator = self._journal, TrialEvaluator(self._harness, self._costs, self._request, self._base)
-        running = replace(trial, verdict="running", reason=f"{_STAGE_WORDS[trial.stage]}…")
+        journal, deadline = self._journal, self._started + _OVERTIME * self._budget_s
+        evaluator = TrialEvaluator(self._harness, self._costs, self._request, self._base, deadline)
+        overtime = ", past the budget, so that its gain is not lost" * (self._elapsed_s > self._budget_s)
+        running = replace(trial, verdict="running", reason=f"{_STAGE_WORDS[trial.stage]} it{overtime}…")
         journal.running = trial.label
         journal.save(self._path)
-        yield from (running, Progress(f"{_STAGE_WORDS[trial.stage]} {trial.label}"))
+        yield from (running, Progress(f"{_STAGE_WORDS[trial.stage]} {trial.label}{overtime}"))
         after = yield from evaluator.take_step(trial if trial.stage == "grade" else running, self._knobs[trial.knob])
         self._steps_taken, self._has_graded = self._steps_taken + 1, self._has_graded or trial.stage == "grade"
         journal.running = None
@@ -162,6 +178,8 @@ class Search:
             effective = journal.effective[trial.label]
             journal.results.append(Result((after.label,), after.change, after.speeds, after.grade, effective))
             journal.combined = None
+        if after.verdict == "void" or (after.verdict, after.stage) == ("inconclusive", "confirm"):
+            self._unsettled.append(after.label)
         yield from self._record(after)
         return after
 
@@ -198,19 +216,19 @@ class Search:
                 reason = f"Together with the other winners: {together.reason}"
                 yield from self._record(replace(winners[-1], verdict=together.verdict, reason=reason))
 
-    def _check_budget(self, trial: Trial | None) -> None:
-        """Every tune takes at least one step, or a slow machine would never get anywhere."""
-        if not (trial and (budget_s := self._request.budget_s) and self._steps_taken):
-            return
+    def _has_time_for(self, trial: Trial) -> bool:
+        """The budget limits what is begun. A confirmed gain is always graded, and every tune takes a first step."""
+        if trial.stage == "grade" or not self._steps_taken:
+            return True
         costs, change, winners = self._costs, trial.change, len(self._journal.results)
+        left_s = self._budget_s - self._elapsed_s
         if trial.stage == "screen":
-            needed = costs.screen_s(change, self._screens_at_depth(trial))
-            needed += reserve_s(costs, change, winners, self._has_graded, budget_s)
-        else:
-            needed = costs.confirm_s(change) if trial.stage == "confirm" else costs.grade_s(not self._has_graded)
-        combining = costs.confirm_s(self._base | change) if winners + (trial.stage == "grade") > 1 else 0
-        if self._elapsed_s + needed + combining > budget_s:
-            raise _OutOfTime
+            combining_s = costs.confirm_s(self._base) if winners > 1 and not self._journal.combined else 0
+            return costs.screen_s(change, self._screens_at_depth(trial)) + combining_s <= left_s
+        if not winners:  # to stop here would leave a tune that has seen a gain with nothing to offer
+            return gain_of(trial) >= _CLEAR_LEAD or costs.confirm_s(change) <= left_s
+        rest_s = costs.confirm_s(change) + costs.grade_s(not self._has_graded) + costs.confirm_s(self._base | change)
+        return self._elapsed_s + rest_s <= _OVERTIME * self._budget_s
 
     def _off_the_clock(self, ask: Callable[[], Answer]) -> Answer:
         self._journal.save(self._path)
@@ -218,8 +236,8 @@ class Search:
         self._started += self._harness.clock() - asked_at
         return answer
 
-    def _defer(self, reason: str) -> Iterator[Trial]:
-        for trial in self._open_trials():
+    def _defer(self, trials: list[Trial], reason: str) -> Iterator[Trial]:
+        for trial in trials:
             if trial.verdict == "waiting":  # a confirmed trial keeps the sentence that its grade will add to
                 yield from self._record(
                     replace(trial, verdict="deferred", reason=trial.reason if trial.stage == "grade" else reason)
@@ -240,10 +258,6 @@ def _reopened(trial: Trial, request: Request) -> Trial:
     may_add_pairs = (trial.verdict, trial.stage) == ("inconclusive", "confirm") and request.budget_s is None
     is_accepted = trial.verdict == "degraded" and trial.knob in request.accepted
     return replace(trial, verdict="waiting", reason="") if may_add_pairs or is_accepted else trial
-
-
-def _gain(trial: Trial) -> float:
-    return trial.speeds.of(trial.rate).gain if trial.speeds else 0.0
 
 
 def _within_accepted_harm(together: Trial, winners: list[Trial]) -> bool:

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from redkiln.app.config.file import layered_overrides
 from redkiln.app.config.knobs import knob_for
 from redkiln.app.library.local.store import LocalModel, spellings
+from redkiln.app.measure.timed_texts import Turns, own_turns
 from redkiln.app.profiles.store import Profile, ProfileStore, software_of
 from redkiln.app.profiles.trial import UNDECIDED, Outcome, Trial
 from redkiln.app.session.pausing import measuring
@@ -59,7 +60,7 @@ class Tuning:
         self._config = layered_overrides(spellings(model.name), {})
         self._settings = parse_settings(self._config, command_line)
         self._gpu = place(self._settings).gpu
-        self.profiles = ProfileStore(model, self._gpu)
+        self.profiles = ProfileStore.for_settings(model, self._settings)
         self._latest: _Run | None = None
 
     @property
@@ -79,6 +80,7 @@ class Tuning:
             knobs=[knob_for(trial.knob, trial.change, request.knobs) for trial in own],
             named=True,
             goal=profile.goal if request.goal == "balanced" else request.goal,
+            timed_on=profile.timed_on if request.timed_on == "mixed" else request.timed_on,
             depth=profile.depth if request.depth is None else request.depth,
             accepted=(*request.accepted, *(trial.knob for trial in own if trial.harm_was_accepted)),
         )
@@ -168,6 +170,7 @@ class Tuning:
             replaces=(before.replaces if before else {}) | self.config_to_replace(change),
             goal=before.goal if before and run.request.goal == "balanced" else run.request.goal,
             depth=run.request.depth,
+            timed_on=run.request.timed_on,
             knobs=(*engine_trials, *kept, *winners),
             refused=tuple(trial for trial in trials if trial.verdict not in (*UNDECIDED, "won", "adopted")),
             result=result,
@@ -180,6 +183,13 @@ class Tuning:
         own = self._config | self._command_line
         return replace(request, own_keys=[key for key, value in own.items() if value != "auto"])
 
+    def _own_turns(self, request: Request) -> list[Turns]:
+        if request.timed_on != "chats":
+            return []
+        if not (turns := own_turns(request.recent_chats())):
+            raise RedkilnError("There are no saved chats to time.", "Chat a little first, or time prose and code.")
+        return turns
+
     def _run(
         self,
         request: Request,
@@ -189,13 +199,15 @@ class Tuning:
         rechecked: Profile | None,
     ) -> Iterator[Event]:
         request, self._latest = self._with_own_keys(request), None
-        with _only_tune(), measuring(), WorkerHarness(self.model, self._start, self._effort, stop) as harness:
+        turns = self._own_turns(request)
+        with _only_tune(), measuring(), WorkerHarness(self.model, self._start, self._effort, stop, turns) as harness:
             yield from self.profiles.identify(stop)
             tuned = yield from harness.open(command_line)
             runtime = harness.situation().runtime
             software = _digest(self._gpu and self._gpu.driver, installed_runtimes(), kernels_fingerprint())
             setup = sorted(without_sampling(self._config | command_line).items())
-            question = _digest(setup, request.knobs, request.goal, request.depth)
+            text = [] if request.timed_on == "mixed" else [request.timed_on]
+            question = _digest(setup, request.knobs, request.goal, request.depth, *text)
             journal = open_journal(self._journal_path, software, question, start_over)
             for event in Search(harness, request, journal, self._journal_path).run():
                 if isinstance(event, Outcome):

@@ -1,5 +1,6 @@
 """Feed a model a given text, and keep its logits along each path that a setting could bend."""
 
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ def run_probe(
     total = sum(_SCORED_PROMPT_TOKENS + passage.steps for passage in passages)
     rows = np.lib.format.open_memmap(path, "w+", np.float32, (total, sequence.vocabulary_size))
     phases: list[Phase] = []
+    digest = 0
 
     def read(tokens: list[int]) -> None:
         for _ in sequence.read(tokens):
@@ -34,6 +36,7 @@ def run_probe(
 
     for passage in passages:
         tokens = _tokens(tokenizer, passage)
+        digest = zlib.crc32(repr(tokens).encode(), digest)
         later = passage.steps // 3
         second_turn_end = len(tokens) - later
         decode_end = second_turn_end - _SECOND_TURN_TOKENS
@@ -55,7 +58,8 @@ def run_probe(
             keep(logits, "second turn")
     rows.flush()
     sequence.reset()
-    return Probed(str(path), tuple(phases), sum(len(tokenizer.encode(passage.padding)) for passage in passages))
+    padding_tokens = sum(len(tokenizer.encode(passage.padding)) for passage in passages)
+    return Probed(str(path), tuple(phases), padding_tokens, digest)
 
 
 def _tokens(tokenizer: Vocabulary, passage: Passage) -> list[int]:

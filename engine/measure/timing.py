@@ -53,3 +53,11 @@ def time_bare_steps(sequence: Sequence, prompt_tokens: int, steps: int, seed: in
     figures = {"distinct_experts": sum(counts) / len(counts)} if counts else {}
     figures |= traffic.figures(steps) if traffic else {}
     return Finished("max_tokens", prompt_tokens, 0, steps, *rates, None, **figures)
+
+
+def time_bare_turn(sequence: Sequence, tokens: list[int]) -> Finished:
+    """Append `tokens` to those that are cached, keep a checkpoint where the model needs one, and fetch the logits."""
+    cached, started = len(sequence.tokens), time.perf_counter()
+    sequence.prefill(tokens)
+    seconds = time.perf_counter() - started
+    return Finished("max_tokens", cached + len(tokens), cached, 0, len(tokens) / seconds, None, seconds)

@@ -1,5 +1,6 @@
 """What is known of a model before its download, and which one a first run offers."""
 
+import json
 import sys
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -8,12 +9,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from redkiln.app.cli.library_view import print_fits
 from redkiln.app.library.fit import recommending
 from redkiln.app.library.fit.assess import Machine
-from redkiln.app.library.fit.browsing import Quant, browse
+from redkiln.app.library.fit.browsing import Quant, browse, fit_of_file, synthetic_quant
 from redkiln.app.library.fit.catalogue import catalogue, starter
 from redkiln.app.library.fit.recommending import recommend
-from redkiln.app.library.hub.obtain import STARTER
+from redkiln.app.library.fit.wording import describe_fit, describe_machine
+from redkiln.app.library.hub.obtain import STARTER, obtain
 from redkiln.app.library.hub.remote_header import remote_header
 from redkiln.app.library.hub.search import list_repo
 from redkiln.app.library.hub.variants import list_variants
@@ -28,7 +31,9 @@ from redkiln.engine.settings import Settings
 from support import sysfs
 from support.commands import redkiln_json
 from support.hub_models import hollow, stock_catalogue, write_sparse
+from support.models import write_tiny
 from support.sysfs import GIB, write_files
+from support.vision import write_tiny_vision
 
 pytestmark = pytest.mark.slow
 
@@ -183,6 +188,56 @@ def test_the_commands_search_and_give_fits(hub, machine):
     assert redkiln_json("search", "m") == [{"repo": "owner/m", "downloads": 7, "gated": False, "task": None}]
     [row] = redkiln_json("fit", "owner/m", "--set", "context=8192")
     assert (row["spec"], row["verdict"], row["context"], row["here"]) == ("owner/m:Q4_K_M", "gpu", 8192, None)
+
+
+def test_a_model_that_fits_two_cards_but_neither_is_offered_the_split_and_shown_by_card(hub, machine):
+    machine(sysfs.RX_9070, sysfs.RX_9060_XT)
+    files = {"m-Q4_K_M.gguf": hollow("qwen3-30b-a3b")[0]}
+    alone, split = fits(hub, files)["Q4_K_M"], fits(hub, files, gpu="0,1")["Q4_K_M"]
+    assert alone.verdict == "experts_in_ram" and not alone.devices and "gpu=0,1" in " ".join(alone.notes)
+    assert (split.verdict, split.engines) == ("gpu", ("llamacpp",)) and sum(one.layers for one in split.devices) == 49
+    assert all(8 * GIB < one.needed <= one.available for one in split.devices)
+    lines = describe_fit(split)
+    assert lines[1].startswith("Radeon RX 9070: ") and lines[2].startswith("Radeon RX 9060 XT: ")
+    assert "9070 (15." in (heading := describe_machine(Machine({"gpu": "0,1"}))) and "9060 XT (15." in heading
+
+    small = {"m-Q4_K_M.gguf": hollow("qwen3-8b")[0]}
+    fast, both, slow = (fits(hub, small, gpu=gpu)["Q4_K_M"].estimated_decode_tps for gpu in ("0", "0,1", "1"))
+    assert fast > both > slow
+
+
+def test_a_name_stands_for_every_quant_of_it_on_this_pc(hub, tmp_path, capsys):
+    hub.repos["owner/m-GGUF"] = {
+        f"m-{one}.gguf": write_tiny(tmp_path, "llama", one).read_bytes() for one in ("Q8_0", "Q4_0")
+    }
+    for quant in ("Q8_0", "Q4_0"):
+        list(obtain(f"owner/m-GGUF:{quant}"))
+    hub.requests.clear()
+
+    def listed(name):
+        print_fits(name, {}, as_json=True)
+        return [row["here"] for row in json.loads(capsys.readouterr().out)]
+
+    assert listed("m") == listed("M-gguf") == ["owner/m-GGUF:Q4_0", "owner/m-GGUF:Q8_0"]
+    assert listed("m-GGUF:Q4_0") == ["m-GGUF:Q4_0"] and not hub.requests
+    print_fits("m", {}, as_json=False)
+    assert "redkiln grade owner/m-GGUF:Q4_0 --against owner/m-GGUF:Q8_0" in capsys.readouterr().err
+
+
+def test_a_synthetic_model_is_judged_without_being_written(home):
+    before = synthetic_quant("synthetic:tiny-qwen3", Machine({}))
+    assert synthetic_quant("synthetic:qwen3-8b", Machine({})).fit.verdict == "cpu" and not list(home.rglob("*.gguf*"))
+    list(obtain("synthetic:tiny-qwen3"))
+    after = synthetic_quant("synthetic:tiny-qwen3", Machine({}))
+    assert (before.here, after.here) == (None, "synthetic:tiny-qwen3") and before.fit.notes == after.fit.notes
+    assert (before.fit.context, before.fit.verdict) == (after.fit.context, after.fit.verdict)
+    assert before.fit.memory_bytes == pytest.approx(after.fit.memory_bytes, rel=0.01)
+
+
+def test_with_vision_on_the_projector_counts(tmp_path):
+    path = write_tiny_vision(tmp_path)
+    blind, seeing = (fit_of_file(path, "m", Machine({"vision": one})) for one in ("auto", "on"))
+    assert seeing.runs and seeing.memory_bytes > blind.memory_bytes
 
 
 def test_an_apus_carve_out_and_gtt_count_together_as_they_do_under_vulkan(hub, machine, ram):

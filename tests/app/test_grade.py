@@ -7,8 +7,9 @@ from redkiln.app.stats.distribution import Distance
 from redkiln.app.stats.verdict import compare_answers, judge
 from redkiln.app.tuner.grade import Effort, Grader
 from redkiln.engine.text.filler import filler_sentences
-from support.commands import assert_clear_error, redkiln, returned
+from support.commands import assert_clear_error, returned
 from support.faulty_worker import SWITCH, faulty_starter
+from support.in_process import redkiln
 from support.models import write_tiny
 
 pytestmark = pytest.mark.slow
@@ -35,7 +36,7 @@ TINY_EFFORT = Effort(steps=24, long_prompt=1024, cases_each=1, seeds=1, patience
 
 
 def test_a_setting_against_itself_is_identical(tiny):
-    with Grader(tiny, TINY_EFFORT, faulty_starter(lambda: fault)) as grader:
+    with Grader(tiny, TINY_EFFORT, faulty_starter(lambda: fault), {"threads": 1}) as grader:
         fault = "none"
         itself = graded(grader, {"kv_type": "f16"})
         assert (itself.verdict, itself.kl_mean, itself.top1) == ("identical", 0, 1)
@@ -46,7 +47,7 @@ def test_a_setting_against_itself_is_identical(tiny):
 
 
 def test_a_baseline_that_is_wrong_too_makes_the_grade_inconclusive(tiny):
-    with Grader(tiny, TINY_EFFORT, faulty_starter(lambda: "always")) as grader:
+    with Grader(tiny, TINY_EFFORT, faulty_starter(lambda: "always"), {"threads": 1}) as grader:
         grade = graded(grader, {"kv_type": "f16"})
     assert grade.verdict == "inconclusive" and "llama.cpp on the CPU" in grade.reason
 

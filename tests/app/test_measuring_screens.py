@@ -37,7 +37,7 @@ async def test_a_guided_tune_is_adopted_measured_and_undone(tiny, home, monkeypa
         await pilot.press("a", "x")
         await until(pilot, "Done. c copies")
         await pilot.press("c")
-        assert "threads=2: equivalent" in app.clipboard and "| 200.0 | 200.0 | - |" in app.clipboard
+        assert "threads=2 (accuracy: equivalent)" in app.clipboard and "| decode | 200.0 | 200.0 |" in app.clipboard
         await pilot.press("escape", "escape")
         await until(pilot, "tuned: threads=2")
         await until(pilot, "Tune")

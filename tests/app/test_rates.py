@@ -4,6 +4,7 @@ import json
 import platform
 import shutil
 import threading
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -16,17 +17,27 @@ from redkiln.app.config.knobs import load_catalogue
 from redkiln.app.library.hub.obtain import find_local
 from redkiln.app.rates.borrowing import knobs_of_record
 from redkiln.app.rates.compare import compare
+from redkiln.app.rates.describing import describe_setup
 from redkiln.app.rates.export import SUFFIXES, exported
 from redkiln.app.rates.markdown import rate_table
 from redkiln.app.rates.record import read_rates
 from redkiln.app.rates.sweep import Sweep, SweepPlan, SweepRequest, Swept
 from redkiln.app.rates.tiers import parse_tiers
+from redkiln.app.session.session import Session
 from redkiln.app.stats.speed import RATES
-from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.api.events import DevicePlan, Loaded, MemoryPlan
+from redkiln.engine.common.errors import DoesNotFit, RedkilnError
+from redkiln.engine.hardware.placement import place
 from redkiln.engine.measure.profiling import bound_by
-from support.commands import assert_clear_error, redkiln, redkiln_json
+from redkiln.engine.settings import Settings
+from redkiln.engine.worker.client import Worker
+from redkiln.engine.worker.messages import Load
+from support import sysfs
+from support.commands import assert_clear_error
 from support.faulty_worker import faulty_starter
+from support.in_process import redkiln, redkiln_json
 from support.records import XTX_RECORD, saved
+from support.simulated_harness import VULKAN
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("undisturbed")]
 
@@ -36,25 +47,70 @@ def swept(model, fault="none", overrides=None, **request):
     return last
 
 
-def test_the_row_is_the_communitys():
-    lines = exported([XTX_RECORD], "markdown").splitlines()
-    assert lines[2:5] == [
-        "| Model | 1K | 4K | 32K | 64K | 128K | 262K |",
-        "| --- | ---: | ---: | ---: | ---: | ---: | ---: |",
-        "| **Example-8B Q4_K_M** (AMD RX 7900 XTX, gfx1100) | 760 | 1,275 | 1,641 | - | - | - |",
+def test_a_row_pastes_as_one_table_and_one_caption_and_the_rest_is_folded():
+    shown, folded = exported([XTX_RECORD], "markdown").split("<details>")
+    table, caption = shown.strip().split("\n\n")
+    assert table.splitlines() == [
+        "| Model | tok/s | 1K | 4K | 32K |",
+        "| --- | --- | ---: | ---: | ---: |",
+        "| **Example-8B Q4_K_M** (AMD RX 7900 XTX, gfx1100) | prefill | 760 | 1,275 | 1,641 |",
+        "|  | decode | 120.0 | 110.0 | 70.0 |",
     ]
-    assert lines[10].endswith("| 120.0 | 110.0 | 70.0 | - | - | - |")
-    assert "- Knobs and accuracy: kv_type=q8_0: equivalent (KL 0.0031, same top token 95.7%)" in lines
-    assert "RAM not recorded" in "".join(lines) and lines[-1].startswith("- Reproduce: `redkiln bench owner/")
+    assert "llama.cpp Vulkan" in caption and "Tuned: kv_type=q8_0 (accuracy: equivalent)." in caption
+    assert "- Knobs and accuracy: kv_type=q8_0: equivalent (same next token 95.7%, KL 0.0031)" in folded
+    assert "RAM not recorded" in folded and "- Reproduce: `redkiln bench owner/" in folded
+    assert (
+        "| Model | 1K | 4K | 32K | 64K | 128K | 262K |" in folded and "| 120.0 | 110.0 | 70.0 | - | - | - |" in folded
+    )
+
+
+def test_a_row_of_two_cards_names_each_with_its_layers(machine, tiny):
+    machine(sysfs.XTX, sysfs.RX_9070)
+    session = Session(tiny, {"gpu": "0,1"})
+    parts = [DevicePlan(gpu.name, gpu.pci, 0, 0, 0) for gpu in place(session.settings()).gpus]
+    plan = MemoryPlan(0, 0, 0, 0, 0, 0, devices=(*parts, DevicePlan("remote 1", None, 0, 0, 0)))
+    session.runtime = VULKAN
+    session.loaded = Loaded("llamacpp", "", "", Settings(gpu_layers=37, remote=("telltale:1",)), memory_plan=plan)
+    runs = tuple(replace(run, device_layers=(20, 12, 5)) for run in XTX_RECORD.runs)
+    record = replace(describe_setup(session, XTX_RECORD.model), runs=runs)
+    text = exported([record], "markdown")
+    assert "(AMD RX 7900 XTX, gfx1100 + AMD RX 9070, gfx1201 + remote 1) | prefill |" in text
+    assert "RX 9070 with 16.0 GiB" in text and "RX 7900 XTX 20, Radeon RX 9070 12, remote 1 5" in text
+    assert "--set gpu=0,1`" in text and not any("telltale" in exported([record], name) for name in SUFFIXES)
+    assert "hardware.gpu" in [one.what for one in compare(XTX_RECORD, record).differences]
+
+
+@pytest.mark.parametrize(("tiers", "words"), [("6K", "No run was finished (6K: does not fit)"), ("1K,6K", "6K failed")])
+def test_bench_fails_if_a_length_gave_no_figure(tiny, monkeypatch, tiers, words):
+    def run(worker, job, *rest, real=Worker.run):
+        if isinstance(job, Load) and job.settings["context"] > 5000:
+            raise DoesNotFit("There is no room.")
+        return real(worker, job, *rest)
+
+    monkeypatch.setattr(Worker, "run", run)
+    monkeypatch.setattr("redkiln.app.rates.sweep.Sweep", partial(Sweep, start=faulty_starter()))
+    done = redkiln("bench", tiny.path, "--tiers", tiers)
+    assert done.returncode == 1 and words in done.stderr and ("| decode |" in done.stdout) == ("1K" in tiers)
 
 
 def test_a_real_sweep_is_saved_rebuilt_and_reproduced(tmp_path):
     record = tmp_path / "row.json"
-    done = redkiln("bench", "synthetic:tiny-qwen3", "--tiers", "1k,2K,4K", "--set", "kv_type=q8_0", "--out", record)
-    assert done.returncode == 0 and "will take about" in done.stderr.partition("1K: prompt")[0]
+    done = redkiln(
+        "bench",
+        "synthetic:tiny-qwen3",
+        "--tiers",
+        "1k,2K,4K",
+        "--set",
+        "kv_type=q8_0",
+        "--set",
+        "threads=1",
+        "--out",
+        record,
+    )
+    assert done.returncode == 0 and "will take about" in done.stderr.partition("1K: prefill")[0]
     assert redkiln("rates", "export", record).stdout == done.stdout
     row = next(line for line in done.stdout.splitlines() if line.startswith("| **tiny-qwen3 Q4_K_M**"))
-    assert "synthetic weights, CPU only" in row and row.endswith("| - | - | - | - | - |")
+    assert "synthetic weights, CPU only" in row and "| Model | tok/s | 1K | 2K |" in done.stdout
     assert "kv_type=q8_0: set by hand, not graded" in done.stdout and "4K past the context of 2,048" in done.stdout
     assert [run.prompt_tokens for run in read_rates(record).runs if not run.stall][::3] == [1024, 2048 - 256]
 
@@ -73,7 +129,13 @@ def test_a_stall_is_recorded_left_out_and_replaced(tiny):
 
 def test_a_tier_that_never_gets_three_clean_runs_says_so(tiny):
     record = swept(tiny, "stalls on", tiers=["1K"]).record
-    assert len(record.runs) == 6 and "| 100.0 (1 of 3 clean runs) |" in exported([record], "markdown")
+    shown = MarkdownIt("gfm-like", {"linkify": False}).render(exported([record], "markdown").partition("<details>")[0])
+    assert (
+        len(record.runs) == 6
+        and ">100.0*<" in shown
+        and "<p>" in shown
+        and "* From fewer than 3 runs (1 at 1K)" in shown
+    )
 
 
 def test_a_later_run_can_show_that_the_first_had_stalled():
@@ -119,7 +181,7 @@ def test_a_hostile_name_stays_text_everywhere():
     name = "=1+1 | <script>alert(1)</script>\n**[x](y)** `z` \x1b[2J"
     record = replace(XTX_RECORD, model=replace(XTX_RECORD.model, name=name, quant=None, source="`; rm -rf ~`"))
     html = MarkdownIt("gfm-like", {"html": True, "linkify": False}).render(exported([record], "markdown"))
-    assert "<script>" not in html and "<a " not in html and html.count("<td") == 7 + 7 + 3
+    assert "<script>" not in html and "<a " not in html and html.count("<td") == 2 * 5 + 2 * 7
     assert "=1+1 | &lt;script&gt;alert(1)&lt;/script&gt; **[x](y)** `z` ␛[2J" in html
     assert "bench MODEL.gguf" in html and html.count("<code>") == 1
     card = ElementTree.fromstring(exported([record], "svg"))
@@ -187,7 +249,7 @@ def test_tiers_are_named_as_in_the_tables():
 
 @pytest.mark.parametrize("engine", ["llamacpp", "triton"])
 def test_a_profile_has_each_part_that_its_engine_can_measure(tiny, engine):
-    profile = redkiln_json("profile", tiny.path, "--set", f"engine={engine}", "--set", "gpu=none")
+    profile = redkiln_json("profile", tiny.path, "--set", f"engine={engine}", "--set", "gpu=none", "--set", "threads=1")
     assert profile["kernel_ms"] > 0 and profile["transfer_ms"] == 0 and profile["bytes_read"] > 2e6
     calls = {kernel["kernel"]: kernel["calls"] for kernel in profile["kernels"]}
     assert {"gate_up": 2, "add_residual": 4}.items() <= calls.items() if engine == "triton" else not calls

@@ -1,39 +1,135 @@
 """The tuner's real decision code, on simulated timings with 3% noise and a slow drift."""
 
+import dataclasses
 import math
 
 import pytest
 
+from redkiln.app.profiles.trial import Trial
+from redkiln.app.stats.student import critical_t
 from redkiln.app.tuner.harness import TimedRun
 from redkiln.app.tuner.journal import Journal, forget_trials, open_journal
+from redkiln.app.tuner.schedule import Request
+from redkiln.app.tuner.search import Search
 from redkiln.app.tuner.wording import describe_outcome
 from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.presets.knob import Knob
-from support.simulated_harness import SimulatedHarness, live_knob, simulate, start_up_knob, verdicts
+from support.simulated_harness import (
+    Bursts,
+    SimulatedHarness,
+    adoption_rate,
+    gaining,
+    live_knob,
+    simulate,
+    start_up_knob,
+    verdicts,
+)
 
 pytestmark = pytest.mark.slow
 
 QUEUE, MMVQ = "env.GGML_VK_ALLOW_GRAPHICS_QUEUE", "env.GGML_VK_FORCE_MMVQ"
 
 
-def gaining(decode, prefill=0.0):
-    return lambda change: (1 + decode, 1 + prefill) if change else (1, 1)
-
-
-def adoption_rate(knob, factors, runs):
-    rate = sum(simulate(SimulatedHarness(factors, seed), knob).result is not None for seed in range(runs)) / runs
-    print(f"adopted in {rate:.1%} of {runs}")
-    return rate
-
-
 @pytest.mark.parametrize("knob", [start_up_knob(), live_knob()], ids=["start-up", "live"])
 def test_a_knob_that_does_nothing_is_almost_never_adopted(knob):
-    assert adoption_rate(knob, gaining(0), runs=600) <= 0.01
+    assert adoption_rate(knob, gaining(0), 600) <= 0.01
 
 
 @pytest.mark.parametrize(("knob", "gain"), [(start_up_knob(), 0.06), (live_knob(), 0.06), (live_knob(), 0.03)])
 def test_a_real_gain_is_mostly_adopted(knob, gain):
-    assert adoption_rate(knob, gaining(gain), runs=200) >= 0.8
+    assert adoption_rate(knob, gaining(gain), 200) >= 0.8
+
+
+@pytest.mark.parametrize("knob", [start_up_knob(), live_knob()], ids=["start-up", "live"])
+def test_bursts_of_outside_load_neither_fake_a_gain_nor_hide_one(knob):
+    assert adoption_rate(knob, gaining(0), 200, Bursts) < 0.01
+    assert adoption_rate(knob, gaining(0.1), 50, Bursts) >= 0.8
+
+
+def test_a_short_budget_settles_its_best_lead_before_it_opens_another_knob():
+    knobs = live_knob(promise=0.9), *(start_up_knob(number) for number in range(4))
+    for seed in range(20):
+        harness = SimulatedHarness(lambda change: (1.28 if "flash_attention" in change else 1, 1), seed, load_s=20)
+        outcome = simulate(harness, *knobs, budget_s=30)
+        assert outcome.result.change == {"flash_attention": True}
+        assert [trial.verdict for trial in outcome.trials] == ["won", *["deferred"] * 4]
+
+
+def test_a_tune_with_knobs_left_has_spent_most_of_its_budget():
+    knobs = [start_up_knob(number) for number in range(6)]
+    outcomes = [simulate(SimulatedHarness(gaining(0), seed), *knobs, budget_s=180) for seed in range(20)]
+    assert all(outcome.left_over and 0.7 * 180 < outcome.elapsed_s < 1.5 * 180 for outcome in outcomes)
+
+
+def test_a_lead_that_is_left_over_is_named_and_taken_first_by_the_next_tune():
+    def stop_at_the_lead(events):
+        for event in events:
+            harness.is_stopped |= isinstance(event, Trial) and event.stage == "confirm"
+        return event
+
+    class Stoppable(SimulatedHarness):
+        is_stopped = False
+
+        def time_run(self, work):
+            if self.is_stopped:
+                raise Stopped
+            return super().time_run(work)
+
+    harness, journal = Stoppable(gaining(0.3)), Journal()
+    said = describe_outcome(stop_at_the_lead(Search(harness, Request([live_knob()]), journal).run()))
+    assert "faster, but is not checked yet" in said and "Nothing" not in said
+    outcome = simulate(
+        SimulatedHarness(gaining(0.3)), start_up_knob(promise=1), live_knob(), journal=journal, budget_s=1
+    )
+    assert verdicts(outcome) == {"live": "won", "start-up-0": "deferred"}
+
+
+def test_steady_load_cannot_make_fewer_threads_win():
+    class Crowded(SimulatedHarness):
+        def situation(self):
+            self.change = {"threads": 8} | self.change
+            return super().situation()
+
+        def time_run(self, work):
+            return dataclasses.replace((yield from super().time_run(work)), is_busy=True)
+
+    def verdict(threads):
+        harness = Crowded(lambda change: (1.3 if change.get("threads") == threads else 1, 1))
+        return simulate(harness, Knob(id="threads", settings={"threads": threads})).trials[0].verdict
+
+    assert (verdict(4), verdict(16)) == ("void", "won")
+
+
+def test_a_knob_that_makes_some_runs_stall_does_not_win_by_the_repeats():
+    class Stalling(SimulatedHarness):
+        def time_run(self, work):
+            run = yield from super().time_run(work)
+            stalls = self.change and self._rng.random() < 0.4
+            return TimedRun({name: rate / 3 for name, rate in run.rates.items()}) if stalls else run
+
+    assert sum(bool(simulate(Stalling(gaining(0.05), seed), live_knob()).result) for seed in range(30)) <= 3
+
+
+@pytest.mark.parametrize(
+    ("timed_on", "texts"), [("mixed", {"prose", "code"}), ("code", {"code"}), ("chats", {"chats"})]
+)
+def test_both_arms_are_timed_on_the_same_texts_of_the_kind_that_is_asked_for(timed_on, texts):
+    class Noting(SimulatedHarness):
+        def time_run(self, work):
+            timed[bool(self.change)].add((work.text, work.variant))
+            return super().time_run(work)
+
+    timed = {False: set(), True: set()}
+    assert simulate(Noting(gaining(0.3)), live_knob(), timed_on=timed_on).result
+    warm_up = {("prose", 0)} if timed_on != "mixed" else set()
+    assert timed[False] == timed[True] and {text for text, _ in timed[True] - warm_up} == texts
+
+
+@pytest.mark.parametrize(
+    ("risk", "freedom", "tabled"), [(0.005, 1, 63.657), (0.005, 3, 5.841), (0.001, 8, 4.501), (0.001, 60, 3.232)]
+)
+def test_students_t_is_the_tables(risk, freedom, tabled):
+    assert critical_t(risk, freedom) == pytest.approx(tabled, abs=0.001)
 
 
 @pytest.mark.parametrize(("duds_ahead", "at_least"), [(0, 95), (2, 80)])

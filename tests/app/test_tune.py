@@ -1,15 +1,18 @@
 """Whole tunes, through real workers and the real grade. Only the rates are scripted."""
 
+import dataclasses
 import os
 import shlex
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 from msgspec.structs import replace
 
+from redkiln.app.chat.recent import recent_turns
 from redkiln.app.config.knobs import load_catalogue, named_knobs
 from redkiln.app.profiles.store import Profile, ProfileStore
 from redkiln.app.profiles.trial import Trial
@@ -21,11 +24,14 @@ from redkiln.app.tuner.harness import WorkerHarness
 from redkiln.app.tuner.schedule import Request
 from redkiln.app.tuner.server_command import server_command
 from redkiln.app.tuner.tune import Tuning
-from redkiln.engine.common.errors import Stopped
+from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.engine.hardware.cpu import usable_cores
+from redkiln.engine.worker.client import Worker
 from redkiln.presets.knob import Knob
-from support.commands import assert_clear_error, redkiln, redkiln_json, returned, wait_until
+from support.commands import assert_clear_error, returned, wait_until
 from support.faulty_worker import SWITCH, faulty_starter
+from support.in_process import redkiln, redkiln_json
+from support.staged import save_chats
 
 QUICK = Effort(steps=24, cases_each=1, seeds=0, patience_s=20)
 TEST_KNOB = Knob(id="test", settings=SWITCH, promise=0.9)
@@ -70,7 +76,7 @@ def test_from_one_thread_it_adopts_two_and_undo_restores_one(tiny, home):
 def test_a_knob_that_is_faster_but_wrong_is_refused_for_the_right_reason(tiny):
     fault, effort = "none", Effort(steps=24, long_prompt=2600, seeds=0, patience_s=6)
     with WorkerHarness(tiny, faulty_starter(lambda: fault), effort, None) as harness:
-        returned(harness.open({}))
+        returned(harness.open({"threads": 1}))
         evaluator = TrialEvaluator(harness, returned(calibrate(harness, {}, "balanced", None)), Request([]), {})
 
         def evaluated(stage):
@@ -93,6 +99,24 @@ def test_a_knob_that_is_faster_but_wrong_is_refused_for_the_right_reason(tiny):
         }.items():
             trial = evaluated(stage)
             assert trial.verdict == verdict and words in trial.reason, trial
+
+
+def test_own_chats_reach_the_worker_and_no_file(tiny, home, monkeypatch):
+    def run(worker, job, *rest, real=Worker.run):
+        sent.update(message.text for message in getattr(job, "turns", ()))
+        return real(worker, job, *rest)
+
+    sent, tuning = set(), Tuning(tiny, {}, faulty_starter(), QUICK)
+    monkeypatch.setattr(Worker, "run", run)
+    request = Request([Knob(id="chunk", settings={"prefill_chunk": 64})], named=True, timed_on="chats")
+    request = dataclasses.replace(request, recent_chats=partial(recent_turns, 5))
+    with pytest.raises(RedkilnError, match="no saved chats"):
+        list(tuning.run(request))
+    save_chats("m", "My telltale question")
+    *_, outcome = tuning.run(request)
+    assert outcome.trials[0].verdict == "no gain" and sent == {"My telltale question"}
+    holding = [path.name for path in home.rglob("*") if path.is_file() and b"telltale" in path.read_bytes()]
+    assert holding and all(name.startswith("chats.") for name in holding)
 
 
 def test_what_does_not_apply_or_does_not_combine_is_skipped_with_the_reason(tiny):

@@ -34,6 +34,27 @@ def live_knob(**fields):
     return Knob(**{"id": "live", "settings": {"flash_attention": True}} | fields)
 
 
+class Bursts:
+    """Outside load that comes and goes. Each burst leaves us 30% to 85% of our speed, and `seen` of them are sensed."""
+
+    def __init__(self, seed, busy_s=3.0, calm_s=7.0, seen=0.5):
+        self._rng, self._means, self._seen = random.Random(f"bursts {seed}"), (calm_s, busy_s), seen
+        self._is_busy, self._until, self._speed, self._is_seen = True, 0.0, 1.0, False
+
+    def stretch(self, now, work_s):
+        """How long that much work takes from `now`, and for how much of that a sensor sees load."""
+        started, seen_s = now, 0.0
+        while work_s > 1e-9:
+            while self._until <= now:
+                self._is_busy = not self._is_busy
+                self._until += self._rng.expovariate(1 / self._means[self._is_busy])
+                self._speed = self._rng.uniform(0.3, 0.85) if self._is_busy else 1.0
+                self._is_seen = self._is_busy and self._rng.random() < self._seen
+            span = min(work_s / self._speed, self._until - now)
+            now, work_s, seen_s = now + span, work_s - span * self._speed, seen_s + span * self._is_seen
+        return now - started, seen_s
+
+
 @dataclass
 class SimulatedHarness:
     factors: object
@@ -44,6 +65,8 @@ class SimulatedHarness:
     start_noise: float = 0.015
     """What differs from one worker to the next, on top of that."""
     harm: object = lambda change: 0.0
+    bursts: Bursts | None = None
+    rates: tuple = (100, 2000)
     now: float = 0.0
     change: dict = field(default_factory=dict)
     loads: int = 0
@@ -78,11 +101,18 @@ class SimulatedHarness:
         drift = 0.04 * math.sin(self._phase + self.now * math.tau / 600)
         decode, prefill = (
             rate * factor * math.exp(drift + self._start_noise + self._rng.gauss(0, self.noise))
-            for rate, factor in zip((100, 2000), self.factors(self.change), strict=True)
+            for rate, factor in zip(self.rates, self.factors(self.change), strict=True)
         )
-        self.now += work.prompt_tokens / prefill + work.steps / decode
+        started, (prefill_s, early) = self.now, self.spend(work.prompt_tokens / prefill)
+        decode_s, late = self.spend(work.steps / decode)
         yield Progress("Timing")
-        return TimedRun({"decode": decode, "prefill": prefill})
+        rates = {"decode": work.steps / decode_s, "prefill": work.prompt_tokens / prefill_s}
+        return TimedRun(rates, is_busy=early + late > 0.25 * (self.now - started))
+
+    def spend(self, work_s):
+        taken_s, seen_s = self.bursts.stretch(self.now, work_s) if self.bursts else (work_s, 0)
+        self.now += taken_s
+        return taken_s, seen_s
 
     def card_in_use(self):
         return None
@@ -105,6 +135,16 @@ class SimulatedHarness:
 def simulate(harness, *knobs, journal=None, **request):
     *_, outcome = Search(harness, Request(list(knobs), **request), journal or Journal()).run()
     return outcome
+
+
+def gaining(decode, prefill=0.0):
+    return lambda change: (1 + decode, 1 + prefill) if change else (1, 1)
+
+
+def adoption_rate(knob, factors, tunes, bursts=None):
+    """`bursts` makes the outside load for a seed."""
+    harnesses = (SimulatedHarness(factors, seed, bursts=bursts and bursts(seed)) for seed in range(tunes))
+    return sum(simulate(harness, knob).result is not None for harness in harnesses) / tunes
 
 
 def verdicts(outcome):

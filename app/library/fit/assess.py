@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from redkiln.app.config.file import layered_overrides, machine_settings
 from redkiln.app.library.fit.speed import estimate_decode
+from redkiln.app.library.local.projectors import find_projector, named_projector
 from redkiln.app.library.local.store import spellings
 from redkiln.app.library.local.suitability import llamacpp_obstacle, other_kind
+from redkiln.engine.api.events import DevicePlan
 from redkiln.engine.backends.triton.support import check_supported
 from redkiln.engine.common.errors import DoesNotFit, RedkilnError
 from redkiln.engine.gguf.header import Header
@@ -18,7 +20,10 @@ from redkiln.engine.hardware.placement import place
 from redkiln.engine.hardware.sensors import Reading, Sensors
 from redkiln.engine.memory.needs import Footprint
 from redkiln.engine.memory.planner import Choice, choose
+from redkiln.engine.memory.projector import FootprintWithProjector
 from redkiln.engine.memory.room import measure_room
+from redkiln.engine.memory.split import DeviceRoom, SplitFootprint, SplitRoom, card_rooms
+from redkiln.engine.memory.split_offer import split_offer
 from redkiln.engine.models.refusals import Unsupported
 from redkiln.engine.runtimes.installed import installed_runtimes
 from redkiln.engine.runtimes.routes import find_routes, lacks_gpu_runtime
@@ -59,6 +64,8 @@ class Fit(msgspec.Struct, frozen=True):
     """Of the GPU's memory, or of RAM where none is used."""
     estimated_decode_tps: float | None = None
     contexts: tuple[AtContext, ...] = ()
+    devices: tuple[DevicePlan, ...] = ()
+    """Where it is split over several cards."""
 
     @property
     def runs(self) -> bool:
@@ -72,10 +79,17 @@ class Machine:
         self._overrides, self._settings = overrides, machine_settings(overrides)
         self._placement = place(self._settings)
         self.lacks_runtime = lacks_gpu_runtime(self._placement.gpu)
-        self._reading = Sensors(self._placement.gpu).read(_largest_child())
+        self._worker_pid = _largest_child()
+        self._reading = Sensors(self._placement.gpu).read(self._worker_pid)
+        self.cards = self._cards_for(self._settings)
         roomiest = self._reading_for("llamacpp", self._settings)
         self.gpu = roomiest.gpu
         self.room = measure_room(roomiest, self._settings, self.gpu is not None)
+
+    def _cards_for(self, settings: Settings) -> tuple[DeviceRoom, ...]:
+        """Empty, unless the model is to be split."""
+        gpus = place(settings).gpus if settings.is_split else ()
+        return card_rooms(gpus, settings, self._worker_pid) if len(gpus) > 1 else ()
 
     def _reading_for(self, engine: EngineName, settings: Settings) -> Reading:
         """Vulkan, which setup installs first, can use more of an APU's memory than the other runtimes."""
@@ -87,7 +101,9 @@ class Machine:
         if kind := other_kind(header):
             return Fit("not_chat", (f"This is not a chat model, but {kind}.",))
         settings = parse_settings(layered_overrides(spellings(name), self._overrides))
+        has_remotes, settings = bool(settings.remote), replace(settings, remote=())
         try:
+            settings = replace(settings, projector=_projector_of(header, settings))
             engines, on_gpu, notes = self._engines(header, settings)
         except RedkilnError as refusal:
             return Fit("no_engine", (refusal.cause,))
@@ -95,19 +111,26 @@ class Machine:
             notes.append("It has no chat template, so it may be a base model that does not follow instructions.")
         fits = [self._fit_on(header, engine, settings, on_gpu) for engine in engines]
         best = min(fits, key=lambda fit: RUNNABLE.index(fit.verdict) if fit.runs else len(RUNNABLE))
+        if on_gpu and best.verdict != "gpu" and (offer := split_offer(header, settings)):
+            notes.insert(0, offer)
+        notes += ["This is for this PC alone. The PCs in the setting remote are asked only at a load."] * has_remotes
+        if settings.vision and not settings.projector:
+            notes.append("No projector of it is on this PC, so the memory for reading images is not counted.")
         fitting = tuple(engine for fit in fits if fit.verdict == best.verdict for engine in fit.engines)
         return replace(best, engines=fitting, notes=(*best.notes, *notes))
 
     def _engines(self, header: Header, settings: Settings) -> tuple[list[EngineName], bool, list[str]]:
         """Those that could load it, whether on the GPU, and what to know of the others."""
-        routes, notes = find_routes(header, settings, self._placement), []
+        if settings.is_split and self.lacks_runtime:
+            settings = replace(settings, gpu=None, engine=settings.engine or "llamacpp")
+        routes, notes = find_routes(header, settings, place(settings) if settings.is_split else self._placement), []
         runtimes = routes.contenders or list(filter(None, [routes.last_resort]))
         engines = sorted({runtime.engine for runtime in runtimes})
         if obstacle := llamacpp_obstacle(header):
             if "triton" not in engines:
                 raise RedkilnError(obstacle)
             engines, notes = ["triton"], [obstacle]
-        if self.gpu and "triton" not in engines and not settings.engine:
+        if self.gpu and "triton" not in engines and not settings.engine and not settings.is_split:
             try:
                 check_supported(header, settings, self._placement.preset)
                 notes += [
@@ -120,25 +143,39 @@ class Machine:
 
     def _fit_on(self, header: Header, engine: EngineName, settings: Settings, on_gpu: bool) -> Fit:
         settings, reading = replace(settings, memory_check=True), self._reading_for(engine, settings)
-        footprint = Footprint(header, engine, settings, self._placement.preset)
+        preset, room = self._placement.preset, measure_room(reading, settings, on_gpu)
+        if cards := self._cards_for(settings):
+            try:
+                footprint: Footprint = SplitFootprint(header, settings, preset, cards)
+            except RedkilnError as conflict:
+                return Fit("no_engine", (conflict.cause, conflict.fix))
+            room = SplitRoom.of(cards, room.ram)
+        else:
+            footprint = FootprintWithProjector(header, engine, settings, preset)
 
         def at(context: int) -> AtContext:
             with suppress(DoesNotFit):
-                chosen = choose(footprint, engine, replace(settings, context=context), reading, on_gpu)
+                chosen = choose(footprint, engine, replace(settings, context=context), reading, on_gpu, room)
                 return AtContext(context, _verdict(chosen, footprint), chosen.plan.total)
             return AtContext(context, "too_large")
 
         try:
-            choice = choose(footprint, engine, settings, reading, on_gpu)
+            choice = choose(footprint, engine, settings, reading, on_gpu, room)
         except DoesNotFit as refusal:
             return Fit("too_large", (refusal.cause,), (engine,))
         longest = footprint.trained_context or choice.context
         contexts = tuple(map(at, sorted({choice.context, *(min(context, longest) for context in _CONTEXTS)})))
-        room = measure_room(reading, settings, on_gpu)
-        rate = estimate_decode(header, choice, self.gpu if on_gpu else None, room.ram - room.ram_needed(choice.plan))
-        return Fit(
-            _verdict(choice, footprint), choice.notes, (engine,), choice.context, choice.plan.total, rate, contexts
-        )
+        plan, gpus = choice.plan, place(settings).gpus if cards else [self.gpu] if self.gpu and on_gpu else []
+        rate = estimate_decode(header, choice, gpus, room.ram - room.ram_needed(plan))
+        verdict = _verdict(choice, footprint)
+        return Fit(verdict, choice.notes, (engine,), choice.context, plan.total, rate, contexts, plan.devices)
+
+
+def _projector_of(header: Header, settings: Settings) -> str | None:
+    if not (settings.vision and header.path.is_file()):
+        return None
+    found = named_projector(header.path, settings.projector) if settings.projector else find_projector(header.path)
+    return str(found) if found else None
 
 
 def _verdict(choice: Choice, footprint: Footprint) -> Verdict:

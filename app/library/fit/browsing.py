@@ -8,12 +8,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from redkiln.app.library.fit.assess import Fit, Machine
+from redkiln.app.library.hub.obtain import SYNTHETIC, find_file
 from redkiln.app.library.local.headers import local_header
 from redkiln.app.library.local.inventory import Entry, take_stock
 from redkiln.app.library.local.known import Unavailable
 from redkiln.engine.api.events import Event, Progress
 from redkiln.engine.common.errors import RedkilnError, from_os_error
-from redkiln.engine.gguf.header import Header
+from redkiln.engine.convert.shapes import SHAPES, parse_shape
+from redkiln.engine.gguf.header import Header, SkippedArray
+from redkiln.engine.gguf.metadata import CHATML
 
 
 class Quant(Event, frozen=True):
@@ -79,6 +82,21 @@ def browse(spec: str, machine: Machine, stop: threading.Event | None = None) -> 
     for quant in quants.values():
         if quant.is_default != (quant.quant == default):
             yield replace(quant, is_default=not quant.is_default)
+
+
+def synthetic_quant(spec: str, machine: Machine) -> Quant:
+    """One that is not written yet is judged by the header that it would have."""
+    if model := find_file(spec):
+        fit = fit_of_file(Path(model.path), model.name, machine)
+        return Quant(spec, model.short_name, model.bytes, (model.path,), True, spec, fit)
+    from redkiln.engine.convert.synthetic import synthetic_header  # it imports numpy
+
+    shape, format_name = parse_shape(spec[len(SYNTHETIC) :])
+    name, header = f"{SYNTHETIC}{shape}:{format_name}", synthetic_header(SHAPES[shape], format_name)
+    tokenizer = {"ggml.model": "llama", "ggml.tokens": SkippedArray(SHAPES[shape].vocabulary), "chat_template": CHATML}
+    header.metadata.update({f"tokenizer.{key}": value for key, value in tokenizer.items()})
+    weight_bytes = sum(tensor.size or 0 for tensor in header.tensors.values())
+    return Quant(spec, name, weight_bytes, (), True, None, machine.fit(header, name))
 
 
 def _not_chat(kind: str) -> Fit | None:

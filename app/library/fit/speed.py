@@ -1,5 +1,8 @@
 """An estimate of the decode rate, which is bound by reading the weights once for each token."""
 
+import statistics
+from collections.abc import Sequence
+
 import psutil
 
 from redkiln.engine.gguf.header import Header
@@ -23,11 +26,14 @@ def bandwidth(gpu: Gpu | None) -> int | None:
     return gpu.gb_per_s or (RAM_GB_PER_S if gpu.integrated else None)
 
 
-def estimate_decode(header: Header, choice: Choice, gpu: Gpu | None, spare_ram: int) -> float | None:
-    """Tokens a second at the start of a chat. `gpu` is None where none is used; `spare_ram` caches files."""
+def estimate_decode(header: Header, choice: Choice, gpus: Sequence[Gpu], spare_ram: int) -> float | None:
+    """Tokens a second at the start of a chat. `gpus` are those that are used; `spare_ram` caches files."""
     weight_bytes, layers = token_traffic(header).weight_bytes, _count(header, "block_count")
-    if not (gb_per_s := bandwidth(gpu)) or not weight_bytes:
+    rated = [bandwidth(gpu) or 0 for gpu in gpus or [None]]
+    if not all(rated) or not weight_bytes:
         return None
+    # Split cards take turns, so their times add up.
+    gb_per_s = statistics.harmonic_mean(rated, [one.layers for one in choice.plan.devices] or None)
     experts = _count(header, "expert_count")
     # Of experts outside the GPU, as if each were chosen equally often. A cache of the popular ones does better.
     chosen, offloaded = _count(header, "expert_used_count") / (experts or 1), choice.plan.offloaded_experts

@@ -2,13 +2,13 @@
 
 from itertools import groupby
 
-from redkiln.app.common.display import ENGINE_TITLES
+from redkiln.app.common.display import ENGINE_TITLES, describe_devices
 from redkiln.app.library.fit.assess import Fit, Machine, Verdict
 from redkiln.app.library.fit.recommending import Recommendation
 from redkiln.engine.common.units import GIB, MISSING, size
 
-ESTIMATE_NOTE = "Speeds are estimates from memory bandwidth, not measured."
-FIT_HEADINGS = ("Fit, context", "Engine", "Est. tok/s")
+ESTIMATE_NOTE = "Decode is in tok/s, estimated from memory bandwidth."
+FIT_HEADINGS = ("Fit, context", "Engine", "Est. decode")
 _VERDICTS: dict[Verdict, str] = {
     "gpu": "fits",
     "experts_in_ram": "experts in RAM",
@@ -28,6 +28,8 @@ def describe_machine(machine: Machine) -> str:
     ram = f"{size(machine.room.ram)} of RAM"
     if machine.gpu is None:
         return f"No GPU · {ram} free for a model"
+    if machine.cards:
+        return " + ".join(f"{card.name} ({size(card.available)} free)" for card in machine.cards) + f" · {ram}"
     total = f" {machine.gpu.memory_budget_bytes / GIB:.0f} GB" if machine.gpu.memory_budget_bytes else ""
     room = machine.room
     free = "memory size unknown" if room.for_gpu is None else f"{room.describe(room.for_gpu)} free"
@@ -64,6 +66,7 @@ def describe_fit(fit: Fit) -> list[str]:
         spans.append(f"{_VERDICTS[verdict]} {span}{memory}")
     return [
         f"Takes {size(fit.memory_bytes)} with a context of {tokens(fit.context)}, on {engines}.",
+        *describe_devices(fit.devices),
         f"By context: {'; '.join(spans)}.",
         *fit.notes,
     ]

@@ -24,6 +24,7 @@ from redkiln.app.rates.record import Record, saved_records
 from redkiln.app.rates.sweep import DEFAULT_BUDGET_S, Sweep, SweepPlan, SweepRequest, Swept
 from redkiln.app.session.session import Session
 from redkiln.app.tui.common.background import in_batches
+from redkiln.app.tui.keys.advice import with_app_keys
 from redkiln.app.tui.keys.bindings import key_for, with_keys
 from redkiln.app.tui.widgets.activity import Activity
 from redkiln.app.tui.widgets.footer import FittedFooter
@@ -35,8 +36,9 @@ from redkiln.engine.common.errors import RedkilnError, Stopped, from_os_error
 _NO_ROW = "There is no rates row yet. Press {rates_bench} to measure one."
 _FIRST_ROW = "Measuring your first row. It shows here as it fills."
 _ABOUT = """\
-A row says how fast this PC reads a prompt and writes a reply, at several prompt lengths. It names the card, \
-the model and the settings, and holds no user name or path. You see it here before you share it."""
+A row says how fast this PC reads a prompt (prefill) and writes a reply (decode), at several prompt lengths. \
+It names the card, the model and the settings, and holds no user name or path. You see it here before you \
+share it."""
 _COLUMNS = (Column(""),) * 5
 _TIERS = (None, ["1K"], ["1K", "4K"])
 _MARKED = "Marked as A. Move to another row to compare; {rates_mark} here clears the mark."
@@ -65,8 +67,8 @@ class RatesScreen(Screen[None]):
         Binding("escape", "cancel", "Cancel", id="rates_cancel", tooltip="Stop measuring, and keep what is done"),
         Binding("escape", "dismiss", "Back", id="back", tooltip="Go back"),
         Binding("m", "mark", "Compare", id="rates_mark", tooltip="Mark this row, to compare the others with it"),
-        Binding("t", "next_tiers", "Tiers", show=False, id="rates_tiers", tooltip="Choose the prompt lengths"),
-        Binding("a", "extend", "Add tiers", id="rates_extend", tooltip="Measure longer prompts for this row"),
+        Binding("t", "next_tiers", "Lengths", show=False, id="rates_tiers", tooltip="Choose the prompt lengths"),
+        Binding("a", "extend", "Add lengths", id="rates_extend", tooltip="Measure longer prompts for this row"),
     ]
 
     def __init__(self, session: Session, measure_now: bool = False) -> None:
@@ -181,7 +183,7 @@ class RatesScreen(Screen[None]):
                     plan = f"Measuring {', '.join(event.tiers)}: about {duration(event.estimate_s)}."
                     self._tell(f"{plan} {key_for(self, 'rates_cancel')} keeps the runs that are done.")
                 elif isinstance(event, SweepPlan):
-                    ending = "No tier is left that fits the context."
+                    ending = "No prompt length is left that fits the context."
                 elif isinstance(event, Swept) and event.news:
                     failures += [event.news] * event.is_failure
                     ending = ending if event.is_failure else with_keys(self, _DONE)
@@ -229,5 +231,5 @@ class RatesScreen(Screen[None]):
         self._text.update(text)
 
     def _tell(self, text: str, is_bad: bool = False) -> None:
-        self._news.update(printable(text))
+        self._news.update(printable(with_app_keys(self, text)))
         self._news.set_class(is_bad, "bad").display = bool(text)

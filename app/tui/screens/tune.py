@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from itertools import cycle
 from queue import SimpleQueue
 from typing import ClassVar, get_args
@@ -12,12 +14,14 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 from textual.widgets import Static
 
+from redkiln.app.chat.recent import recent_turns
 from redkiln.app.common.display import printable
 from redkiln.app.config.knobs import load_catalogue
 from redkiln.app.profiles.store import Profile, describe_change
-from redkiln.app.profiles.trial import Goal, Outcome, Planned, Trial
+from redkiln.app.profiles.trial import Goal, Outcome, Planned, TimedText, Trial
 from redkiln.app.session.session import Session
 from redkiln.app.tui.common.background import in_batches
+from redkiln.app.tui.keys.advice import with_app_keys
 from redkiln.app.tui.keys.bindings import key_for, with_keys
 from redkiln.app.tui.screens.question import Question
 from redkiln.app.tui.screens.rates import RatesScreen
@@ -25,7 +29,7 @@ from redkiln.app.tui.widgets.activity import Activity
 from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.app.tui.widgets.trials import Columns, Trials
 from redkiln.app.tuner import wording
-from redkiln.app.tuner.schedule import DEFAULT_BUDGET_S, Request
+from redkiln.app.tuner.schedule import DEFAULT_BUDGET_S, RECENT_CHATS, Request
 from redkiln.app.tuner.tune import Tuning
 from redkiln.engine.api.events import Event, Progress
 from redkiln.engine.common.errors import RedkilnError, Stopped
@@ -38,7 +42,7 @@ Press {tune_start} to try the switches that others recommend for this machine.
 2. One that is really faster is graded for accuracy.
 3. You are offered those that pass. Nothing changes until you adopt them.
 
-Close busy programs first: a disturbed timing does not count."""
+Other programs may stay open, but a tune is quicker on an idle PC."""
 _BUDGETS_S = (DEFAULT_BUDGET_S, None, 3 * 60.0)
 
 
@@ -60,6 +64,7 @@ class TuneScreen(Screen[None]):
         Binding("x", "rates", "Rates row", id="tune_rates", tooltip="Measure a rates row with the adopted settings"),
         Binding("g", "next_goal", "Goal", show=False, id="tune_goal", tooltip="Choose which speed matters most"),
         Binding("t", "next_budget", "Time", show=False, id="tune_thorough", tooltip="Choose how long a tune may take"),
+        Binding("o", "next_text", "Text", show=False, id="tune_text", tooltip="Choose what kind of text is timed"),
         Binding("e", "toggle_guided", "Guided", show=False, id="tune_guided", tooltip="Explain each switch, and ask"),
         Binding("escape", "cancel", "Cancel", id="tune_cancel", tooltip="Stop the tune; the next one resumes it"),
         Binding("escape", "leave", "Back", id="back", tooltip="Go back"),
@@ -74,6 +79,9 @@ class TuneScreen(Screen[None]):
         self._goal: Goal = next(self._goals)
         self._budgets = cycle(_BUDGETS_S)
         self._budget_s = next(self._budgets)
+        self._timed_texts = cycle(get_args(TimedText))
+        self._timed_on: TimedText = next(self._timed_texts)
+        self._knobs: list[Knob] = []
         self._guided = False
         self._stop: threading.Event | None = None
         self._offer: Outcome | None = None
@@ -90,6 +98,8 @@ class TuneScreen(Screen[None]):
         self._write("title", f"Tune {self._tuning.model.short_name}")
         self._show_options()
         self._show_profile()
+        with suppress(RedkilnError, OSError):  # a start reports it
+            self._knobs = load_catalogue()
         self._write("plan", with_keys(self, "{tune_start} tunes again." if self._profile else _INTRODUCTION))
         await self._show_trials((*self._profile.knobs, *self._profile.refused) if self._profile else ())
 
@@ -105,6 +115,10 @@ class TuneScreen(Screen[None]):
 
     def action_next_goal(self) -> None:
         self._goal = next(self._goals)
+        self._show_options()
+
+    def action_next_text(self) -> None:
+        self._timed_on = next(self._timed_texts)
         self._show_options()
 
     def action_toggle_guided(self) -> None:
@@ -169,8 +183,15 @@ class TuneScreen(Screen[None]):
 
     def _begin(self, job: Callable[[Request, threading.Event], Iterable[Event]]) -> None:
         try:
+            self._knobs = load_catalogue()
             request = Request(
-                load_catalogue(), goal=self._goal, budget_s=self._budget_s, consult=self._consult, accept=self._accept
+                self._knobs,
+                goal=self._goal,
+                budget_s=self._budget_s,
+                timed_on=self._timed_on,
+                recent_chats=partial(recent_turns, RECENT_CHATS),
+                consult=self._consult,
+                accept=self._accept,
             )
             events = job(request, stop := threading.Event())
         except (RedkilnError, OSError) as error:
@@ -217,7 +238,7 @@ class TuneScreen(Screen[None]):
 
     def _accept(self, trial: Trial) -> bool:
         return self._guided and self._ask(
-            f"{trial.label} is faster, but harms accuracy. {trial.reason}", "Keep it anyway?"
+            f"{wording.trial_title(trial)} is faster, but harms accuracy. {trial.reason}", "Keep it anyway?"
         )
 
     def _ask(self, text: str, question: str) -> bool:
@@ -231,14 +252,15 @@ class TuneScreen(Screen[None]):
 
     async def _show_trials(self, trials: tuple[Trial, ...]) -> None:
         self._header.display = bool(trials)
-        await self._trials.reset(trials)
+        await self._trials.reset(trials, self._knobs)
 
     def _show_options(self) -> None:
-        budget = f"at most {self._budget_s / 60:.0f} min" if self._budget_s else "every knob"
+        budget = f"{self._budget_s / 60:.0f} min" if self._budget_s else "every knob"
         options = {
             "tune_goal": f"goal: {self._goal}",
             "tune_thorough": f"time: {budget}",
-            "tune_guided": f"explain and ask: {'on' if self._guided else 'off'}",
+            "tune_text": f"text: {self._timed_on}",
+            "tune_guided": f"ask first: {'on' if self._guided else 'off'}",
         }
         self._write("options", "   ".join(f"[{key_for(self, name)}] {text}" for name, text in options.items()))
 
@@ -256,5 +278,5 @@ class TuneScreen(Screen[None]):
         self.refresh_bindings()
 
     def _write(self, name: str, text: str, is_bad: bool = False) -> None:
-        self._texts[name].update(printable(text))
+        self._texts[name].update(printable(with_app_keys(self, text)))
         self._texts[name].set_class(is_bad, "bad").display = bool(text)

@@ -3,15 +3,14 @@
 from textual.content import Content
 from textual.widgets import Static
 
-from redkiln.app.rates.caption import formatted
+from redkiln.app.rates.caption import few_runs_text, figure_text
 from redkiln.app.rates.record import Record
-from redkiln.app.rates.tiers import CLEAN_RUNS
 from redkiln.app.stats.speed import Rate
 
 _TIER_WIDTH, _FIGURE_WIDTH = 6, 10
 _CHARTS: dict[Rate, tuple[str, str]] = {
-    "prefill": ("Prompt, tok/s", "$accent"),
-    "decode": ("Output, tok/s", "$primary"),
+    "prefill": ("Prefill, tok/s", "$accent"),
+    "decode": ("Decode, tok/s", "$primary"),
 }
 
 
@@ -35,13 +34,13 @@ class RateChart(Static):
             lines.append(
                 Content.assemble(tier.ljust(_TIER_WIDTH), *(_bar(record, tier, rate, half) for rate in _CHARTS))
             )
-        if any(len(record.clean_runs(tier)) < CLEAN_RUNS for tier in record.measured_tiers):
-            lines.append(Content.styled(f"* from fewer than {CLEAN_RUNS} clean runs", "$foreground-muted"))
+        if few_runs := few_runs_text(record):
+            lines.append(Content.styled(few_runs, "$foreground-muted"))
         self.update(Content("\n").join(lines))
 
 
 def _bar(record: Record, tier: str, rate: Rate, width: int) -> Content:
     medians = {one: figure.median for one in record.measured_tiers if (figure := record.figure(one, rate))}
     length = max(round((width - _FIGURE_WIDTH) * medians[tier] / max(medians.values())), 1)
-    label = f" {formatted(medians[tier], rate)}{'*' * (len(record.clean_runs(tier)) < CLEAN_RUNS)}"
+    label = f" {figure_text(record, tier, rate)}"
     return Content.assemble(("━" * length, _CHARTS[rate][1]), label.ljust(width - length))

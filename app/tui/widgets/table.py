@@ -13,6 +13,7 @@ from textual.coordinate import Coordinate
 from textual.widgets import DataTable, Static
 
 from redkiln.app.common.display import printable
+from redkiln.app.tui.keys.advice import with_app_keys
 
 Tone = Literal["", "success", "warning", "error", "muted"]
 _PADDING, _SCROLLBAR = 2, 1
@@ -172,11 +173,12 @@ class TableWithDetails(Vertical):
 
     def say(self, text: str, is_problem: bool = False) -> None:
         self._message.display = bool(text)
-        self._message.set_class(is_problem, "problem").update(printable(text))
+        self._message.set_class(is_problem, "problem").update(printable(with_app_keys(self, text)))
 
     def on_data_table_row_highlighted(self) -> None:
         row = self.table.current
-        first, *rest = [Content(printable(line)) for line in (row.details if row else ()) if line] or [Content()]
+        lines = (with_app_keys(self, line) for line in (row.details if row else ()) if line)
+        first, *rest = [Content(printable(line)) for line in lines] or [Content()]
         self._details.update(Content("\n").join([first.stylize("bold"), *rest]))
         self._pane.display = bool(row)
         self.refresh_bindings()

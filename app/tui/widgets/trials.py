@@ -8,7 +8,8 @@ from textual.widgets import Static
 
 from redkiln.app.common.display import printable
 from redkiln.app.profiles.trial import Trial
-from redkiln.app.tuner.wording import COLUMNS, trial_cells
+from redkiln.app.tuner.wording import COLUMNS, trial_cells, trial_remark
+from redkiln.presets.knob import Knob
 
 _HEADINGS = tuple(f"{name} tok/s" if name in ("Off", "On") else name for name in COLUMNS)
 _TONES = {"won": "good", "adopted": "good", "running": "busy", "degraded": "bad", "failed": "bad", "void": "doubt"}
@@ -48,8 +49,9 @@ class TrialRow(VerticalGroup):
     TrialRow.doubt .verdict { color: $text-warning; }
     """
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, knobs: list[Knob]) -> None:
         super().__init__()
+        self._knobs = knobs
         self._columns, self._reason = Columns(), Static(markup=False, classes="reason")
         self.show(trial)
 
@@ -58,8 +60,8 @@ class TrialRow(VerticalGroup):
 
     def show(self, trial: Trial) -> None:
         self._columns.show(map(printable, trial_cells(trial)))
-        self._reason.update(printable(trial.reason))
-        self._reason.display = bool(trial.reason)
+        self._reason.update(printable(remark := trial_remark(trial, self._knobs)))
+        self._reason.display = bool(remark)
         self.set_classes(_TONES.get(trial.verdict, ""))
 
 
@@ -70,9 +72,9 @@ class Trials(VerticalScroll):
         super().__init__()
         self._rows: dict[str, TrialRow] = {}
 
-    async def reset(self, trials: Iterable[Trial]) -> None:
+    async def reset(self, trials: Iterable[Trial], knobs: list[Knob]) -> None:
         await self.remove_children()
-        self._rows = {trial.label: TrialRow(trial) for trial in trials}
+        self._rows = {trial.label: TrialRow(trial, knobs) for trial in trials}
         await self.mount_all(self._rows.values())
 
     def show(self, trial: Trial) -> None:

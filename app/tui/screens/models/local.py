@@ -3,11 +3,13 @@
 import asyncio
 import threading
 import time
+from functools import partial
 
 from textual import work
 
 from redkiln.app.library.fit.assess import Fit, Machine
 from redkiln.app.library.fit.browsing import Assessed, assess
+from redkiln.app.library.fit.quant_families import as_model, quants_beside
 from redkiln.app.library.local.inventory import Entry, Stock, take_stock
 from redkiln.app.tui.common.background import in_batches, on_thread
 from redkiln.app.tui.screens.models.rows import LOCAL_COLUMNS, local_row
@@ -33,6 +35,16 @@ class LocalModels(TableWithDetails):
     def chosen(self) -> tuple[Entry, Fit | None] | None:
         entry = self.entries[self.table.cursor_row] if self.current and self.entries else None
         return (entry, self._fits.get(entry)) if entry else None
+
+    async def quants_of_chosen(self) -> list[Entry]:
+        """Those that would run here, the largest first. An error if there are not two."""
+        assert self.chosen
+        entry = self.chosen[0]
+        found = await on_thread(partial(quants_beside, as_model(entry)))
+        if len(running := [one for one in found if one not in self._fits or self._fits[one].runs]) < 2:
+            cause = f"It takes two quants of {entry.title} that run on this PC to compare them."
+            raise RedkilnError(cause, "Download another from the catalogue or the Hub.")
+        return running
 
     def on_unmount(self) -> None:
         self._stop.set()

@@ -17,6 +17,7 @@ from redkiln.app.library.fit.wording import ESTIMATE_NOTE
 from redkiln.app.library.local.store import free_bytes
 from redkiln.app.tui.common.background import in_batches, on_thread
 from redkiln.app.tui.common.downloads import downloads_of
+from redkiln.app.tui.keys.advice import with_app_keys
 from redkiln.app.tui.screens.models.machine_line import MachineLine
 from redkiln.app.tui.screens.models.rows import QUANT_COLUMNS, quant_row
 from redkiln.app.tui.screens.question import Question
@@ -80,7 +81,7 @@ class QuantsScreen(Screen[Quant | None]):
 
     def action_choose(self) -> None:
         quant = self._quants[self._list.current or ""]
-        notes = "\n".join(quant.fit.notes if quant.fit else ())
+        notes = with_app_keys(self, "\n".join(quant.fit.notes if quant.fit else ()))
         if quant.fit and quant.fit.verdict == "not_chat":
             self.notify(printable(notes), severity="warning", markup=False)
         elif quant.here or not quant.fit or quant.fit.runs or quant.fit.verdict == "unknown":

@@ -18,8 +18,10 @@ from redkiln.app.library.fit.catalogue import catalogue
 from redkiln.app.library.fit.recommending import shortlist
 from redkiln.app.library.hub.downloads import Download
 from redkiln.app.library.hub.obtain import find_local, is_synthetic, names_something_local, require_local
+from redkiln.app.session.session import Session
 from redkiln.app.tui.common.background import on_thread
 from redkiln.app.tui.common.downloads import REFRESH_S, downloads_of
+from redkiln.app.tui.keys.advice import with_app_keys
 from redkiln.app.tui.keys.bindings import key_for
 from redkiln.app.tui.screens.models import rows as model_rows
 from redkiln.app.tui.screens.models.hub_search import HubSearch, SearchBox
@@ -32,6 +34,7 @@ from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.app.tui.widgets.table import TableWithDetails
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import size
+from redkiln.engine.runtimes.routes import start_worker
 from redkiln.engine.settings import Overrides
 
 _TABS = {"local": "On this PC", "catalogue": "Catalogue", "hub": "Hub search", "downloads": "Downloads"}
@@ -57,14 +60,20 @@ class ModelsScreen(Screen[str | None]):
         Binding("left", "turn(-1)", "Previous tab", show=False, id="previous_tab", tooltip="Go to the tab on the left"),
         Binding("right", "turn(1)", "Next tab", id="next_tab", tooltip="Go to the tab on the right"),
         Binding("slash", "search", "Search", priority=True, id="search_hub", tooltip="Search the Hub, or type a path"),
+        Binding(
+            "c", "compare", "Compare quants", id="compare_quants", tooltip="Measure this model's quants on this PC"
+        ),
         Binding("p", "pause", "Pause", id="pause_download", tooltip="Pause this download, and keep what it has"),
         Binding("delete,d", "remove", "Remove", id="remove_model", tooltip="Delete a model or an unfinished download"),
         Binding("escape", "leave", "Back", id="back", tooltip="Go back"),
     ]
 
-    def __init__(self, overrides: Overrides, tab: str = "local", may_leave: bool = True) -> None:
-        """Without `may_leave` there is no screen to go back to, and a model must be chosen."""
+    def __init__(
+        self, overrides: Overrides, tab: str = "local", may_leave: bool = True, session: Session | None = None
+    ) -> None:
+        """Without `may_leave` there is no screen to go back to. `session` is the chat's, if there is one."""
         super().__init__()
+        self._session = session
         self._overrides, self._tab, self._may_leave = overrides, tab, may_leave
         self._best: str | None = None
         self._heading, self._download_line = MachineLine("Models"), DownloadLine()
@@ -116,6 +125,7 @@ class ModelsScreen(Screen[str | None]):
         allowed = {
             "choose": has_row and self.focused is not self._input,
             "search": self.focused is not self._input,
+            "compare": has_row and self._tab == "local",
             "pause": bool(download and download.is_active),
             "remove": has_row and self._tab in ("local", "downloads"),
             "leave": self._may_leave,
@@ -149,6 +159,23 @@ class ModelsScreen(Screen[str | None]):
                 downloads_of(self.app).start(download.spec)
         elif spec := self._panes[self._tab].current:
             self._browse(spec)
+
+    @work(exclusive=True, group="compare")
+    async def action_compare(self) -> None:
+        from redkiln.app.tui.screens.models.compare import CompareScreen  # it imports numpy
+
+        try:
+            entries, session = await self._local.quants_of_chosen(), self._session
+        except RedkilnError as error:
+            self._complain(str(error))
+            return
+        if session and session.is_busy:
+            self._complain("The loaded model is still replying, and has to make way. Try again when it has finished.")
+        elif self.is_active:
+            if session:
+                session.close()
+            screen = CompareScreen(entries, self._overrides, session.start if session else start_worker)
+            self.app.push_screen(screen, lambda spec: self._use(spec) if spec else None)
 
     def action_pause(self) -> None:
         if download := self._current_download():
@@ -247,7 +274,7 @@ class ModelsScreen(Screen[str | None]):
             if is_yes:
                 then()
 
-        self.app.push_screen(Question(text, question), answered)
+        self.app.push_screen(Question(with_app_keys(self, text), question), answered)
 
     def _complain(self, text: str) -> None:
         self.notify(printable(text), severity="warning", markup=False, timeout=10)

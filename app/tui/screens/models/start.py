@@ -20,6 +20,7 @@ from redkiln.app.library.hub.downloads import Download, describe_download
 from redkiln.app.library.local.inventory import Stock, take_stock
 from redkiln.app.tui.common.background import in_batches, on_thread
 from redkiln.app.tui.common.downloads import REFRESH_S, downloads_of
+from redkiln.app.tui.keys.advice import with_app_keys
 from redkiln.app.tui.screens.models.screen import ModelsScreen
 from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.engine.api.events import Progress
@@ -117,7 +118,7 @@ class StartScreen(Screen[str | None]):
                     self._recommendation = last
                     self._advice.update(printable(wording.describe_recommendation(last, machine)))
         except RedkilnError as error:
-            self._advice.update(printable(str(error)))
+            self._advice.update(printable(with_app_keys(self, str(error))))
         self._is_advising = False
         self._offer()
 
