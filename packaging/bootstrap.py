@@ -23,6 +23,7 @@ PROGRAMS = VENV / ("Scripts" if WINDOWS else "bin")
 PYTHON = PROGRAMS / ("python.exe" if WINDOWS else "python")
 PREBUILT_INDEX = "https://abetlen.github.io/llama-cpp-python/whl/cpu"
 WHEELS_VARIABLE = "REDKILN_LLAMA_WHEELS"
+BUILD_FLAGS = "-DLLAVA_BUILD=ON -DGGML_RPC=ON"
 
 
 def say(text: str) -> None:
@@ -76,24 +77,39 @@ def triton_requirement() -> str:
     return pins["windows" if WINDOWS else "linux"]
 
 
+def build_llama(requirement: str, flags: str) -> None:
+    say("building llama.cpp for this CPU. That takes about 8 minutes on 2 cores; pip keeps the result.")
+    # pip files a built wheel under its source alone, so each set of flags gets a cache of its own.
+    asked = subprocess.run([PYTHON, "-m", "pip", "cache", "dir"], capture_output=True, stdin=subprocess.DEVNULL)
+    folder = Path(os.fsdecode(asked.stdout.strip())) / f"redkiln-{hashlib.sha256(flags.encode()).hexdigest()[:12]}"
+    cache = [] if asked.returncode else ["--cache-dir", str(folder)]
+    failure = f"llama.cpp did not build; see above. For a prebuilt one, set {WHEELS_VARIABLE}={PREBUILT_INDEX}"
+    pip_install(["--no-deps", "--force-reinstall", *cache, requirement], failure, {"CMAKE_ARGS": flags})
+
+
+def keeps_llama(name: str, version: str) -> bool:
+    """A build without mtmd reads no images, so it is replaced, unless it is the user's own for a GPU."""
+    return venv_runs(
+        f"import importlib.metadata as m, re; d = m.distribution({name!r});"
+        f"assert d.version.split('+')[0] == {version!r};"
+        "assert any(re.search('mtmd|ggml-(cuda|hip|vulkan)', f.name) for f in d.files if f.parent.name == 'lib')"
+    )
+
+
 def install_llama() -> None:
     requirement = llama_requirement()
     name, _, version = requirement.partition("==")
-    if venv_runs(f"import importlib.metadata as m; assert m.version({name!r}).split('+')[0] == {version!r}"):
+    if keeps_llama(name, version):
         return
     wheels = os.environ.get(WHEELS_VARIABLE)
     if has_cpp_compiler() and not wheels:
-        say("building llama.cpp for this CPU. That takes about 6 minutes on 2 cores; pip keeps the result.")
-        # Image support is a good part of the build, and unused.
-        variables = {"CMAKE_ARGS": f"-DLLAVA_BUILD=OFF {os.environ.get('CMAKE_ARGS', '')}"}
-        failure = f"llama.cpp did not build; see above. For a prebuilt one, set {WHEELS_VARIABLE}={PREBUILT_INDEX}"
-        pip_install(["--no-deps", requirement], failure, variables)
+        build_llama(requirement, f"{BUILD_FLAGS} {os.environ.get('CMAKE_ARGS', '')}")
         return
     source = wheels or PREBUILT_INDEX
     say(f"{'' if wheels else 'there is no C++ compiler, so '}installing a prebuilt llama.cpp from {source}")
     where = ["--index-url", source] if "://" in source else ["--no-index", "--find-links", source]
     failure = f"found no {requirement} for this PC in {source}. Install a C++ compiler, or set {WHEELS_VARIABLE}."
-    pip_install(["--no-deps", "--only-binary", name, *where, requirement], failure)
+    pip_install(["--no-deps", "--force-reinstall", "--only-binary", name, *where, requirement], failure)
 
 
 def install(extra: str | None) -> None:

@@ -5,7 +5,7 @@ from collections import deque
 from redkiln.app.session.session import Session
 from redkiln.engine.api.events import Event, Finished, Fragment, MemoryPlan, PromptRead
 from redkiln.engine.common.errors import RedkilnError
-from redkiln.engine.hardware.detection import detect_gpus, select_gpu
+from redkiln.engine.hardware.detection import detect_gpus, select_gpus
 from redkiln.engine.hardware.sensors import Reading, Sensors
 
 READING_INTERVAL_S = 1.0
@@ -23,6 +23,7 @@ class Telemetry:
         self.latest_reply: Finished | None = None
         self._decoding = False
         self._sensors: Sensors | None = None
+        self._sensors_are_for: str | None = None
 
     def note(self, event: Event) -> None:
         if isinstance(event, Fragment):
@@ -39,9 +40,12 @@ class Telemetry:
 
     def read_sensors(self) -> Reading:
         """May block for a moment, so the UI calls it on a thread and passes the result to `record`."""
-        if self._sensors is None:
+        loaded = self.session.loaded
+        if self._sensors is None or (loaded and loaded.settings.gpu != self._sensors_are_for):
             try:
-                self._sensors = Sensors(select_gpu(detect_gpus(), self.session.settings().gpu))
+                self._sensors_are_for = (loaded.settings if loaded else self.session.settings()).gpu
+                gpus = select_gpus(detect_gpus(), self._sensors_are_for)
+                self._sensors = Sensors(next(iter(gpus), None), gpus[1:])
             except RedkilnError:  # the load reports it
                 self._sensors = Sensors(None)
         runtime = self.session.runtime
@@ -51,8 +55,9 @@ class Telemetry:
         self.reading = reading
         if self._decoding and self.decode_tps:
             self.decode_history.append(self.decode_tps)
-            power = reading.card.power_watts
-            self.tokens_per_joule = self.decode_tps / power if power and self._on_gpu else None
+            powers, loaded = [one.card.power_watts or 0 for one in reading.each_card], self.session.loaded
+            is_known = all(powers) and self._on_gpu and not (loaded and loaded.settings.remote)
+            self.tokens_per_joule = self.decode_tps / sum(powers) if is_known else None
 
     @property
     def _on_gpu(self) -> bool:
@@ -62,7 +67,8 @@ class Telemetry:
     @property
     def spilled_bytes(self) -> int:
         plan = self.session.loaded.memory_plan if self.session.loaded else None
-        return spilled_bytes(self.reading, plan) if self.reading and plan and self._on_gpu else 0
+        readings = self.reading.each_card if self.reading and self._on_gpu else ()
+        return sum(spilled_bytes(reading, plan) for reading in readings) if plan else 0
 
 
 def spilled_bytes(reading: Reading, plan: MemoryPlan) -> int:
@@ -75,5 +81,9 @@ def spilled_bytes(reading: Reading, plan: MemoryPlan) -> int:
     vram, gtt = (card.worker_vram, card.worker_gtt) if per_process else (card.vram_used, card.gtt_used)
     if reading.gpu is None or reading.gpu.integrated or vram is None or gtt is None:
         return 0
-    missing = plan.weights + plan.cache - vram
+    expected = plan.weights + plan.cache
+    if plan.devices:  # each has the same overhead beside its layers
+        own = sum(part.needed for part in plan.devices if part.pci == reading.gpu.pci)
+        expected = own - (plan.total - expected) // sum(bool(part.layers) for part in plan.devices)
+    missing = expected - vram
     return missing if missing > plan.weights // 50 and gtt > missing // 2 else 0

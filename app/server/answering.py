@@ -20,7 +20,9 @@ from redkiln.app.server.models import Models
 from redkiln.app.server.queue import FairQueue
 from redkiln.app.session.pausing import GRACE_S, Marker, is_anyone
 from redkiln.app.session.sampling import sampling_for
+from redkiln.engine.api.errors import NoVision
 from redkiln.engine.api.events import Event, Finished, Fragment, Progress
+from redkiln.engine.api.messages import Request
 from redkiln.engine.common.errors import Stopped
 from redkiln.engine.worker.messages import Counted, CountTokens
 
@@ -202,11 +204,12 @@ class Answer(Response):
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         job, session = self._order.job, self._service.models.session_for(self._model)
+        request = job.request if isinstance(job, CountTokens) else job
         try:
             # A load goes on without its client, or one with a short timeout would never get the model.
-            for event in session.load(self.stop):
+            for event in session.load(self.stop, images=isinstance(request, Request) and request.has_images):
                 self._served.note(event)
-        except Stopped:
+        except (Stopped, NoVision):
             raise
         except Exception as error:
             raise as_api_error(error, 503) from error

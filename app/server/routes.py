@@ -21,7 +21,7 @@ from redkiln.app.server.errors import ApiError, as_api_error, json_response
 from redkiln.engine.common.errors import quoted
 from redkiln.engine.common.units import MIB, size
 
-LARGEST_BODY = 16 * MIB
+LARGEST_BODY = 32 * MIB
 _READERS = {
     "/chat/completions": ("chat", read_chat),
     "/completions": ("completions", read_completion),
@@ -105,13 +105,14 @@ async def _props(service: Service, request: Request) -> Response:
         raise service.refusal() or ApiError(
             503, f"{model.name} has not been loaded yet. A request for it loads it.", "unloaded"
         )
+    sees = await asyncio.to_thread(service.models.session_for(model).may_see)
     return json_response(
         {
             "default_generation_settings": {"n_ctx": context},
             "total_slots": 1,
             "model_alias": model.name,
             "model_path": model.name,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": sees, "audio": False},
             "chat_template_caps": dict.fromkeys(
                 ("supports_tools", "supports_tool_calls", "supports_parallel_tool_calls", "supports_system_role"), True
             ),

@@ -7,15 +7,18 @@ from contextlib import suppress
 from typing import ClassVar, Literal, Self
 
 from redkiln.app.config.file import layered_overrides
-from redkiln.app.library.hub.obtain import obtain
+from redkiln.app.library.hub.obtain import find_local, obtain
 from redkiln.app.library.local.store import LocalModel, spellings
 from redkiln.app.profiles.store import Layered, identify_if_tuned
 from redkiln.app.session.pausing import Marker, servers_pause
 from redkiln.app.session.remembered import find_again
 from redkiln.app.session.sharing import Borrowed, Lender, borrow
 from redkiln.app.session.tuned import TunedSettings
+from redkiln.app.session.vision import describe_reload, require_vision, vision_overrides
+from redkiln.engine.api.errors import NoVision
 from redkiln.engine.api.events import Event, Loaded, Progress
 from redkiln.engine.common.errors import EngineFailure, RedkilnError, Stopped
+from redkiln.engine.hardware.peers import PeerLost, named_peers
 from redkiln.engine.runtimes.installed import Runtime
 from redkiln.engine.runtimes.race import Launch, WorkerStarter
 from redkiln.engine.runtimes.routes import start_worker
@@ -54,6 +57,7 @@ class Session:
         self.start = start
         self._launch: Launch | None = None
         self._asked: Overrides = {}
+        self._has_met_images = False
         self._borrowed: Borrowed | None = None
         self._lender: Lender | None = None
         self._measuring = Marker("measuring")
@@ -101,17 +105,41 @@ class Session:
             return self.tuned.overrides
         return layered_overrides(spellings(self.model.name if self.model else self.spec), self.command_line)
 
-    def load(self, stop: threading.Event | None = None) -> Iterator[Event]:
-        """Yield nothing if the model is loaded; else progress, the `LocalModel` and at last `Loaded`."""
+    def require_vision(self) -> None:
+        """Raise `NoVision` if an image would be refused. It loads nothing, and passes a model that is not here yet."""
+        loaded = self.loaded if self.worker_pid else None
+        if loaded and loaded.settings.vision:
+            return
+        if model := self.model or find_local(self.spec):
+            require_vision(model, layered_overrides(spellings(model.name), self.command_line))
+        if loaded and self._borrowed:
+            cause = "The redkiln that holds this model has loaded it without vision."
+            raise NoVision(cause, "Send an image there first, or turn its setting vision on.")
+
+    def load(self, stop: threading.Event | None = None, images: bool = False) -> Iterator[Event]:
+        """Yield nothing if the model is loaded; else progress, the `LocalModel` and at last `Loaded`.
+
+        A model that has to be loaded anew for `images` then yields `ReloadedForImages`, and keeps its vision.
+        """
         while not self._loading.acquire(timeout=_POLL_S):
             _check(stop)
         try:
-            if not (self.loaded and self.worker_pid and (self._borrowed or self._is_current())):
-                yield from self._load(stop)
+            before = self.loaded if self.worker_pid and self.loaded and (self._borrowed or self._is_current()) else None
+            if images:
+                self.require_vision()
+            if not before or (images and not before.settings.vision):
+                had_images, self._has_met_images = self._has_met_images, False  # so that text outlives a failure
+                yield from self._load(stop, images or (had_images and self.may_see()))
+                self._has_met_images = had_images
+                if images:  # of a model that turned out to be another redkiln's
+                    self.require_vision()
+                if before and self.loaded:
+                    yield describe_reload(before, self.loaded)
+            self._has_met_images |= images
         finally:
             self._loading.release()
 
-    def _load(self, stop: threading.Event | None) -> Iterator[Event]:
+    def _load(self, stop: threading.Event | None, images: bool) -> Iterator[Event]:
         if self.loaded and not self.worker_pid and not self._borrowed:
             yield Progress("The engine's process had ended; loading the model again")
         yield from self._close_when_idle(stop)
@@ -127,7 +155,7 @@ class Session:
             return
         try:
             yield from self._claim_gpu(stop)
-            yield from self._start_worker(stop)
+            yield from self._start_worker(stop, images)
         finally:
             if not self.loaded:
                 self._measuring.remove()
@@ -151,11 +179,12 @@ class Session:
             time.sleep(_POLL_S)
         self.close()
 
-    def _start_worker(self, stop: threading.Event | None) -> Iterator[Event]:
+    def _start_worker(self, stop: threading.Event | None, images: bool) -> Iterator[Event]:
         assert self.model
         yield from identify_if_tuned(self.model, self.command_line, stop)
-        settings = TunedSettings(self.model, self.command_line)
         self._asked = self._load_settings()
+        vision = vision_overrides(self.model, self._asked, images, may_come=self._sharing != "alone")
+        settings = TunedSettings(self.model, self.command_line, vision)
         tuned = {runtime: layered.overrides for runtime, layered in settings.by_runtime.items()}
         try:
             self._launch = Launch(self.model.path, settings.untuned | settings.choice, self.start, tuned)
@@ -172,6 +201,12 @@ class Session:
             if tuned:
                 error.fix = f"{error.fix} The model has a tuned profile, which --set profile=off leaves out.".strip()
             raise
+
+    def may_see(self) -> bool:
+        with suppress(NoVision):
+            self.require_vision()
+            return True
+        return False
 
     def _is_current(self) -> bool:
         assert self._launch
@@ -194,8 +229,11 @@ class Session:
         if not (worker and self.loaded):  # by another thread, since `load`
             raise EngineFailure("The model was unloaded.", "Try again to reload it.")
         self._jobs.add(ticket := object())
+        remote = self.loaded.settings.remote
         try:
             yield from worker.run(job, stop, enough)
+        except PeerLost as failure:
+            raise named_peers(failure, remote) from failure
         finally:
             self._used_at = time.monotonic()
             self._jobs.discard(ticket)

@@ -13,13 +13,13 @@ from redkiln.engine.settings import Overrides, parse_settings
 
 
 class TunedSettings:
-    def __init__(self, model: LocalModel, command_line: Overrides) -> None:
+    def __init__(self, model: LocalModel, command_line: Overrides, vision: Overrides | None = None) -> None:
         config = with_draft_path(layered_overrides(spellings(model.name), {}))
-        command_line = with_draft_path(command_line)
+        command_line = with_draft_path(command_line) | (vision or {})
         self.untuned = config | command_line
         settings = parse_settings(self.untuned)
         self._gpu = place(settings).gpu
-        store = ProfileStore(model, self._gpu) if settings.profile else None
+        store = ProfileStore.for_settings(model, settings) if settings.profile else None
         history = store.history() if store else ()
         self._is_for_other_weights = bool(store and store.has_only_other_weights)
         runtimes = installed_runtimes() if history else []
@@ -32,6 +32,7 @@ class TunedSettings:
         chooser = next((profile for profile in reversed(history) if profile.chooses_engine), None)
         self._lost = chooser if chooser and not any(map(chooser.runs_on, runtimes)) else None
         is_open = settings.engine is None and settings.runtime is None and not self._lost
+        is_open = is_open and not ((settings.vision or settings.is_split) and chooser and chooser.engine == "triton")
         self.choice = {"engine": chooser.engine, "runtime": chooser.runtime} if chooser and is_open else {}
 
     def explained(self, loaded: Loaded, runtime: Runtime) -> Loaded:

@@ -10,7 +10,7 @@ from redkiln.app.setup.plan import plan_setup
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import MISSING, size
 from redkiln.engine.hardware.capture import captured_files
-from redkiln.engine.hardware.detection import detect_gpus, select_gpu
+from redkiln.engine.hardware.detection import detect_gpus, select_gpus
 from redkiln.engine.hardware.facts import FACTS_FILE, Facts, gather_facts
 from redkiln.engine.hardware.gpu import Gpu, GpuReading
 from redkiln.engine.hardware.health import Finding, examine
@@ -55,12 +55,19 @@ class Diagnosis(msgspec.Struct, frozen=True):
 def diagnose(settings: Settings, for_report: bool = False) -> Diagnosis:
     """For a report, other programs are not named."""
     gpus = detect_gpus()
-    chosen, runtimes = select_gpu(gpus, settings.gpu), installed_runtimes()
+    selected, runtimes = select_gpus(gpus, settings.gpu), installed_runtimes()
+    chosen, others = next(iter(selected), None), selected[1:]
     torches = sorted((one for one in runtimes if one.engine == "triton"), key=lambda one: not drives(one, chosen))
     has_gpu_llamacpp = any(one.engine == "llamacpp" and drives(one, chosen) for one in runtimes)
-    masks = dropped_masks(os.environ, chosen, settings.gpu, sum(gpu.is_radeon for gpu in gpus))
+    masks = dropped_masks(os.environ, chosen, settings.gpu, sum(gpu.is_radeon for gpu in gpus), others)
     facts = gather_facts(chosen, torches[0].build if torches else None, has_gpu_llamacpp, masks)
     findings = examine(chosen, facts, {} if for_report else Sensors(chosen).holders())
+    for gpu in others:
+        is_driven = any(one.engine == "llamacpp" and drives(one, gpu) for one in runtimes)
+        its_facts = gather_facts(gpu, facts.torch_build, is_driven, masks)
+        for finding in examine(gpu, its_facts, {} if for_report else Sensors(gpu).holders()):
+            if finding not in findings:
+                findings.append(Finding(finding.id, f"GPU {gpus.index(gpu)}: {finding.message}", finding.fix))
     for damage in damaged_runtime_records():
         message = "A runtime's record cannot be read." if for_report else damage.cause
         findings.append(Finding("damaged-runtime", message, damage.fix))
@@ -69,7 +76,7 @@ def diagnose(settings: Settings, for_report: bool = False) -> Diagnosis:
             message = f"{runtime.title} was installed for another card, or by another version of redkiln."
             findings.append(Finding("outdated-runtime", message, "Run `redkiln setup --update`."))
     titles = [f"{one.title} ({one.build} build, runtime={one.id})" for one in runtimes]
-    return Diagnosis([_card(gpu, gpu is chosen) for gpu in gpus], titles, findings, facts)
+    return Diagnosis([_card(gpu, gpu in selected) for gpu in gpus], titles, findings, facts)
 
 
 def _card(gpu: Gpu, selected: bool) -> Card:

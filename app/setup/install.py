@@ -10,11 +10,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from redkiln.app.session.pausing import measuring, servers_pause
 from redkiln.app.setup.environments import contents, has_python_headers, remove_unused
 from redkiln.app.setup.plan import PlannedRuntime, build_advice
 from redkiln.app.setup.uv import NotPublished, Uv
 from redkiln.engine.api.events import Event, Loaded, Progress
-from redkiln.engine.common.errors import RedkilnError, from_os_error
+from redkiln.engine.common.errors import RedkilnError, Stopped, from_os_error
 from redkiln.engine.common.paths import runtimes_dir, worker_log
 from redkiln.engine.common.units import size
 from redkiln.engine.hardware.detection import NO_GPU
@@ -132,7 +133,7 @@ class Installer:
             self._run_step(runtime, step, environment, from_source, "--dry-run")
         for step in steps:
             action = "building (this takes many minutes)" if from_source and step.cmake else "downloading"
-            what = "what a worker needs" if step is steps[-1] else ", ".join(step.packages)
+            what = "the Python packages that it needs" if step is steps[-1] else ", ".join(step.packages)
             yield Progress(f"{runtime.title}: {action} {what}")
             self._run_step(runtime, step, environment, from_source)
 
@@ -153,15 +154,22 @@ class Installer:
     def _choose(self, runtime: PlannedRuntime, new: Path, old: Path | None) -> Generator[Event, None, tuple[Path, str]]:
         """The environment to use from now on, and the device on which it worked."""
         yield Progress(f"{runtime.title}: checking it on the GPU")
-        if old and contents(old) == contents(new):
-            with suppress(RedkilnError):  # it is broken, and the new one may put that right
-                return old, self._verify(runtime, old)
-        return new, self._verify(runtime, new)
+        with measuring():
+            for progress in servers_pause():
+                if self._stop.is_set():
+                    raise Stopped
+                yield progress
+            if old and contents(old) == contents(new):
+                with suppress(RedkilnError):  # it is broken, and the new one may put that right
+                    return old, self._verify(runtime, old)
+            return new, self._verify(runtime, new)
 
     def _verify(self, runtime: PlannedRuntime, environment: Path) -> str:
         candidate = Runtime(runtime.id, runtime.title, runtime.engine, str(python_in(environment)), runtime.id, "")
         wanted = parse_settings(self._overrides).gpu
-        settings = {"engine": runtime.engine, "gpu": wanted if wanted and wanted not in NO_GPU else "auto"}
+        # Of several cards the first, since the Triton engine takes only one.
+        card = wanted.partition(",")[0] if wanted and wanted not in NO_GPU else "auto"
+        settings = {"engine": runtime.engine, "gpu": card}
         try:
             with start_worker(candidate, self._gpu, parse_settings(settings).gpu) as worker:
                 *_, loaded = worker.run(Verify(settings), self._stop)

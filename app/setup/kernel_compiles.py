@@ -22,6 +22,7 @@ _QUICK_MIX = (0, 1, 0, 1, 1, 0, 2, 2, 3)
 _IN_EACH_FORMAT = ("qwen3-8b", "qwen3-30b-a3b")
 _OTHER_SHAPES = {
     "qwen35-35b-a3b": ("rx7900xtx", "f16"),
+    "flash-next": (None, "f16"),
     "gpt-oss-20b": ("rx9000", "q8_0"),
     "gemma3-12b": (None, "q8_0"),
     "gemma4-26b-a4b": ("radeon8060s", "f16"),

@@ -12,6 +12,7 @@ from redkiln.app.library.fit.browsing import Quant, browse
 from redkiln.app.library.hub.obtain import obtain
 from redkiln.app.library.local.inventory import take_stock
 from redkiln.app.library.local.store import list_models
+from redkiln.app.library.local.suitability import kind_of_file
 from redkiln.engine.gguf.header import read_header
 from support.commands import assert_clear_error
 from support.gguf_bytes import gguf_bytes
@@ -39,6 +40,21 @@ def files(tmp_path_factory):
 
 
 KINDS = ["embedding", "reranker", "LoRA", "projector", "statistics", "control vector", "draft", "vocabulary"]
+
+
+@pytest.mark.parametrize(
+    ("described", "kind"),
+    [
+        ({"general.name": "Qwen3 Embedding 0.6B"}, "an embedding model"),
+        ({"general.tags": ["mteb", "sentence-similarity"]}, "an embedding model"),
+        ({"general.finetune": "Reranker"}, "a reranker or a classifier"),
+        ({"general.name": "Embedded C Coder"}, ""),
+        ({"general.name": "Untied Embedding", "general.tags": ["text-generation"]}, ""),
+    ],
+)
+def test_a_file_with_no_pooling_key_is_known_by_its_name_or_its_tags(files, tmp_path, described, kind):
+    (path := tmp_path / "m.gguf").write_bytes(files["model"])
+    assert kind_of_file(rewrite(path, described)) == kind
 
 
 def pulled(spec):

@@ -1,9 +1,13 @@
 import pytest
+from msgspec.structs import replace
 
 from redkiln.app.measure.telemetry import spilled_bytes
 from redkiln.app.setup.install import Installer, RuntimeOutcome
 from redkiln.app.tui.app import RedkilnApp
-from redkiln.engine.api.events import MemoryPlan
+from redkiln.app.tui.keys.advice import with_app_keys
+from redkiln.app.tui.widgets.transcript import Transcript
+from redkiln.engine.api.events import DevicePlan, MemoryPlan
+from redkiln.engine.common.errors import too_long
 from redkiln.engine.hardware.detection import detect_gpus
 from redkiln.engine.hardware.gpu import GpuReading
 from redkiln.engine.hardware.sensors import Reading
@@ -100,3 +104,39 @@ async def test_a_wheel_that_is_not_published_can_be_built_from_the_screen(machin
             await until(pilot, text)
             await pilot.press("enter")
         await until(pilot, "llama.cpp Vulkan works on a GPU")
+
+
+async def test_the_monitor_shows_each_card_of_a_split(machine, tiny_model):
+    first, second = machine(sysfs.XTX, sysfs.RX_9070)
+    write_files(first, {"mem_info_vram_used": 20 * GIB})
+    write_files(second, {"mem_info_vram_used": 12 * GIB, "gpu_busy_percent": 77})
+    app = RedkilnApp(str(tiny_model), start_worker=start_scripted_worker)
+    async with app.run_test(size=SIZE) as pilot:
+        await skip_setup(pilot)
+        session = app.screen.session
+        parts = (
+            DevicePlan("Radeon RX 7900 XTX", "0000:03:00.0", 30, 19 * GIB, 23 * GIB),
+            DevicePlan("Radeon RX 9070", "0000:04:00.0", 19, 11 * GIB, 15 * GIB),
+        )
+        plan = MemoryPlan(27 * GIB, GIB, 0, GIB, GIB, 0, devices=parts)
+        session.loaded = replace(session.loaded, memory_plan=plan, settings=replace(session.loaded.settings, gpu="0,1"))
+        await pilot.press("f2")
+        await until(pilot, "RX 9070 · 0000:04:00.0 · 19 layers · plan 11.0 GiB")
+        await until(pilot, "VRAM 20.0/24 GiB + 12.0/16 GiB")
+        text = screen_text(app)
+        assert "30 layers" in text and "77%" in text and text.count("250 W") == 2 and "spilled" not in text
+        write_files(second, {"mem_info_vram_used": 7 * GIB, "mem_info_gtt_used": 3 * GIB})
+        await until(pilot, "3.0 GiB of the model has spilled")
+
+
+async def test_advice_names_a_key_in_the_app(app):
+    async with app.run_test(size=(120, 24)) as pilot:
+        await until(pilot, "Scripted card")
+        assert with_app_keys(app.screen, "Run `redkiln setup`, or use --set gpu=0,1. See `redkiln doctor`.") == (
+            "Set up the runtimes from the doctor (F3), or use the setting gpu=0,1 (F6). See the doctor (F3)."
+        )
+        await app.screen.query_one(Transcript).add_notice(too_long(9, 8).fix, "error")
+        await until(pilot, "raise the limit with the setting context (F6).")
+        await pilot.press("f2")
+        app.notify("See `redkiln doctor`.")
+        await until(pilot, lambda: any("See the doctor (F3 in the chat)." in notice for notice in app.notices))

@@ -197,7 +197,9 @@ def test_the_command_serves_the_only_model_and_ask_shares_it(tiny_model, tmp_pat
     with serve_command("only", "threads=1") as process:
         assert chat(process, max_tokens=2).json()["model"] == "only:Q8_0"
         done = redkiln("ask", "only", "Hi", "--schema", schema)
-        assert json.loads(done.stdout) in ("yes", "no") and f"process {process.pid}" in done.stderr
+        assert json.loads(done.stdout) in ("yes", "no")
+        notes = json.loads(redkiln("ask", "only", "Hi", "--max-tokens", 1, "--json").stdout)["notes"]
+        assert f"process {process.pid}" in notes[-1]
         cut = redkiln("ask", "only", "Hi", "--schema", schema, "--max-tokens", 1)
         assert cut.returncode == 1 and "before its JSON was whole" in cut.stderr
     assert not (home / "channel.json").exists() or sys.platform == "win32"

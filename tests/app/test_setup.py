@@ -11,6 +11,7 @@ import msgspec
 import psutil
 import pytest
 
+from redkiln.app.session.pausing import is_anyone
 from redkiln.app.setup import install
 from redkiln.app.setup.doctor import diagnose
 from redkiln.app.setup.install import Installer, RuntimeOutcome
@@ -43,6 +44,7 @@ def test_the_plan_for_each_named_card(card, system):
     )
     assert hip.steps[0].index.endswith({"linux": "/rocm72", "windows": "/hip-radeon"}[system])
     assert (rocm.packages[0], rocm.python) == (f"torch[device-{CARDS[card]}]==2.13.0+rocm10.0.0", "3.12")
+    assert all({"LLAVA_BUILD=ON", "GGML_RPC=ON"} <= set(one.steps[0].cmake) for one in (vulkan, hip))
     triton = rocm.steps[1]
     assert (triton.packages[0].startswith("triton-windows"), triton.index is None) == (system == "windows",) * 2
 
@@ -103,6 +105,20 @@ def test_a_runtime_counts_only_once_verified_and_a_failure_keeps_the_working_one
     assert "out of reach" in unreachable.cause and "--only vulkan --from-source" in unreachable.fix
     assert install_from().device is None
     assert installed_runtimes()[0] == working and environments() == [working.version]
+
+
+def test_a_server_pauses_while_a_runtime_is_checked_on_the_gpu(install_from, monkeypatch):
+    seen = []
+
+    def pause():
+        seen.append(("waited", is_anyone("measuring")))
+        yield from ()
+
+    monkeypatch.setattr(install, "servers_pause", pause)
+    monkeypatch.setattr(Installer, "_fill", lambda *_: iter(()))
+    monkeypatch.setattr(Installer, "_verify", lambda *_: seen.append(("checked", is_anyone("measuring"))) or "a GPU")
+    assert install_from().device == "a GPU"
+    assert seen == [("waited", True), ("checked", True)] and not is_anyone("measuring")
 
 
 @pytest.fixture

@@ -80,7 +80,38 @@ def test_the_compiler_decides_between_building_and_the_projects_wheels(monkeypat
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.delenv("REDKILN_LLAMA_WHEELS", raising=False)
+    monkeypatch.setenv("PIP_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("PIP_NO_CACHE_DIR", raising=False)
+    monkeypatch.setattr(script, "PYTHON", Path(sys.executable))
     monkeypatch.setattr(script, "venv_runs", lambda _: False)
-    monkeypatch.setattr(script, "pip_install", lambda arguments, *_: installs.append(arguments))
-    script.install_llama()
-    assert ("--only-binary" in installs[0]) == (script.PREBUILT_INDEX in installs[0]) == (not compiler)
+    monkeypatch.setattr(script, "pip_install", lambda arguments, _, more=None: installs.append((arguments, more)))
+    for flags in ("", "-DGGML_VULKAN=ON"):
+        monkeypatch.setenv("CMAKE_ARGS", flags)
+        script.install_llama()
+    (plain, variables), (for_vulkan, more_variables) = installs
+    assert ("--only-binary" in plain) == (script.PREBUILT_INDEX in plain) == (not compiler)
+    if compiler:
+        assert variables["CMAKE_ARGS"].split() == ["-DLLAVA_BUILD=ON", "-DGGML_RPC=ON"]
+        assert more_variables["CMAKE_ARGS"].endswith("-DGGML_VULKAN=ON")
+        caches = {Path(one[one.index("--cache-dir") + 1]) for one in (plain, for_vulkan)}
+        assert len(caches) == 2 and {cache.parent for cache in caches} == {tmp_path / "cache"}
+
+
+@pytest.mark.parametrize(
+    ("version", "file", "is_kept"),
+    [
+        ("0.3.38", "lib/libmtmd.so", True),
+        ("0.3.38", "mtmd_cpp.py", False),
+        ("0.3.38", "lib/libggml-cuda.so", True),
+        ("0.3.37", "lib/libmtmd.so", False),
+    ],
+)
+def test_a_build_that_reads_no_images_is_replaced_unless_it_is_for_a_gpu(monkeypatch, tmp_path, version, file, is_kept):
+    monkeypatch.syspath_prepend(ROOT / "packaging")
+    import bootstrap as script
+
+    wheel = write_wheel(tmp_path, "llama_cpp_python", version, {f"llama_cpp/{file}": ""})
+    shutil.unpack_archive(tmp_path / wheel, tmp_path / "site", "zip")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    monkeypatch.setattr(script, "PYTHON", Path(sys.executable))
+    assert script.keeps_llama("llama-cpp-python", "0.3.38") == is_kept

@@ -7,10 +7,12 @@ from dataclasses import replace
 from redkiln.app.library.hub.remote import Refused, RemoteFile, Repo
 from redkiln.app.library.hub.remote_header import remote_header
 from redkiln.app.library.hub.variants import Variant, default_variants, list_variants
+from redkiln.app.library.local.projectors import is_projector_name, precision_rank, projectors_by_name
 from redkiln.app.library.local.suitability import other_kind
 from redkiln.engine.api.events import Progress
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.gguf.header import Header
+from redkiln.engine.gguf.projectors import projector_mismatch
 
 
 class Chooser:
@@ -44,6 +46,20 @@ class Chooser:
                 return None
             if theirs and is_draft_head(theirs) and not mismatch(ours, theirs):
                 return head
+        return None
+
+    def projector_for(self, model: Variant) -> Generator[Progress, None, Variant | None]:
+        """The repo's `mmproj` file with which it reads images."""
+        found = {one.files[0].name: one for one in self.variants if is_projector_name(one.files[0].name)}
+        models = [one for one in self.variants if not one.other_kind]
+        names = projectors_by_name(model.files[0].name, found, (one.files[0].name for one in models))
+        if not names and len({one.family for one in models}) == 1:  # a tuned model's may keep its base's name
+            names = sorted(found, key=precision_rank)
+        for name in names:
+            yield Progress(f"Reading the header of {name}")
+            ours, theirs = self._header(model), self._header(found[name])
+            if ours and theirs and not projector_mismatch(ours, theirs):
+                return found[name]
         return None
 
     def named(self, quant: str) -> list[Variant]:

@@ -89,12 +89,12 @@ def _attempt(spec: str, stop: threading.Event | None) -> Iterator[Event]:
     require_library()
     yield Progress(f"Looking up {repo_id}")
     repo = hub.list_repo(repo_id)
-    quant, write, drafter = yield from _choose(repo, quant.upper(), stop)
+    quant, write, helpers = yield from _choose(repo, quant.upper(), stop)
     folder, name = model_folder(repo.id, quant), f"{repo.id}:{quant}"
     lock = yield from partials.claim(folder, stop)
     try:
         # Or else the one before us got it.
-        if (model := find_model(name)) is None or model.revision != repo.revision or _lacks(model, drafter):
+        if (model := find_model(name)) is None or model.revision != repo.revision or _lacks(model, helpers):
             model = register(folder, (yield from write(folder)))
         delete_files(folder, [DOWNLOAD_RECORD])
     finally:
@@ -102,30 +102,32 @@ def _attempt(spec: str, stop: threading.Event | None) -> Iterator[Event]:
     yield model
 
 
-def _lacks(model: LocalModel, drafter: Variant | None) -> bool:
-    return bool(drafter and not Path(model.path).with_name(drafter.files[0].name).exists())
+def _lacks(model: LocalModel, helpers: list[Variant]) -> bool:
+    return not all(Path(model.path).with_name(helper.files[0].name).exists() for helper in helpers)
 
 
 def _choose(
     repo: Repo, quant: str, stop: threading.Event | None
-) -> Generator[Progress, None, tuple[str, _Writer, Variant | None]]:
-    """The quant, what writes it into a folder, and the draft head that comes with it."""
+) -> Generator[Progress, None, tuple[str, _Writer, list[Variant]]]:
+    """The quant, what writes it into a folder, and the draft head and the projector that come with it."""
     if kind := task_kind(repo):
         raise not_for_chat(repo.id, kind)
     chooser = Chooser(repo)
     if variant := (yield from chooser.choose(quant)):
         variant.require_all_parts()
         # Under the name that was asked for, so that the same words find it with no network.
-        drafter = None if variant.joined_name else (yield from chooser.drafter_for(variant))
-        files = variant.files + (drafter.files if drafter else ())
+        helpers = []
+        for find in () if variant.joined_name else (chooser.drafter_for, chooser.projector_for):
+            helpers += [helper] if (helper := (yield from find(variant))) else []
+        files = variant.files + tuple(file for helper in helpers for file in helper.files)
         chosen = replace(variant, quant=quant or variant.quant, files=files)
         download = _download_pieces if chosen.joined_name else _download
-        return chosen.quant, lambda folder: download(repo, chosen, folder, stop), drafter
+        return chosen.quant, lambda folder: download(repo, chosen, folder, stop), helpers
     models = [variant.quant for variant in (yield from chooser.models())]
     if has_checkpoint(repo) and (quant in ("", *QUANTS) or not (models or chooser.named(quant))):
         config = yield from _checked_config(repo, stop)
         quant = choose_quant(config, quant)
-        return quant, lambda folder: _convert(repo, config, quant, folder, stop), None
+        return quant, lambda folder: _convert(repo, config, quant, folder, stop), []
     choices = dict.fromkeys([*models, *(QUANTS if has_checkpoint(repo) else ())])
     fix = f"Write {repo.id}:QUANT with one of: {', '.join(choices)}. {_unsafe_note(repo)}".strip()
     meant = (chooser.named(quant) if quant else []) or ([] if choices else chooser.variants)

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +20,7 @@ LM_STUDIO, OLLAMA, HUB_CACHE, FOLDER = "LM Studio", "Ollama", "Hub cache", "Fold
 OLLAMA_PREFIX = "ollama:"
 _OLLAMA_SERVICE_HOMES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models", "/var/lib/ollama")
 _OLLAMA_TREES = ("manifests-v2", "manifests")  # the newer wins
-_OLLAMA_WEIGHTS = "application/vnd.ollama.image.model"
+_OLLAMA_WEIGHTS, _OLLAMA_PROJECTOR = "application/vnd.ollama.image.model", "application/vnd.ollama.image.projector"
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
 _DEEPEST = 6
 
@@ -94,15 +94,26 @@ def _expanded(folder: str | Path) -> Path:
     return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111  (Path's own raises for an unknown user)
 
 
-def _ollama_models(root: Path) -> Iterator[Known]:
-    """A manifest is TREE/HOST/NAMESPACE/NAME/TAG, and names its weights by their hash."""
-    manifests: Iterable[Path] = ()
+def ollama_projector(weights: Path) -> Path | None:
+    """The one that a manifest lists with these weights."""
+    root = weights.parent.parent
+    models = (_ollama_files(root, _ollama_manifest(manifest)) for manifest in _ollama_manifests(root))
+    ours = (files for files in models if files.get(_OLLAMA_WEIGHTS) == weights)
+    return next((files[_OLLAMA_PROJECTOR] for files in ours if _OLLAMA_PROJECTOR in files), None)
+
+
+def _ollama_manifests(root: Path) -> list[Path]:
+    """Each is TREE/HOST/NAMESPACE/NAME/TAG, and names its files by their hashes."""
     with suppress(OSError):
-        manifests = [path for tree in _OLLAMA_TREES for path in sorted(root.glob(f"{tree}/*/*/*/*"))]
-    for manifest in manifests:
+        return [path for tree in _OLLAMA_TREES for path in sorted(root.glob(f"{tree}/*/*/*/*"))]
+    return []
+
+
+def _ollama_models(root: Path) -> Iterator[Known]:
+    for manifest in _ollama_manifests(root):
         name = re.sub(r"^(registry\.ollama\.ai|ollama\.com)/(library/)?", "", "/".join(manifest.parts[-4:-1]))
         # llamacpp:HASH is only Ollama's own hold on a file that it converted.
-        if name != "llamacpp" and (blob := _ollama_weights(root, _ollama_manifest(manifest))):
+        if name != "llamacpp" and (blob := _ollama_files(root, _ollama_manifest(manifest)).get(_OLLAMA_WEIGHTS)):
             source = f"{name.removeprefix('hf.co/')}:{manifest.name}" if name.startswith("hf.co/") else None
             with suppress(OSError):
                 name, size = f"{OLLAMA_PREFIX}{name}:{manifest.name}", blob.stat().st_size
@@ -115,18 +126,18 @@ def _ollama_manifest(path: Path) -> _Manifest:
     return _Manifest()
 
 
-def _ollama_weights(root: Path, manifest: _Manifest) -> Path | None:
-    """A cloud model has none. Of several, those made for llama.cpp."""
+def _ollama_files(root: Path, manifest: _Manifest) -> dict[str, Path]:
+    """By their media types. A cloud model has none. Of several sets, the one made for llama.cpp."""
 
     def blob(digest: str) -> Path:
         return root / "blobs" / re.sub(r"\W", "-", digest)
 
     for entry in (manifest, *sorted(manifest.manifests, key=lambda entry: entry.runner != "llamacpp")):
         layers = _ollama_manifest(blob(entry.digest)).layers if entry.digest and not entry.layers else entry.layers
-        for layer in layers or ():
-            if layer.media_type == _OLLAMA_WEIGHTS and os.path.isfile(blob(layer.digest)):  # noqa: PTH113
-                return blob(layer.digest)
-    return None
+        here = (layer for layer in reversed(layers or ()) if os.path.isfile(blob(layer.digest)))  # noqa: PTH113
+        if _OLLAMA_WEIGHTS in (files := {layer.media_type: blob(layer.digest) for layer in here}):
+            return files
+    return {}
 
 
 def _loose_models(root: Path, origin: str) -> Iterator[Known]:

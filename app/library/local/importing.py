@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from redkiln.app.library.local.converting import convert, room_to_convert
 from redkiln.app.library.local.known import remember
 from redkiln.app.library.local.naming import checked_name, folder_name, gguf_name_and_quant, require_whole
+from redkiln.app.library.local.projectors import find_projector
 from redkiln.app.library.local.store import (
     LocalModel,
     ModelRecord,
@@ -133,6 +134,8 @@ def _plan_copy(path: Path, quant: str, name: str, stop: threading.Event | None) 
     name, count = name or own_name, len(parts)
     endings = [f"-{number:05}-of-{count:05}" for number in range(1, count + 1)] if count > 1 else [""]
     sources = {f"{name}-{own_quant}{ending}.gguf": part.path for ending, part in zip(endings, parts, strict=True)}
+    if projector := find_projector(path):
+        sources[f"mmproj-{name}.gguf"] = projector
     size = sum(source.stat().st_size for source in sources.values())
     return _Import(name, own_quant, tuple(sources), size, lambda into: _copy(sources, into, size, stop))
 

@@ -58,6 +58,8 @@ def other_kind(header: Header) -> str:
         return _TYPES["adapter"]
     if header.hyperparameter("pooling_type") or header.hyperparameter("attention.causal") is False:
         return "an embedding model"
+    if kind := _kind_by_description(metadata):
+        return kind
     if metadata.get("split.no"):
         return _LATER_PART
     if metadata.get("split.count", 1) > len(parts):
@@ -69,6 +71,19 @@ def other_kind(header: Header) -> str:
     if "tokenizer.ggml.model" not in metadata:
         return "a file with no tokenizer"
     return "" if names else "a vocabulary with no weights"
+
+
+def _kind_by_description(metadata: Mapping[str, Any]) -> str:
+    """These can have every key and tensor of a chat model. The converter copies their name and their card's tags."""
+    listed = metadata.get("general.tags")
+    tags = set(map(str, listed)) if isinstance(listed, list) else set()
+    if tags & {"text-generation", "image-text-to-text", "conversational"}:
+        return ""
+    names = " ".join(str(metadata.get(f"general.{key}", "")) for key in ("name", "basename", "finetune"))
+    words = set(re.findall(r"[a-z]+", names.lower()))
+    if "text-ranking" in tags or "reranker" in words:
+        return "a reranker or a classifier"
+    return "an embedding model" * bool("sentence-similarity" in tags or words & {"embedding", "embed"})
 
 
 def kind_of_file(path: Path) -> str:

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from redkiln.app.server.dialects.completions import ChoiceBody, ChoiceWriter
-from redkiln.app.server.dialects.fields import Part, conversation, read_body, reasons_at, text_of
+from redkiln.app.server.dialects.fields import Part, content_of, conversation, read_body, reasons_at
 from redkiln.app.server.dialects.writer import Block, Order, logprob_entries
 from redkiln.app.server.errors import Json, refused
 from redkiln.engine.api.events import Logprob
@@ -79,7 +79,8 @@ def _message(turn: Turn, field: str) -> Message:
         ToolCall(one.id, one.function.name, _as_text(one.function.arguments)) for one in turn.tool_calls or ()
     )
     reasoning = turn.reasoning_content or turn.reasoning or ""
-    return Message(turn.role, text_of(turn.content, f"{field}.content"), reasoning, calls, turn.tool_call_id)
+    content = content_of(turn.role, turn.content, f"{field}.content")
+    return Message(turn.role, content, reasoning, calls, turn.tool_call_id)
 
 
 def _as_text(arguments: str | Json | None) -> str:

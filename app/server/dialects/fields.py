@@ -1,5 +1,6 @@
 """Reading a request's body: what the dialects have in common."""
 
+import base64
 import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -7,13 +8,16 @@ from typing import Any, TypeVar
 import msgspec
 
 from redkiln.app.server.errors import ApiError, Json, refused
-from redkiln.engine.api.messages import ANY_OBJECT, Message
+from redkiln.engine.api.images import checked_image
+from redkiln.engine.api.messages import ANY_OBJECT, Image, Message
 from redkiln.engine.common.errors import RedkilnError, quoted
 from redkiln.engine.settings import Overrides, parse_settings
 
 Shape = TypeVar("Shape")
 _SEEDS = 2**32 - 1
 _MOST_STOPS = 64
+IMAGE_TYPES = ("image_url", "input_image", "image")
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _BILLING_STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\s]*;)*\s*")
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("n", "best_of", "n_cmpl", "typical_p", "tfs_z", "length_penalty"), (1,)),
@@ -81,8 +85,19 @@ class Body(msgspec.Struct, kw_only=True):
         return chosen
 
 
+class ImageUrl(msgspec.Struct):
+    url: str
+
+
+class Source(msgspec.Struct):
+    type: str
+    data: object = None
+
+
 class Part(msgspec.Struct):
     type: str
+    image_url: str | ImageUrl | None = None
+    source: Source | None = None
     text: str | None = None
     refusal: str | None = None
     tool_name: str | None = None
@@ -119,6 +134,28 @@ def text_of(content: str | Sequence[Part] | None, field: str) -> str:
     return "\n".join(_text_in(part, field) for part in content)
 
 
+def content_of(role: str, content: str | Sequence[Part] | None, field: str) -> str | tuple[str | Image, ...]:
+    if content is None or isinstance(content, str) or not any(part.type in IMAGE_TYPES for part in content):
+        return text_of(content, field)
+    if role not in ("user", "tool"):
+        raise refused(field, "has an image, which only a user's message or a tool's result can hold.")
+    return tuple(_image_in(part, field) if part.type in IMAGE_TYPES else _text_in(part, field) for part in content)
+
+
+def _image_in(part: Part, field: str) -> Image:
+    """Only from the request's own bytes."""
+    url = part.image_url.url if isinstance(part.image_url, ImageUrl) else part.image_url or ""
+    data: object = url[start.end() :] if (start := _DATA_URL.match(url)) else None
+    if part.source and part.source.type == "base64":
+        data = part.source.data
+    if not isinstance(data, str):
+        raise refused(field, "has an image that is not inline. Send it as base64: redkiln opens no URL or file.")
+    try:
+        return checked_image(base64.b64decode("".join(data.split()), validate=True), f"An image in `{field}`", False)
+    except ValueError as error:
+        raise refused(field, "has an image whose data is not base64.") from error
+
+
 def _text_in(part: Part, field: str) -> str:
     if part.type == "tool_reference":  # what Claude Code's search for tools found. The model is shown them all
         return f"The tool {part.tool_name} is available."
@@ -130,7 +167,8 @@ def _text_in(part: Part, field: str) -> str:
 
 
 def unreadable(kind: str, field: str) -> ApiError:
-    return refused(field, f"has a part of type {quoted(kind)}. redkiln reads only text, and opens no URL or file.")
+    why = "redkiln reads only text and a user's or a tool's images, and opens no URL or file."
+    return refused(field, f"has a part of type {quoted(kind)}. {why}")
 
 
 def conversation(messages: Sequence[Message], field: str) -> tuple[Message, ...]:

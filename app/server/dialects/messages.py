@@ -11,7 +11,9 @@ from redkiln.app.server.dialects.fields import (
     Body,
     Format,
     Part,
+    Source,
     constraint_of,
+    content_of,
     conversation,
     read_body,
     text_of,
@@ -49,6 +51,7 @@ class Content(msgspec.Struct):
     tool_use_id: str = ""
     content: str | list[Part] | None = None
     is_error: bool | None = None
+    source: Source | None = None
 
 
 class Exchange(msgspec.Struct):
@@ -129,21 +132,23 @@ def _messages(turn: Exchange, field: str) -> Iterator[Message]:
     if isinstance(turn.content, str):
         yield Message(turn.role, turn.content)
         return
-    texts, thoughts, calls = [], [], []
+    parts, thoughts, calls = [], [], []
     for block in turn.content:
-        if block.type == "text":
-            texts.append(block.text)
+        if block.type in ("text", "image"):
+            parts.append(Part(block.type, source=block.source, text=block.text))
         elif block.type == "thinking":
             thoughts.append(block.thinking)
         elif block.type == "tool_use":
             calls.append(ToolCall(block.id, block.name, msgspec.json.encode(block.input).decode()))
         elif block.type == "tool_result":
-            result = ("Error: " if block.is_error else "") + text_of(block.content, field)
+            result = content_of("tool", block.content, field)
+            if block.is_error:
+                result = f"Error: {result}" if isinstance(result, str) else ("Error:", *result)
             yield Message("tool", result, tool_call_id=block.tool_use_id)
         elif block.type != "redacted_thinking":  # which only Anthropic can decrypt
             raise unreadable(block.type, field)
-    if texts or thoughts or calls:
-        yield Message(turn.role, "\n".join(texts), "\n".join(thoughts), tuple(calls))
+    if parts or thoughts or calls:
+        yield Message(turn.role, content_of(turn.role, parts, field), "\n".join(thoughts), tuple(calls))
 
 
 class _MessageWriter(Writer):

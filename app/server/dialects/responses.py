@@ -10,6 +10,7 @@ from redkiln.app.server.dialects.fields import (
     Format,
     Part,
     constraint_of,
+    content_of,
     conversation,
     read_body,
     reasons_at,
@@ -144,7 +145,7 @@ def _messages(items: list[Item]) -> list[Message]:
 def _message(item: Item, field: str) -> Message:
     match item.type:
         case "message" if item.role and item.content is not None:
-            return Message(item.role, text_of(item.content, f"{field}.content"))
+            return Message(item.role, content_of(item.role, item.content, f"{field}.content"))
         case "message":
             raise refused(field, "needs a role and content.")
         case "reasoning":
@@ -155,5 +156,5 @@ def _message(item: Item, field: str) -> Message:
             call = ToolCall(item.call_id, _flat_name(item.namespace, item.name or ""), arguments)
             return Message("assistant", "", tool_calls=(call,))
         case "function_call_output" | "custom_tool_call_output":
-            return Message("tool", text_of(item.output, f"{field}.output"), tool_call_id=item.call_id)
+            return Message("tool", content_of("tool", item.output, f"{field}.output"), tool_call_id=item.call_id)
     raise refused(field, f"has the type {quoted(item.type)}. Send messages, reasoning, calls and their outputs.")

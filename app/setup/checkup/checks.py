@@ -71,6 +71,8 @@ class RuntimeChecks:
         )
         if result.graph_matches is False:
             raise RedkilnError(f"{passed}, but a graph's replay differs from a plain step, so graphs will be off.")
+        if result.chunk_graph_matches is False:
+            raise RedkilnError(f"{passed}, but a prompt's graph replays wrongly, so prompts will be read without one.")
         return f"{passed}{', and a graph replays rightly' if result.graph_matches else ''}."
 
     def time(self, model: Path) -> Generator[Progress, None, Rates]:

@@ -52,6 +52,8 @@ class CheckupRun:
     def __init__(self, command_line: Overrides) -> None:
         configured = layered_overrides([], {})
         self._overrides = {key: configured[key] for key in _FROM_CONFIG if key in configured} | command_line
+        if "," in (cards := parse_settings(self._overrides).gpu or ""):  # it checks one card at a time
+            self._overrides["gpu"] = cards.partition(",")[0]
         self._settings = parse_settings(self._overrides)
         self._placement = place(self._settings)
         self._runtimes = [

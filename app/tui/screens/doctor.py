@@ -14,6 +14,7 @@ from textual.widgets import Static
 from redkiln.app.common.display import printable
 from redkiln.app.config.file import machine_settings
 from redkiln.app.setup.doctor import Diagnosis, diagnose, write_report
+from redkiln.app.tui.keys.advice import with_app_keys
 from redkiln.app.tui.keys.bindings import key_for
 from redkiln.app.tui.screens.setup import SetupScreen
 from redkiln.app.tui.widgets.footer import FittedFooter
@@ -65,6 +66,7 @@ class DoctorScreen(Screen[None]):
             lines = _lines(diagnosis, key_for(self, "setup"))
         except (RedkilnError, OSError) as error:
             lines = [(str(error), "finding")]
+        lines = [(with_app_keys(self, text), kind) for text, kind in lines]
         await self._page.remove_children()
         await self._page.mount_all(Static(printable(text), markup=False, classes=kind) for text, kind in lines)
 

@@ -15,6 +15,7 @@ from redkiln.app.config.file import preferences
 from redkiln.app.server.activity import COLUMNS, Served
 from redkiln.app.server.clients import client_settings
 from redkiln.app.session.session import Session
+from redkiln.app.tui.keys.advice import with_app_keys
 from redkiln.app.tui.keys.bindings import with_keys
 from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.app.tui.widgets.table import Column, Row, TextTable
@@ -106,7 +107,7 @@ class ServerScreen(Screen[None]):
         try:
             self._serving.turn_on()
         except RedkilnError as error:
-            self._problem = f"{error.cause} {error.fix}\n"
+            self._problem = with_app_keys(self, f"{error.cause} {error.fix}\n")
 
     def _shown_client(self) -> tuple[str, str]:
         server, loaded = self._serving.server, self._serving.session().loaded

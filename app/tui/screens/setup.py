@@ -16,6 +16,7 @@ from redkiln.app.config.file import layered_overrides
 from redkiln.app.setup.install import Installer, RuntimeOutcome
 from redkiln.app.setup.plan import PlannedRuntime, plan_setup, without_unworkable
 from redkiln.app.tui.common.background import in_batches
+from redkiln.app.tui.keys.advice import with_app_keys
 from redkiln.app.tui.widgets.activity import Activity
 from redkiln.app.tui.widgets.footer import FittedFooter
 from redkiln.engine.api.events import Progress
@@ -100,11 +101,11 @@ class SetupScreen(Screen[None]):
 
     def _write(self, text: str, kind: str = "") -> None:
         if text:
-            self._page.mount(Static(printable(text), markup=False, classes=kind))
+            self._page.mount(Static(printable(with_app_keys(self, text)), markup=False, classes=kind))
 
     def _offer(self) -> None:
         first = [Option(f"Install {runtime.title}", "first") for runtime in self._pending[:1]]
-        rest = [Option("Install all of them; redkiln then races them and uses the fastest", "all")]
+        rest = [Option("Install all of them; redkiln then times them and uses the fastest", "all")]
         leave = Option("Go on with the CPU for now" if lacks_gpu_runtime(self._gpu) else "Go on", "leave")
         builds = [
             Option(f"Build {one.title} on this PC, which takes many minutes", one.id)

@@ -21,6 +21,7 @@ from redkiln.app.config.preferences import Preferences
 from redkiln.app.session.session import Session
 from redkiln.app.tui.common.errors import notify_error
 from redkiln.app.tui.common.themes import REDKILN, REDKILN_LIGHT, show_theme
+from redkiln.app.tui.keys.advice import with_app_keys
 from redkiln.app.tui.keys.bindings import commands_on, key_for, keys_of, spelled_key, use_keymap, with_keys
 from redkiln.app.tui.keys.keymap import ScreenKeys, checked_keymap
 from redkiln.app.tui.screens.chat.screen import ChatScreen
@@ -204,6 +205,9 @@ class Shell(App[None]):
             is_busy = isinstance(self.screen, ChatScreen) and self.screen.check_action("stop", ())
             reason = with_keys(self.screen, " Wait for the model, or press {stop} to stop it.") if is_busy else ""
             self.notify(f"{name} does nothing now.{reason}", markup=False, timeout=3)
+
+    def notify(self, message: str, **options: Any) -> None:
+        super().notify(with_app_keys(self, message), **options)
 
     def on_notify(self, event: Notify) -> None:
         self.notices.append(f"{time.strftime('%H:%M:%S')} {event.notification.message}")
