@@ -175,7 +175,7 @@ class RecordedConversation(Conversation):
             turns = turns_of(exchange.context, self.options.system, sees_images=False)
             yield ImagesLeftOut()
         cut = exchange.instead_of if exchange.continues else None
-        yield from self._reply_to(turns, stop, cut and Message("assistant", cut.text, cut.reasoning))
+        yield from self._reply_to(turns, stop, Message("assistant", cut.text, cut.reasoning) if cut else None)
 
     def _summary(self, exchange: Exchange, stop: threading.Event | None) -> Iterator[Event]:
         yield from self._load(stop)

@@ -8,12 +8,16 @@ import pytest
 
 from redkiln.app.chat.conversation import Conversation
 from redkiln.app.cli.reply_view import print_reply, print_reply_json
-from redkiln.app.common.display import describe_reply
+from redkiln.app.common.display import describe_engine, describe_reply
 from redkiln.app.session.session import Session
-from redkiln.engine.api.events import Finished, Fragment, PromptRead
+from redkiln.engine.api.events import Finished, Fragment, Loaded, PromptRead
 from redkiln.engine.common.errors import RedkilnError
-from support.commands import COMMAND
+from redkiln.engine.settings import Settings
+from support.chats import saved_chat
+from support.commands import COMMAND, assert_clear_error
+from support.documents import pdf
 from support.in_process import redkiln
+from support.scripted_worker import script, start_scripted_worker
 
 
 def reply(reason, answer="So", reasoning=""):
@@ -56,3 +60,41 @@ def test_a_cached_prompt_is_named_and_a_few_tokens_give_no_rate(tiny_model):
     assert f"tok/s ({longer[-1].cached_tokens} of {longer[-1].prompt_tokens} cached)" in describe_reply(longer[-1])
     plotted = [any(isinstance(event, PromptRead) for event in events) for events in (first, again, longer)]
     assert plotted == [True, False, True]
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    monkeypatch.setattr(Session.__init__, "__defaults__", (start_scripted_worker, "alone"))
+
+
+def test_a_pipe_gets_warnings_and_no_status(scripted, tiny_model, tmp_path, capsys):
+    (report := tmp_path / "a.pdf").write_bytes(pdf("cone six", None))
+    done = redkiln("ask", tiny_model, "Which?", "--attach", report)
+    [warning] = done.stderr.splitlines()
+    assert "cone six" in done.stdout and "as in a scan" in warning
+    fell_back = Loaded("llamacpp", "CPU", "Vulkan was passed over (it crashed)", Settings(), notes=("No template.",))
+    print_reply([fell_back, *reply("end_of_turn")])
+    assert capsys.readouterr().err.splitlines() == [describe_engine(fell_back), "No template."]
+
+
+def test_with_no_model_named_the_default_answers(scripted, tiny_model, home):
+    assert_clear_error(redkiln("ask", "How hot?"), "no default yet")
+    saved_chat("Q", "A", model=tiny_model)
+    assert redkiln("ask", "How hot?").stdout == redkiln("ask", stdin=b"How hot?").stdout == "Turn 1: How hot?\n"
+    assert redkiln("ask", "-", "Why").stdout == "Turn 1: Why\n"
+    assert_clear_error(redkiln("ask", "tinny", stdin=b"Why"), "tinny")
+    (home / "config.toml").write_text('default_model = "gone"')
+    assert_clear_error(redkiln("ask", "How hot?"), "default_model")
+
+
+def test_a_persona_gives_what_the_command_line_does_not(scripted, tiny_model):
+    save = ["personas", "save", "Potter", "--system", "Be brief.", "--set", "temperature=0.2", "--set", "top_k=3"]
+    assert redkiln(*save).returncode == 0 and "--force" in redkiln(*save).stderr
+    assert [one["name"] for one in json.loads(redkiln("personas", "--json").stdout)] == ["Potter"]
+    job = json.loads(
+        redkiln("ask", tiny_model, script(echo_job=True), "--persona", "potter", "--temperature", 1).stdout
+    )
+    assert job["messages"][0]["content"] == "Be brief."
+    assert (job["sampling"]["temperature"], job["sampling"]["top_k"]) == (1, 3)
+    assert redkiln("personas", "delete", "Potter").returncode == 0
+    assert_clear_error(redkiln("ask", tiny_model, "hi", "--persona", "Potter"), "no persona")

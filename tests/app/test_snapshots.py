@@ -11,13 +11,18 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
+from redkiln.app.chat.personas import Personas
+from redkiln.app.chat.records import ChatOptions
+from redkiln.app.chat.store import ChatStore
 from redkiln.app.library.local.store import ModelRecord, model_folder, register
 from redkiln.app.server.activity import Served
 from redkiln.app.tui.app import RedkilnApp
 from redkiln.app.tui.screens.server import Serving
 from redkiln.app.tui.shell.screen_keys import screen_keys
 from redkiln.app.tuner.journal import Journal
+from redkiln.app.tuner.quant_grade import QuantGrader, described
 from redkiln.app.tuner.schedule import Request
 from redkiln.app.tuner.search import Search
 from redkiln.app.tuner.tune import Tuning
@@ -83,13 +88,16 @@ def test_every_screen_has_a_snapshot():
         assert {path.name.split(".")[0].partition("-")[0] for path in FOLDER.glob(f"*.{size}.txt")} == screens
 
 
-async def test_the_chat_and_its_dialogs(app, size, monkeypatch):
+async def test_the_chat_and_its_dialogs(app, size, home, monkeypatch):
     server = SimpleNamespace(url="http://127.0.0.1:8080", is_paused=False, close=lambda: None)
     noon = datetime(2024, 3, 1, 12).timestamp()
     server.requests = [Served("claude-cli", "messages", started=noon), Served("Zed", "chat", started=noon)]
     server.requests[0].note(FINISHED)
     monkeypatch.setattr(Serving, "turn_on", lambda serving: setattr(serving, "server", server))
     save_chats(MODEL, "What is a kiln?", "Plan three days in Lisbon")
+    with ChatStore() as store:
+        Personas(store.database).save("Reviewer", ChatOptions("Review code. Be brief.", {"temperature": 0.2}))
+    (letter := home / "letter.txt").write_bytes("Café crème".encode("cp1252"))
     async with app.run_test(size=size) as pilot:
         await looks_like(pilot, "ChatScreen-new")
         await looks_like(pilot, "ChatListScreen", "ctrl+f")
@@ -100,6 +108,11 @@ async def test_the_chat_and_its_dialogs(app, size, monkeypatch):
         await looks_like(pilot, "MessagePicker", "ctrl+g")
         await looks_like(pilot, "ChatOptionsDialog", "escape", "ctrl+s")
         await looks_like(pilot, "LineDialog", "escape", "ctrl+l")
+        await looks_like(pilot, "ChatScreen-commands", "escape", "slash")
+        await looks_like(pilot, "PersonaDialog", "backspace", "alt+p")
+        await pilot.press("escape")
+        await send(pilot, f"/attach {letter}", wait=False)
+        await looks_like(pilot, "CodePageDialog")
         await looks_like(pilot, "MonitorScreen", "escape", "f2")
         await looks_like(pilot, "ServerScreen", "escape", "ctrl+b")
 
@@ -148,6 +161,26 @@ async def test_the_models(app, size, hub):
         await looks_like(pilot, "ModelsScreen-catalogue", "right")
         await looks_like(pilot, "ModelsScreen-search", "slash", "3", "0", "enter")
         await looks_like(pilot, "QuantsScreen", "enter")
+
+
+async def test_the_quants_compared(app, size, monkeypatch):
+    def graded(grader, models):
+        ran = {"engine": "llamacpp", "gpu_layers": 37, "layers": 37, "questions": 12}
+        yield replace(described(grader._better), prefill_tps=3100, decode_tps=84, longest_context=98_304, **ran)
+        accuracy = {"verdict": "degraded", "kl_mean": 0.021, "top1": 0.934, "limit": 0.01}
+        yield replace(described(*models), prefill_tps=2950, decode_tps=118, longest_context=122_880, **ran, **accuracy)
+
+    folder = model_folder("owner/Example-8B", "Q8_0")
+    write_sparse(folder / "model.gguf", *hollow("qwen3-8b", "Q8_0", vocabulary=VOCABULARY))
+    register(folder, ModelRecord(name="owner/Example-8B:Q8_0", files=("model.gguf",)))
+    monkeypatch.setattr(QuantGrader, "run", graded)
+    async with app.run_test(size=size) as pilot:
+        await until(pilot, "F4 Tune")
+        await pilot.press("ctrl+o")
+        await until(pilot, "Q8_0")
+        await pilot.press("c")
+        await until(pilot, "is the smallest")
+        await looks_like(pilot, "CompareScreen", "down")
 
 
 async def test_the_first_run(size, hub):

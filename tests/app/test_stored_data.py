@@ -167,7 +167,7 @@ def test_a_runtimes_record_opens_whole(home):
     assert installed_runtimes()[0].gfx == "gfx1100"
 
 
-def assert_refused_and_untouched(folder, *commands):
+def assert_refused_and_untouched(folder, *commands, version=2):
     """Locks, logs, the cache and SQLite's empty side files are no data."""
 
     def data():
@@ -178,15 +178,17 @@ def assert_refused_and_untouched(folder, *commands):
 
     before = data()
     for command in commands:
-        assert_clear_error(redkiln(*command), "format version 2", "Update redkiln")
+        assert_clear_error(redkiln(*command), f"format version {version}", "Update redkiln")
         assert data() == before, command
 
 
 def test_a_newer_database(home):
     with closing(sqlite3.connect(stored_database(home))) as connection:
-        connection.execute("PRAGMA user_version = 2")
+        connection.execute("PRAGMA user_version = 3")
     verbs = [], ["search", "cone"], ["export", 1], ["rename", 1, "x"], ["delete", 1]
-    assert_refused_and_untouched(home, ["chat", "--continue"], *(["chats", *verb] for verb in verbs))
+    assert_refused_and_untouched(
+        home, ["chat", "--continue"], ["personas"], *(["chats", *verb] for verb in verbs), version=3
+    )
 
 
 def test_a_newer_config_file_or_knob_file(home, tiny):

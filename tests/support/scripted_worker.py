@@ -37,6 +37,8 @@ def _handle(job, send, cancel):
         return
     message = job.messages[-1].text
     steps = json.loads(message) if message.startswith("{") else {"pieces": [f"Turn {len(job.messages)}: ", message]}
+    if message.startswith("<conversation>"):  # a summary has to be shorter
+        steps["pieces"] = [message[:80], message[80:][-400:]]
     if steps.get("echo_job"):
         steps["pieces"] = [msgspec.json.encode(job).decode()]
     send(Fitted(10 * len(job.messages), 4096, steps.get("dropped", job.dropped_turns or 0)))

@@ -63,15 +63,20 @@ def target_of(text: str) -> Target:
 
 def targets_in_line(line: str) -> list[Target]:
     """One path, with or without spaces, or else several as a shell would take them."""
+    whole: Target | RedkilnError
     try:
         whole = target_of(str(typed_path(line)))
-        return [*map(target_of, line.split())] if " " in (whole.pattern or "") and '"' not in line else [whole]
+        if " " not in (whole.pattern or ""):
+            return [whole]
     except RedkilnError as failure:
-        try:
-            first, *others = (word.strip('"') for word in shlex.split(line, posix=os.sep == "/"))
-            found = target_of(first)
-        except (ValueError, RedkilnError):
-            raise failure from None
+        whole = failure
+    try:
+        first, *others = (word.strip('"') for word in shlex.split(line, posix=os.sep == "/"))
+        found = target_of(first)
+    except (ValueError, RedkilnError):
+        if isinstance(whole, RedkilnError):
+            raise whole from None
+        return [whole]
     return [found, *map(target_of, others)]
 
 
@@ -82,7 +87,7 @@ def mentions(text: str) -> dict[str, Target | RedkilnError]:
     """
     found: dict[str, Target | RedkilnError] = {}
     for quoted, word in dict.fromkeys(_MENTION.findall(_CODE.sub("", text))):
-        name = quoted or re.sub(r"(?<=[^./])[" + _CLOSING + "]+$", "", word)
+        name = quoted or _without_closing(word)
         try:
             if name in (".", "./") or re.search(r"\w", name):
                 target = target_of(name)
@@ -120,6 +125,12 @@ def completions(typed: str) -> list[str]:
         names.sort(key=lambda name: (not name.startswith(start), name.casefold()))
         return [typed.removesuffix(start) + name for name in names]
     return []
+
+
+def _without_closing(word: str) -> str:
+    """The punctuation of the sentence around it, but not the dots of a folder."""
+    word = word.rstrip(_CLOSING[1:])
+    return word if word.rpartition("/")[2] in (".", "..") else word.rstrip(_CLOSING)
 
 
 def _from_home(text: str) -> Path:

@@ -2,8 +2,8 @@
 
 from textual.dom import DOMNode
 
-from redkiln.app.tui.keys.wording import in_app_words
+from redkiln.app.common.display import printable
 
 
 def notify_error(node: DOMNode, error: Exception) -> None:
-    node.app.notify(in_app_words(node, str(error)), severity="error", markup=False, timeout=15)
+    node.app.notify(printable(str(error)), severity="error", markup=False, timeout=15)

@@ -38,7 +38,7 @@ class AttachingView(ReplyingView):
         self._counted: tuple[list[Attachment], object] = [], None
 
     def on_text_area_changed(self) -> None:
-        if self._previewed or "@" in self._prompt.text:
+        if self._previewed or self.mentioned or "@" in self._prompt.text:
             self._preview_mentions()
 
     def action_attach(self, line: str = "") -> None:
@@ -65,6 +65,7 @@ class AttachingView(ReplyingView):
 
     def _send(self, text: str, insists: bool) -> None:
         """If it `insists`, a name after @ that cannot be read is only text."""
+        self._previewed = []
         if self._reading or "@" in text:
             self._outgoing = text
             self._send_once_read(text, insists, self._refusals)
@@ -128,7 +129,7 @@ class AttachingView(ReplyingView):
         if self._prompt.suggestions.chosen and (unfinished := mention_so_far(text)):
             text = text[: unfinished[0]]
         targets = [one for one in await on_thread(partial(self._mentions, text)) if isinstance(one, Target)]
-        if targets == self._previewed:
+        if targets and targets == self._previewed:
             return
         collection = Collection(self.attachments, stop)
         try:

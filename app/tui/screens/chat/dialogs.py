@@ -19,7 +19,7 @@ from redkiln.app.chat.reading.targets import Target, completions, targets_in_lin
 from redkiln.app.chat.records import ChatOptions, SavedChat
 from redkiln.app.common.destination import AlreadyThere
 from redkiln.app.common.display import printable
-from redkiln.app.tui.keys.wording import in_app_words
+from redkiln.app.tui.keys.advice import with_app_keys
 from redkiln.app.tui.screens.question import Question
 from redkiln.engine.common.errors import RedkilnError
 
@@ -89,7 +89,7 @@ class LineDialog(ModalScreen[None]):
             self.app.push_screen(Question(need.cause, need.question), lambda agrees: go_on() if agrees else None)
         except RedkilnError as error:
             problem = self.query_one("#problem", Static)
-            problem.update(in_app_words(self, str(error)))
+            problem.update(printable(with_app_keys(self, str(error))))
             problem.display = True
         else:
             if outcome:

@@ -59,7 +59,7 @@ class DraftView(Screen[None]):
     @property
     def files(self) -> list[Attachment]:
         """All that the next message goes with."""
-        return [*self.attachments, *self.mentioned]
+        return list(dict.fromkeys([*self.attachments, *self.mentioned]))
 
     async def save_draft(self) -> RedkilnError | None:
         """Returns the failure, if any."""

@@ -252,7 +252,7 @@ class ChatScreen(ChoicesView):
     async def _obey(self, text: str, name: str, words: str) -> None:
         action = COMMANDS[name].action
         try:
-            if not await self.run_action(f"{action}({words!r})" if words else action):
+            if not await self.app.run_action(f"{action}({words!r})" if words else action, self):
                 is_busy = self.check_action("stop", ())
                 reason = with_keys(self, " Wait for the model, or press {stop} to stop it.") * is_busy
                 self.notify(f"/{name} does nothing now.{reason}", markup=False)

@@ -18,7 +18,6 @@ from redkiln.app.session.remembered import ModelGone
 from redkiln.app.session.session import Session
 from redkiln.app.tui.common.background import in_batches
 from redkiln.app.tui.keys.bindings import with_keys
-from redkiln.app.tui.keys.wording import in_app_words
 from redkiln.app.tui.screens.chat.draft import DraftView
 from redkiln.app.tui.screens.chat.prompt_border import NEARLY_FULL, context_gauge, files_gauge, frame_title
 from redkiln.app.tui.screens.question import Question
@@ -47,7 +46,7 @@ _DROPPED = (
     "The context is full, so the model no longer sees the oldest {count} messages. They stay in this chat{system}. "
     "To give it a summary of them, press {{summarise}} or type /summarise."
 )
-_NO_VISION = "Your message is kept. {models} switches the model, and /detach takes the files off."
+_NO_VISION = "The draft is kept. {models} switches the model, and /detach takes the files off."
 _IMAGES_LEFT_OUT = "This model cannot read images, so it is only told that earlier messages had some."
 
 
@@ -194,14 +193,14 @@ class ChatView(DraftView):
             await self._transcript.add_notice(f"{str(failure) or 'Stopped.'}{reloads}")
             return
         advice = f"\n{with_keys(self, _NO_VISION)}" if isinstance(failure, NoVision) else ""
-        await self._transcript.add_notice(in_app_words(self, str(failure)) + advice, "error")
+        await self._transcript.add_notice(f"{failure}{advice}", "error")
         if isinstance(failure, ModelGone) and self.is_active:
             question = Question(failure.cause, "Choose another model for this chat?")
             self.app.push_screen(question, lambda agrees: self.choose_model() if agrees else None)
 
     async def _question(self, text: str, doubt: RedkilnError, purpose: str) -> None:
         self._questioned = text
-        await self._transcript.add_notice(f"{in_app_words(self, str(doubt))}\nPress Enter again {purpose}.", "error")
+        await self._transcript.add_notice(f"{doubt}\nPress Enter again {purpose}.", "error")
 
     @work
     async def _open_store(self) -> None:
@@ -289,9 +288,9 @@ class ChatView(DraftView):
             await self._transcript.add_notice(f"The chat goes on with {model.name}.")
         if (engine := describe_engine(loaded)) != self._told_of_engine:
             self._told_of_engine = engine
-            await self._transcript.add_notice(in_app_words(self, engine))
+            await self._transcript.add_notice(engine)
         for note in loaded.notes:
-            await self._transcript.add_notice(in_app_words(self, note), "warning")
+            await self._transcript.add_notice(note, "warning")
         await asyncio.to_thread(note_last_model, model)
 
     async def _note_fit(self, fitted: Fitted) -> None:
