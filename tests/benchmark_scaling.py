@@ -17,7 +17,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from redkiln.app.chat.attachments import with_attachments
+from redkiln.app.chat.reading.collecting import Collection
 from redkiln.app.chat.reading.files import Manner, read_file
+from redkiln.app.chat.reading.targets import Target
 from redkiln.app.config.edit import save_setting
 from redkiln.app.config.file import read_config
 from redkiln.app.config.knobs import parse_knobs
@@ -35,6 +37,7 @@ from redkiln.engine.text.scanner import Scanner
 from redkiln.engine.text.stream import ReplyStream
 from redkiln.engine.text.template import ChatTemplate
 from redkiln.presets.preset import load_preset
+from support.documents import pdf
 from support.gguf_bytes import gguf_bytes
 from support.records import XTX_RECORD
 
@@ -141,6 +144,21 @@ def _(count):
 def _(count):
     path = written("notes.txt", (LINE * count).encode("utf-16"))
     return lambda: (with_attachments("Why?", [file := read_file(path, path.name, Manner())[0]]), file.label)
+
+
+@case("Attached PDF: pages", 30)
+def _(count):
+    path = written("report.pdf", pdf(*["The kiln is fired to cone six, and cools over night.\n" * 50] * count))
+    return lambda: Collection().add(Target(path))
+
+
+@case("Attached folder: files", 100)
+def _(count):
+    (folder := config_file().with_name(f"folder-{count}")).mkdir()
+    (folder / ".gitignore").write_text("*.log\nbuild/\n")
+    for at in range(count):
+        (folder / f"{at}.txt").write_text(LINE * 50, "utf-8")
+    return lambda: Collection().add(Target(folder))
 
 
 @case("Piped prompt: lines", 2000)

@@ -77,6 +77,13 @@ def test_a_pipe_gets_warnings_and_no_status(scripted, tiny_model, tmp_path, caps
     assert capsys.readouterr().err.splitlines() == [describe_engine(fell_back), "No template."]
 
 
+def test_a_terminal_gets_the_status(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    print_reply([Loaded("llamacpp", "CPU", "set by gpu=none", Settings()), *reply("stop_string")])
+    printed = capsys.readouterr()
+    assert printed.out == "So\n" and "llama.cpp on CPU" in printed.err and "stop string" in printed.err
+
+
 def test_with_no_model_named_the_default_answers(scripted, tiny_model, home):
     assert_clear_error(redkiln("ask", "How hot?"), "no default yet")
     saved_chat("Q", "A", model=tiny_model)

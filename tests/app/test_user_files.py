@@ -73,8 +73,10 @@ def test_a_piped_prompt_and_an_attachment_reach_the_model_as_clean_text(home, ti
 def test_any_other_encoding_is_named_wherever_text_comes_in(home, tiny_model, data, words):
     (path := home / "file").write_bytes(data)
     assert_clear_error(redkiln("ask", tiny_model, stdin=data), "The piped input", words)
-    for command in (["ask", tiny_model, "--attach"], ["tune", tiny_model, "--knobs-file"], ["rates", "export"]):
+    for command in (["tune", tiny_model, "--knobs-file"], ["rates", "export"]):
         assert_clear_error(redkiln(*command, path), str(path), words)
+    attached = redkiln("ask", tiny_model, "--attach", path)  # it also lists the code pages
+    assert attached.returncode == 1 and str(path) in attached.stderr and words in attached.stderr
     path.rename(home / "config.toml")
     assert_clear_error(redkiln("models"), "config.toml", words)
 

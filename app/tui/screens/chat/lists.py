@@ -22,6 +22,7 @@ from redkiln.app.tui.screens.question import Question
 from redkiln.engine.common.errors import RedkilnError
 
 _Result = TypeVar("_Result")
+_BACK = Binding("escape", "dismiss", "Back", id="back", tooltip="Go back")
 _ABOUT_PERSONAS = "A persona is a saved system prompt with its sampling."
 
 
@@ -38,7 +39,6 @@ class _ListDialog(ModalScreen[_Result | None]):
     }
     _ListDialog #keys { color: $text-accent; }
     """
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "Back", id="back", tooltip="Go back")]
 
     def __init__(self, title: str) -> None:
         super().__init__()
@@ -58,6 +58,8 @@ class _ListDialog(ModalScreen[_Result | None]):
 
 
 class CodePageDialog(_ListDialog[str]):
+    BINDINGS: ClassVar[list[BindingType]] = [_BACK]
+
     def __init__(self, file: str, choices: Sequence[Choice]) -> None:
         super().__init__("Code page")
         self._file, self._choices = file, choices
@@ -75,6 +77,7 @@ class PersonaDialog(_ListDialog[str]):
     """Dismissed with the name of the one to use."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
+        _BACK,
         Binding("s", "save", "Save", id="save_persona", tooltip="Save this chat's system prompt and sampling"),
         Binding("d", "delete", "Delete", id="delete_persona", tooltip="Delete the persona"),
     ]
