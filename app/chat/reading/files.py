@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from redkiln.app.chat.attachments import Attachment
@@ -13,6 +15,7 @@ from redkiln.engine.common.units import MIB, size
 from redkiln.engine.common.user_files import LARGEST_TEXT
 
 LARGEST_DOCUMENT = 128 * MIB
+_PIECE = 1 << 16
 _PDF, _OLD_OFFICE, _RTF = b"%PDF-", b"\xd0\xcf\x11\xe0", b"{\\rtf"
 _IMAGE_STARTS = (b"\x89PNG\r\n", b"\xff\xd8\xff")
 _HTML = (".html", ".htm", ".xhtml")
@@ -67,7 +70,8 @@ def _content(path: Path) -> tuple[str, bytes]:
         limit = {"pdf": LARGEST_DOCUMENT, "docx": LARGEST_DOCUMENT, "image": images.LARGEST_FILE}.get(
             kind, LARGEST_TEXT
         )
-        if path.stat().st_size <= limit and len(data := start + file.read(limit)) <= limit:
+        pieces = islice(iter(partial(file.read, _PIECE), b""), limit // _PIECE)  # one read would reserve all the limit
+        if path.stat().st_size <= limit and len(data := b"".join((start, *pieces))) <= limit:
             return kind, data
     if kind == "text" and b"\0" in start and start.strip(b"\0") and start[:2] not in (b"\xff\xfe", b"\xfe\xff"):
         raise binary(str(path))
