@@ -86,11 +86,21 @@ class Preset(_Record, frozen=True):
     decode_attention: SplitTile
     wide_decode_attention: SplitTile
     """For heads of over 128 elements, as `wide_attention` is."""
+    sparse_attention: SplitTile
     attention_merge: RowTile
+    block_scores: RowTile
+    """For an indexer: queries by blocks."""
+    block_choice: RowTile
+    streams_down: RowTile
+    streams_up: RowTile
     quantise: RowTile
     sampling: RowTile
     gemm: MatrixTile
     short_gemm: MatrixTile
+    short_chunk_programs: int
+    """A short chunk's products and attention are split until they have about so many."""
+    longest_fused_chunk: int
+    """Up to so many tokens, dequantising a matrix for the vendor's GEMM would not pay."""
     expert_gemm: MatrixTile
     short_expert_gemm: MatrixTile
     """Takes the place of `expert_gemm` up to its own height."""
@@ -98,6 +108,8 @@ class Preset(_Record, frozen=True):
     """Up to so many tokens an expert, `expert_gemm` is only so many tokens high."""
     attention: AttentionTile
     wide_attention: AttentionTile
+    short_attention: AttentionTile
+    wide_short_attention: AttentionTile
     routing: RowTile
     expert_admission: RowTile
     expert_fetch: RowTile

@@ -1,6 +1,6 @@
 """A trained mixture: its parity, the expert cache's hit rate on its routing, and what `tail_skip` costs.
 
-Arguments: `parity`, `cache` or `tail_skip` (or none, for all), and then perhaps another model.
+Arguments: `parity`, `cache`, `guesses` or `tail_skip` (or none, for all), and then perhaps another model.
 """
 
 import dataclasses
@@ -21,7 +21,9 @@ from redkiln.engine.backends.llamacpp.tokenizer import Tokenizer
 from redkiln.engine.backends.triton.blocks import moe
 from redkiln.engine.gguf.header import read_header
 from redkiln.engine.text.prompt import PromptBuilder
-from redkiln.kernels.moe.expert_cache import ABSENT, Residency, admit_experts, no_moves
+from redkiln.kernels.elementwise.rows import true_values
+from redkiln.kernels.formats.matrix import dequantise_rows
+from redkiln.kernels.moe.expert_cache import Residency, admit_experts, admit_guesses, no_moves
 from redkiln.kernels.moe.routing import Routing
 from support.parity import ON_CPU, divergences, yardstick
 
@@ -83,8 +85,8 @@ def routing_of(path):
 
 def misses_of_ours(steps, experts, slots):
     places = torch.arange(experts, dtype=torch.int32)
-    counts = torch.zeros(2, dtype=torch.int32)
-    held = Residency(torch.where(places < slots, places, ABSENT), torch.zeros_like(places), counts, torch.zeros(1))
+    counts = torch.zeros(3, dtype=torch.int32)
+    held = Residency(torch.where(places < slots, places, -1 - places), torch.zeros_like(places), counts, torch.zeros(1))
     for chosen in torch.tensor(steps)[:, None]:
         routing = Routing(chosen, torch.ones(chosen.shape), None)
         admit_experts.reference(routing, no_moves(routing), held, None)
@@ -122,6 +124,45 @@ def hit_rates(path, scratch):
         print(f"{slots} cached:", ", ".join(f"{name} {1 - total / routing.size:.1%}" for name, total in missed.items()))
 
 
+def routing_and_guesses(path):
+    """Each layer's choices, and its router's ranking for the input of the layer before, as [layer, token, rank]."""
+    inputs, chosen, guessed = [], [], []
+    prefill = moe.MoeBlock.prefill
+
+    def noting(block, chunk, normed, for_router=None):
+        inputs.append((dequantise_rows(block._routers[0]), true_values(for_router or normed)))
+        return prefill(block, chunk, normed, for_router)
+
+    used = read_header(path).hyperparameter("expert_used_count")
+    with open_backend(path, TRITON | {"prefill_chunk": 512}) as backend, patch.object(moe.MoeBlock, "prefill", noting):
+        for prompt, reply in chats(path):
+            backend.reset()
+            inputs.clear()
+            backend.prefill(prompt + reply)
+            for ranks, lag in ((chosen, 0), (guessed, 1)):
+                scores = (inputs[at - lag][1] @ inputs[at][0].T for at in range(1, len(inputs)))
+                ranks.append(torch.stack([one[len(prompt) :].topk(used).indices.int() for one in scores]))
+    return torch.cat(chosen, 1), torch.cat(guessed, 1)
+
+
+def guesses(path, scratch):
+    """With half of the experts cached."""
+    (chosen, guessed), experts = routing_and_guesses(path), read_header(path).hyperparameter("expert_count")
+    for count in (0, 2, 4, 6, 8):
+        counts, places = torch.zeros(3, dtype=torch.int32), torch.arange(experts, dtype=torch.int32)
+        for steps, likely in zip(chosen, guessed[..., :count], strict=True):
+            slots = torch.where(places < experts // 2, places, -1 - places)
+            held = Residency(slots, torch.zeros_like(places), counts, torch.zeros(1))
+            for step, guess in zip(steps[:, None].clone(), likely, strict=True):
+                routing = Routing(step, torch.ones(step.shape), None)
+                admit_guesses.reference(guess, moves := no_moves(routing), held, None)
+                admit_experts.reference(routing, moves, held, None)
+        right = (guessed[..., :count, None] == chosen[..., None, :]).any(-1).float().mean()
+        needed, missed, ahead = counts.tolist()
+        print(f"{count} guesses: {right:.1%} right; of those needed, {missed / needed:.1%} waited for,", end=" ")
+        print(f"and {(missed + ahead) / needed:.1%} fetched in all ({chosen.shape[1]} tokens)")
+
+
 def tail_skip(path, scratch):
     """In F32, where torch's references are several times as fast. The cache takes half of the experts' bytes."""
     quantise_file(path, expanded := scratch / "expanded.gguf", "F32")
@@ -143,7 +184,7 @@ def tail_skip(path, scratch):
 
 def main(part="", spec=MODEL):
     *_, model = obtain(spec)
-    parts = {"cache": hit_rates, "parity": parity, "tail_skip": tail_skip}
+    parts = {"cache": hit_rates, "guesses": guesses, "parity": parity, "tail_skip": tail_skip}
     with tempfile.TemporaryDirectory() as scratch:
         for measure in [parts[part]] if part else parts.values():
             measure(Path(model.path), Path(scratch))

@@ -44,7 +44,12 @@ def check(model: str, assignments: tuple[str, ...], as_json: bool) -> None:
             for one in result.kernels
         ]
         graph = {True: "ok", False: "differs from a plain step, so graphs will be off", None: "not tried"}
-        print_table([*rows, ("graph replay", "", graph[result.graph_matches])])
+        chunks = graph | {False: "differs, so short prompts will be read without graphs"}
+        replays = (
+            ("graph replay", "", graph[result.graph_matches]),
+            ("prompt graph", "", chunks[result.chunk_graph_matches]),
+        )
+        print_table([*rows, *replays])
     for failed in result.failed:
         raise RedkilnError(f"The kernel {failed.kernel} {failed.describe_failure()}.", "Chat will use llama.cpp.")
 

@@ -23,6 +23,19 @@ class DeltaNet:
 
 
 @dataclass(frozen=True)
+class FlashNext:
+    """What `qwen4exp` has beside a hybrid's parts."""
+
+    rank: int
+    index_size: int
+    index_tokens: int
+    ngram_heads: int
+    """For 2-grams, and as many for 3-grams."""
+    ngram_rows: int
+    """For each head."""
+
+
+@dataclass(frozen=True)
 class Shape:
     architecture: str
     layers: int
@@ -47,6 +60,7 @@ class Shape:
     """Of Gemma 4's layers that see everything, where those take their values from their keys."""
     keys: tuple[tuple[str, int], ...] = ()
     """Further metadata."""
+    flash_next: FlashNext | None = None
 
 
 def _shared_and_embedded(shared_layers: int, width: int) -> tuple[tuple[str, int], ...]:
@@ -85,6 +99,14 @@ SHAPES = {
     "qwen3next-80b-a3b": Shape(
         "qwen3next", 48, 2048, 512, 16, 2, 256, 151_936, experts=512, experts_used=10, delta_net=DeltaNet(16, 32, 128)
     ),
+    "flash-next": Shape(
+        *("qwen4exp", 48, 2560, 640, 24, 2, 256, 248_320),
+        experts=512,
+        experts_used=10,
+        delta_net=DeltaNet(16, 48, 128),
+        default_format="IQ3_S",
+        flash_next=FlashNext(320, 128, 2048, 8, 20_000_089),
+    ),
     "gemma4-12b": replace(_GEMMA4, layers=48, hidden=3840, feed_forward=15360, global_kv_heads=1),
     "gemma4-26b-a4b": replace(
         _GEMMA4, feed_forward=704, dense_width=2112, experts=128, experts_used=8, global_kv_heads=2
@@ -117,6 +139,9 @@ SHAPES = {
         _TINY, architecture="qwen35moe", feed_forward=256, experts=6, experts_used=2, delta_net=DeltaNet(2, 4, 64)
     ),
     "tiny-qwen3next": replace(_TINY_MOE, architecture="qwen3next", delta_net=DeltaNet(2, 4, 64)),
+    "tiny-qwen4exp": replace(
+        _TINY_MOE, architecture="qwen4exp", delta_net=DeltaNet(2, 4, 64), flash_next=FlashNext(64, 32, 32, 2, 1009)
+    ),
     "tiny-gemma4": _TINY_GEMMA4,
     "tiny-gemma4-moe": replace(_TINY_GEMMA4, feed_forward=256, dense_width=320, experts=6, experts_used=2),
     "tiny-gemma4-e": replace(_TINY_GEMMA4, layers=4, global_kv_heads=0, keys=_shared_and_embedded(2, 64)),
@@ -124,7 +149,7 @@ SHAPES = {
     "tiny-granitemoe": replace(_TINY_MOE, architecture="granitemoe", tied=True),
     "tiny-mistral3": replace(_TINY, architecture="mistral3", keys=(("rope.scaling.original_context_length", 32),)),
 }
-for _name in ("tiny-qwen35moe", "qwen35-27b", "qwen35-35b-a3b"):
+for _name in ("tiny-qwen35moe", "tiny-qwen4exp", "qwen35-27b", "qwen35-35b-a3b", "flash-next"):
     SHAPES[f"{_name}-mtp"] = replace(SHAPES[_name], has_draft_layer=True)
 
 

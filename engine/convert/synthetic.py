@@ -26,6 +26,8 @@ _QUERY_GAIN = 3.0
 _ATTENTION_GAIN = 1.5
 _FOR_ODD_WIDTHS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 """As llama.cpp's quantiser has it, for rows that are no whole blocks. Other formats become IQ4_NL."""
+_LONGEST_TABLE = 2**24
+"""A longer one is left as a hole in the file. Flash-Next's would take 29 GB of the disk, for a few rows a token."""
 _CLAMPED_GAIN = 5.0  # so that the clamps at 7 are reached
 
 
@@ -97,8 +99,13 @@ class _Planner:
 
     def _format(self, kind: str, layer: int) -> str:
         finer = "Q6_K" if self.alternates and layer % 2 and layer < self.shape.layers else ""
-        if kind.startswith(("ffn_gate_inp", "ssm_conv1d")):
+        if kind.startswith("ffn_gate_inp") or "conv1d" in kind:
             return "F32"
+        if kind.startswith("indexer.") and not WEIGHT_FORMATS[self.plain].is_float:
+            return "BF16"
+        # Flash-Next's experts are 640 wide, which is no whole block of 256. Half of them in Q2_0 give its file's size.
+        if kind == "ffn_down_exps" and self.shape.flash_next and self.inner in LOW_BIT and layer % 2:
+            return "Q2_0"
         if kind == "output" or (kind == "token_embd" and self.shape.tied):
             return self.head
         if kind.startswith("ffn_"):
@@ -116,6 +123,8 @@ class _Planner:
             "attn_k_b": (3 / 8) ** 0.5,  # its rows, not its columns, meet the latent
             "attn_output": _ATTENTION_GAIN * (2 if shape.delta_net else 1),
             "per_layer_token_embd": shape.layers**0.5,
+            # A mixer divides these by its four streams.
+            **dict.fromkeys(("hc_attn_down", "hc_attn_inject", "hc_ffn_down", "hc_ffn_inject", "output_hc_down"), 4),
         }
         if shape.architecture == "granitemoe":  # against its factors
             gains |= {"attn_q": 8 * _QUERY_GAIN, "attn_output": 5 * _ATTENTION_GAIN, "ffn_down_exps": 5}
@@ -128,6 +137,8 @@ class _Planner:
             return _QUERY_GAIN * scale, 0.1 * scale
         if kind.endswith(".bias"):
             return 0.0, 0.5 if re.match("attn_[qkv]", kind) else 0.3 if "_exps" in kind else 0.1
+        if re.search("hc_.*norm", kind):  # its gates halve what they let through
+            return 2.0, 0.2
         if kind == "output_norm" and architecture == "granitemoe":
             return 6.0, 0.6
         special = {"attn_sinks": (5.0, 1.0), "ssm_a": (-0.2, 0.03), "layer_output_scale": (0.8, 0.05)}
@@ -138,6 +149,8 @@ class _Planner:
         stored, deviation = self._format(kind, layer), self._gain(kind) / size[-1] ** 0.5
         if not WEIGHT_FORMATS[stored].is_float and size[-1] % WEIGHT_FORMATS[stored].block:
             stored = _FOR_ODD_WIDTHS.get(stored, "IQ4_NL")
+        if size[0] > _LONGEST_TABLE:
+            return PlannedTensor(name, size, stored, None)
         return PlannedTensor(name, size, stored, lambda: random_weights(self.rng, size, stored, deviation))
 
     def _vector(self, name: str, size: tuple[int, ...], mean: float, spread: float) -> PlannedTensor:

@@ -1,9 +1,11 @@
 """A synthetic shape's metadata, and the optional tensors by which an architecture's file knows its variant."""
 
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import Any
 
 from redkiln.engine.convert.shapes import Shape
+from redkiln.engine.gguf.writing import Wide
 
 Values = dict[str, Any]
 
@@ -36,7 +38,7 @@ def optional_tensors(shape: Shape) -> Iterator[str]:
         yield "output.weight"
     if shape.architecture in ("qwen2", "gpt-oss"):
         yield "blk.0.attn_q.bias"
-    if shape.has_draft_layer:
+    if shape.has_draft_layer and not shape.flash_next:
         yield f"blk.{shape.layers}.nextn.shared_head_norm.weight"
     for layer, slides in enumerate(_slides(shape)) if shape.architecture == "gemma4" else ():
         yield f"blk.{layer}.layer_output_scale.weight"
@@ -60,6 +62,32 @@ def _hybrid(shape: Shape) -> Values:
         "ssm.inner_size": net.value_heads * net.state,
         "ssm.state_size": net.state,
         "ssm.time_step_rank": net.value_heads,
+    }
+
+
+def _qwen4exp(shape: Shape) -> Values:
+    sizes, period = shape.flash_next, min(4, shape.layers)
+    assert sizes
+    heads, ratios = 2 * sizes.ngram_heads, [4 * (layer % period == period - 1) for layer in range(shape.layers)]
+    indexer = {"head_count": 4, "key_length": sizes.index_size, "top_k": sizes.index_tokens}
+    moduli = [sizes.ngram_rows + head for head in range(heads)]
+    table = {
+        "layers": [min(1, period - 2)],
+        "ngram_size": 3,
+        "heads_per_ngram": sizes.ngram_heads,
+        "conv_kernel": 4,
+        "eos_token_id": 2,
+        "layer_multipliers": Wide((3**27, 5**18, 7**15)),
+        "head_offsets": Wide(accumulate(moduli[:-1], initial=0)),
+        "head_vocab_sizes": Wide(moduli),
+    }
+    return _hybrid(shape) | {
+        "hyper_connection.count": 4,
+        "hyper_connection.low_rank": sizes.rank,
+        "attention.compress_ratios": ratios + [4] * shape.has_draft_layer,
+        "embedding_length_per_layer_input": shape.hidden // heads,
+        **{f"attention.indexer.{key}": value for key, value in indexer.items()},
+        **{f"ple.{key}": value for key, value in table.items()},
     }
 
 
@@ -112,6 +140,7 @@ def _deepseek2(shape: Shape) -> Values:
 
 _OWN_KEYS: dict[str, Callable[[Shape], Values]] = {
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _hybrid),
+    "qwen4exp": _qwen4exp,
     "deepseek2": _deepseek2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,

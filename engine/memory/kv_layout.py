@@ -63,7 +63,10 @@ def layer_cache(header: Header, layer: int, is_latent: bool) -> LayerCache:
     heads = whole_number(header, "attention.head_count", layer)
     kv_heads = whole_number(header, "attention.head_count_kv", layer, heads)
     # Latent attention keeps one vector that serves as key and value.
-    return LayerCache(kv_heads * (size("key") + (0 if is_latent else size("value"))), window)
+    values = kv_heads * (size("key") + (0 if is_latent else size("value")))
+    if header.architecture == "qwen4exp":  # its indexer keeps a token's key, and room for a block's beside it
+        values += 2 * whole_number(header, "attention.indexer.key_length")
+    return LayerCache(values, window)
 
 
 def _cached_layers(header: Header) -> int:

@@ -65,11 +65,11 @@ class Footprint:
         self._header, self._engine, self._settings, self._preset = header, engine, settings, preset
         self._drafts = settings.speculation == "mtp" and bool(drafter or has_draft_layer(header))
         self._sizes = _tensor_sizes(header, engine == "triton", self._drafts)
-        if engine == "llamacpp" and table_on_disk(header):
+        self._spec = read_spec(header, self._drafts) if engine == "triton" else None
+        if self._spec.ngrams if self._spec else table_on_disk(header):
             del self._sizes[_TABLE]
         self._sizes_by_layer = _by_layer(self._sizes)
         self._layers = [self._layer(index) for index in range(min(self._number("block_count"), len(self._sizes)))]
-        self._spec = read_spec(header, self._drafts) if engine == "triton" else None
         self._vocabulary = len(header.metadata.get("tokenizer.ggml.tokens", ()))
         self.trained_context = self._number("context_length")
         self.all_layers = len(self._layers) + 1
@@ -90,9 +90,10 @@ class Footprint:
 
         weights, host = sum(self._sizes.values()), _PROCESS_BYTES[self._engine]
         if spec := self._spec:
-            cache, state = int(per_value * spec.cached_values(context)), 4 * sum(spec.state_sizes())
+            cache, state = spec.cache_bytes(context, per_value), 4 * sum(spec.state_sizes())
             checkpoint, chunk = state, min(self._preset.prefill_chunk, context)
-            scratch = spec.scratch_bytes(chunk, self._preset.prefill_gemm == "vendor") + spec.rotation_bytes(context)
+            scratch = spec.scratch_bytes(chunk, self._preset.prefill_gemm == "vendor")
+            scratch += spec.context_scratch_bytes(context)
         else:
             cache, state = cached(here), sum(layer.state for layer in here)
             windows = (
@@ -111,8 +112,8 @@ class Footprint:
         plan = MemoryPlan(
             weights=weights + self._beside,
             cache=cache,
-            # A draft keeps the state after each of its tokens, to go back to.
-            recurrent_state=state * self._settings.step_tokens,
+            # A draft keeps the state after each of its tokens, to go back to. Triton stages a checkpoint in one more.
+            recurrent_state=state * (self._settings.step_tokens + bool(spec)),
             scratch=scratch,
             runtime=0 if gpu_layers is None else self._preset.runtime_mib * MIB + _TORCH_OVERHEAD * bool(spec),
             host=host + min(self._settings.checkpoint_budget, _USUAL_CHECKPOINTS * checkpoint),
@@ -123,14 +124,16 @@ class Footprint:
 
     def _offloaded(self, plan: MemoryPlan, offload: Offload, first_on_gpu: int) -> MemoryPlan:
         experts = [layer.experts for layer in self._layers[: offload.layers]]
-        moved, mapped = sum(experts[first_on_gpu:]), sum(experts[offload.pinned_layers :])
+        moved, unpinned = sum(experts[first_on_gpu:]), sum(experts[offload.pinned_layers :])
+        if offload.swaps and self.experts:
+            unpinned += sum(experts[: offload.pinned_layers]) // self.experts.count * offload.slots
         # Triton repacks pieces of the file on the GPU. For a prompt, llama.cpp copies a layer's experts there.
         scratch = 4 * min(LOADING_PIECE, max(experts)) if self._spec else max(experts)
         return replace(
             plan,
             weights=plan.weights - moved + offload.cache_bytes,
             scratch=plan.scratch + scratch,
-            host=plan.host + moved - mapped,
+            host=plan.host + moved - unpinned,
             offloaded_experts=max(sum(experts) - offload.cache_bytes, 0),
         )
 
@@ -166,7 +169,8 @@ class Footprint:
 
 def draft_model_settings(settings: Settings) -> Settings:
     """A draft model runs whole, where the model does. The model's plan has counted it."""
-    anew = dict.fromkeys(("draft_model", "expert_cache", "cpu_expert_layers", "expert_offload", "tail_skip"))
+    for_experts = "expert_cache", "cpu_expert_layers", "expert_offload", "expert_prefetch", "tail_skip"
+    anew = dict.fromkeys(("draft_model", *for_experts))
     budget = min(settings.checkpoint_budget, _DRAFT_CHECKPOINTS)
     return replace(settings, **anew, speculation="off", memory_check=False, checkpoint_budget=budget)
 

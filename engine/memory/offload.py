@@ -44,6 +44,8 @@ class Offload:
     """On the Triton engine: how many experts a layer keeps on the GPU."""
     staged: int = 0
     """And how many fit in each of the two buffers that a prompt streams the others through."""
+    swaps: bool = False
+    """Whether RAM holds only the experts that the GPU does not. One that leaves the cache is then written back."""
 
     @property
     def layers(self) -> int:
@@ -73,12 +75,14 @@ def triton_offload(experts: ExpertSizes, plan: PlanWith, room: Room, settings: S
     options = [with_slots(slots) for slots in range(experts.each_step, experts.count + 1)]
     offload = next((option for option in reversed(options) if option.cache_bytes <= budget), options[0])
     # An APU's cache is in RAM already, and a pinned copy would hold those experts twice.
-    for pinned in () if is_apu else range(layers, 0, -1):
-        if not room.ram_shortfall(
-            plan(option := replace(offload, pinned_layers=pinned, mapped_layers=layers - pinned))
-        ):
-            return option
-    return offload
+    if is_apu:
+        return offload
+    # A copy of everything spares the writing back.
+    homes = [(layers, False), *((pinned, offload.slots < experts.count) for pinned in range(layers, 0, -1))]
+    pinnings = (
+        replace(offload, pinned_layers=count, mapped_layers=layers - count, swaps=swaps) for count, swaps in homes
+    )
+    return next((option for option in pinnings if not room.ram_shortfall(plan(option))), offload)
 
 
 def llamacpp_offload(experts: ExpertSizes, plan: PlanWith, room: Room, settings: Settings, on_gpu: bool) -> Offload:

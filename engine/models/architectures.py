@@ -12,6 +12,7 @@ from redkiln.engine.models import (
     mistral3,
     qwen3moe,
     qwen3next,
+    qwen4exp,
     qwen35,
     qwen35moe,
 )
@@ -31,5 +32,6 @@ ARCHITECTURES: dict[str, Callable[[Keys], ModelSpec]] = {
     "granitemoe": granitemoe.describe,
     "mistral3": mistral3.describe,
     "qwen3next": qwen3next.describe,
+    "qwen4exp": qwen4exp.describe,
     "deepseek2": deepseek2.describe,
 }

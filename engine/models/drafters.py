@@ -15,7 +15,7 @@ from redkiln.engine.models.reading import is_drafting_tensor, read_spec
 from redkiln.engine.models.refusals import Unsupported
 from redkiln.engine.settings import EngineName, Settings
 
-_PROVEN_ON_LLAMACPP = ("qwen35", "qwen35moe", "gemma4")
+_PROVEN_ON_LLAMACPP = ("qwen35", "qwen35moe", "qwen4exp", "gemma4")
 """Their drafts are compared with the Triton engine's. llama.cpp has others, which only `mtp` asks for."""
 _VOCABULARY_PADDING = 1024
 """Sizes of one family pad the same vocabulary differently."""

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from redkiln.engine.models.streams import NgramEmbedding, StreamMixer
+
 Shapes = dict[str, tuple[int, ...]]
 Gating = Literal["swiglu", "geglu", "clamped swiglu"]
 
 RING_SLACK = 4096
 """What a sliding window's cache holds beyond the window: a chunk, or that much of a rewind."""
+_SCORED_AT_ONCE = 256
 
 
 def cache_capacity(context: int) -> int:
@@ -40,6 +43,32 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Indexer:
+    """Chooses the `blocks` of `ratio` tokens that a query attends to, beside the tokens since the last whole block."""
+
+    heads: int
+    size: int
+    ratio: int
+    blocks: int
+
+    def cache_bytes(self, context: int) -> int:
+        """A float16 key for each token, and one for each block."""
+        return 2 * self.size * (cache_capacity(context) + cache_capacity(context) // self.ratio)
+
+    def scores_shape(self, context: int) -> tuple[int, int]:
+        """Of float32 scratch that all layers share. A chunk's queries take turns in it."""
+        return _SCORED_AT_ONCE, cache_capacity(cache_capacity(context) // self.ratio)
+
+    def scratch_per_token(self) -> int:
+        return (4 * self.heads + 2) * self.size + 4 * (self.blocks + 1)
+
+    def tensors(self, hidden: int) -> Shapes:
+        shapes: Shapes = {"q_proj": (self.heads * self.size, hidden), "k_proj": (self.size, hidden)}
+        shapes |= {"q_norm": (self.size,), "k_norm": (self.size,)}
+        return {f"indexer.{name}.weight": shape for name, shape in shapes.items()}
+
+
+@dataclass(frozen=True)
 class Attention:
     heads: int
     kv_heads: int
@@ -59,6 +88,7 @@ class Attention:
     norms_values: bool = False
     temperature: float = 0.0
     """How much queries grow with the logarithm of their position, counted in original contexts."""
+    indexer: Indexer | None = None
 
     @property
     def shares_cache(self) -> bool:
@@ -74,7 +104,8 @@ class Attention:
         return CacheShape(0 if self.shares_cache else 2, self.kv_heads, self.ring(capacity) or capacity, self.head_size)
 
     def scratch_per_token(self, hidden: int) -> int:
-        return ((8 + 2 * self.gated) * self.heads + 4 * self.kv_heads) * self.head_size + 16 * self.heads + 2 * hidden
+        own = ((8 + 2 * self.gated) * self.heads + 4 * self.kv_heads) * self.head_size + 16 * self.heads + 2 * hidden
+        return own + (self.indexer.scratch_per_token() if self.indexer else 0)
 
     def tensors(self, hidden: int) -> Shapes:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
@@ -85,6 +116,7 @@ class Attention:
         shapes |= {f"{name}.bias": (count,) for name, count in rows.items() if self.qkv_bias}
         shapes |= {f"attn_{part}_norm.weight": (self.head_size,) for part in self.projects[:2] if self.qk_norm}
         shapes |= {"attn_output.bias": (hidden,)} if self.output_bias else {}
+        shapes |= self.indexer.tensors(hidden) if self.indexer else {}
         return shapes | ({"attn_sinks.weight": (self.heads,)} if self.sinks else {})
 
 
@@ -131,6 +163,8 @@ class DeltaNet:
     taps: int
     is_grouped: bool = False
     """A key head's value heads lie side by side, and so do their betas and alphas, in one tensor."""
+    sigmoid_gate: bool = False
+    """In place of SiLU, for the output gate."""
 
     @property
     def channels(self) -> int:
@@ -235,4 +269,14 @@ class LayerEmbedding:
         return {"inp_gate.weight": (self.width, hidden), "proj.weight": (hidden, self.width)}
 
 
-Part = Attention | LatentAttention | DeltaNet | FeedForward | Moe | Parallel | LayerEmbedding
+Part = (
+    Attention
+    | LatentAttention
+    | DeltaNet
+    | FeedForward
+    | Moe
+    | Parallel
+    | LayerEmbedding
+    | StreamMixer
+    | NgramEmbedding
+)

@@ -18,10 +18,10 @@ def describe_hybrid(
     keys: Keys, feed_forward: FeedForward | Moe, has_sections: bool = True, is_grouped: bool = False
 ) -> ModelSpec:
     keys.layers -= (draft_layers := keys.take("nextn_predict_layers", int, 0))
-    attention, delta_net = _attention(keys, has_sections), _delta_net(keys, is_grouped)
+    attention, recurrent = gated_attention(keys, has_sections), delta_net(keys, is_grouped)
 
     def layer(is_recurrent: bool) -> Layer:
-        return Stage(delta_net if is_recurrent else attention, "attn_norm"), Stage(feed_forward, "post_attention_norm")
+        return Stage(recurrent if is_recurrent else attention, "attn_norm"), Stage(feed_forward, "post_attention_norm")
 
     own = frozenset(name for name in _OPTIONAL_IN_DRAFT if keys.has_tensor(f"nextn.{name}.weight"))
     return keys.model(
@@ -30,7 +30,7 @@ def describe_hybrid(
     )
 
 
-def _attention(keys: Keys, has_sections: bool) -> Attention:
+def gated_attention(keys: Keys, has_sections: bool = True) -> Attention:
     attention = keys.attention(partly_rotated=True, qk_norm=True, gated=True)
     if not has_sections:
         return attention
@@ -41,7 +41,7 @@ def _attention(keys: Keys, has_sections: bool) -> Attention:
     return attention
 
 
-def _delta_net(keys: Keys, is_grouped: bool) -> DeltaNet:
+def delta_net(keys: Keys, is_grouped: bool = False) -> DeltaNet:
     net = DeltaNet(
         *(keys.take(f"ssm.{key}", int) for key in ("group_count", "time_step_rank", "state_size", "conv_kernel"))
     )

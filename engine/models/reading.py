@@ -15,9 +15,11 @@ from redkiln.engine.models.keys import Keys
 from redkiln.engine.models.parts import Shapes
 from redkiln.engine.models.refusals import Unsupported
 from redkiln.engine.models.spec import ASSISTANT, MERGED_TENSORS, ModelSpec
+from redkiln.engine.models.streams import NGRAM_TABLE
 from redkiln.presets.formats import WEIGHT_FORMATS
 
 FORMATS = tuple(WEIGHT_FORMATS)
+_FLOAT_FORMATS = tuple(name for name, stored in WEIGHT_FORMATS.items() if stored.is_float)
 
 
 def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
@@ -88,14 +90,15 @@ def _check_tensors(header: Header, spec: ModelSpec) -> None:
             continue
         if name not in expected:
             raise Unsupported(f"does not implement the tensor {name}")
-        if tensor.format not in (FORMATS if is_matrix(name, expected[name]) else ("F32",)):
+        if tensor.format not in (FORMATS if is_matrix(name, expected[name]) else _FLOAT_FORMATS):
             raise Unsupported(f"does not implement the format {tensor.format}, which {name} has")
         stored = WEIGHT_FORMATS[tensor.format]
         unit = stored.block if is_matrix(name, expected[name]) else 1
         # Kernels count a matrix's words in 32 bits: a float each, or eight weights.
         most_weights = 2**31 if stored.is_float else 2**33
+        is_too_large = math.prod(tensor.shape) >= most_weights and not (spec.ngrams and name == NGRAM_TABLE)
         is_alike = [n for n in tensor.shape if n != 1] == [n for n in expected[name] if n != 1]
-        if not is_alike or tensor.shape[-1] % unit or math.prod(tensor.shape) >= most_weights:
+        if not is_alike or tensor.shape[-1] % unit or is_too_large:
             raise Unsupported(f"does not implement {name} in the shape {tensor.shape}")
     if missing := sorted(expected.keys() - tensors.keys()):
         raise Unsupported(f"needs the tensor {missing[0]}, which this file lacks")

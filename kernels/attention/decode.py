@@ -57,10 +57,10 @@ def empty_parts(tokens: int, heads: Heads, tile: SplitTile, device: torch.device
 
 
 @jit
-def cached_spans(cached: Scalar, heads: Record, SPLITS: tl.constexpr, KEYS: tl.constexpr) -> tuple[Scalar, Scalar]:
+def cached_spans(cached: Scalar, heads: Record, splits: Scalar, KEYS: tl.constexpr) -> tuple[Scalar, Scalar]:
     """Where the first split begins, and each one's length. A short context leaves most splits with nothing to write."""
     first = tl.maximum(cached + (1 - heads.WINDOW), 0) if heads.WINDOW else 0
-    return first, tl.maximum(tl.cdiv(cached - first, (SPLITS - 1) * 16) * 16, KEYS)
+    return first, tl.maximum(tl.cdiv(cached - first, (splits - 1) * 16) * 16, KEYS)
 
 
 @jit
@@ -133,9 +133,11 @@ def _merge_splits(
     COLUMNS: tl.constexpr = heads.QUERIES * heads.VALUE_SIZE
     start, token = tl.program_id(0) * WIDTH, tl.program_id(1)
     splits, columns = tl.arange(0, PADDED_SPLITS)[:, None], start + tl.arange(0, WIDTH)[None, :]
-    cached = tl.load(length)
-    first, span = cached_spans(cached, heads, SPLITS, KEYS)
-    written = (splits == SPLITS - 1) | (splits * span + first < cached)
+    written = splits < SPLITS
+    if length is not None:
+        cached = tl.load(length)
+        first, span = cached_spans(cached, heads, SPLITS, KEYS)
+        written = (splits == SPLITS - 1) | (splits * span + first < cached)
     slots, live = token * SPLITS + splits, written & (columns < COLUMNS)
     means = tl.load(parts.means + slots * COLUMNS + columns, live, 0.0)
     if heads.VALUE_SIZE % WIDTH == 0:
@@ -200,10 +202,11 @@ def merge_splits(
     parts: Parts,
     qkv: torch.Tensor | None,
     heads: Heads,
-    length: torch.Tensor,
+    length: torch.Tensor | None,
     tile: SplitTile,
     merge: RowTile,
 ) -> None:
+    """With no `length`, every split has been written."""
     tokens, splits, columns = parts.means.shape
     grid = (ceil_div(columns, merge.columns), tokens)
     warps = merge.warps * padded(ceil_div(splits, _SPLITS_A_WARP))

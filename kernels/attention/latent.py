@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 
 from redkiln.kernels.attention.kv_cache import AttentionLayer, Heads, store_cached, store_cached_reference
-from redkiln.kernels.attention.rope import Position, first_position, rotate_reference
+from redkiln.kernels.attention.rope import rotate_reference
 from redkiln.kernels.core.launch import (
     Block,
     Pointer,
@@ -45,7 +45,7 @@ def _rotated(
     return own * cosine + tl.where((lanes & 1 == 0)[None, :], -other, other) * sine
 
 
-@jit_any_length("count", "start")
+@jit_any_length("count")
 def _latent_cache(
     queries: Pointer,
     projected: Record,
@@ -53,7 +53,6 @@ def _latent_cache(
     layer: Record,
     heads: Record,
     count: Scalar,
-    start: Scalar,
     length: Pointer,
     STRIDE: tl.constexpr,
     HEAD: tl.constexpr,
@@ -61,7 +60,7 @@ def _latent_cache(
     TOKENS: tl.constexpr,
 ) -> None:
     head, places = tl.program_id(0), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
-    first, tokens = first_position(start, length), tl.minimum(places, count - 1)
+    first, tokens = tl.load(length), tl.minimum(places, count - 1)
     angles = layer.rotations + (first + tokens) * heads.ROTARY
     if head < heads.QUERIES:
         own = tl.arange(0, ROTARY_LANES)
@@ -85,16 +84,16 @@ def _reference(
     latent: Rows,
     layer: AttentionLayer,
     heads: Heads,
-    start: Position,
+    length: torch.Tensor,
     tile: RowTile,
 ) -> None:
-    rank, rotations = heads.VALUE_SIZE.value, layer.rotations[int(start) :][: len(queries)]
+    rank, rotations = heads.VALUE_SIZE.value, layer.rotations[int(length) :][: len(queries)]
     own = true_values(projected).unflatten(1, (heads.QUERIES.value, -1))[..., -heads.ROTARY.value :]
     queries.unflatten(1, (heads.QUERIES.value, -1))[..., rank:] = rotate_reference(own, None, rotations, heads)
     compressed, key = true_values(latent)[:, None].split([rank, heads.ROTARY.value], -1)
     normed = torch.nn.functional.rms_norm(compressed, (rank,), layer.key_norm, heads.EPSILON.value)
     cached = torch.cat([normed.half(), rotate_reference(key, None, rotations, heads)], -1).transpose(0, 1)
-    store_cached_reference(layer, int(start), cached, None)
+    store_cached_reference(layer, int(length), cached, None)
 
 
 @with_reference(_reference)
@@ -104,12 +103,11 @@ def latent_cache(
     latent: Rows,
     layer: AttentionLayer,
     heads: Heads,
-    start: Position,
+    length: torch.Tensor,
     tile: RowTile,
 ) -> None:
     """Append `latent` to the cache, and write the rotated end of each `projected` head to the end of its query."""
-    count, rows = len(queries), min(tile.rows, padded(len(queries)) if isinstance(start, torch.Tensor) else 4)
-    place = (0, start) if isinstance(start, torch.Tensor) else (start, None)
+    count, rows = len(queries), min(tile.rows, 4) if len(queries) > 1 else 1
     sizes = latent.scaled.stride(0), projected.scaled.shape[1] // heads.QUERIES.value, padded(heads.ROTARY.value), rows
     grid = heads.QUERIES.value + 1, ceil_div(count, rows)
-    launch(_latent_cache, grid, queries, projected, latent, layer, heads, count, *place, *sizes, num_warps=tile.warps)
+    launch(_latent_cache, grid, queries, projected, latent, layer, heads, count, length, *sizes, num_warps=tile.warps)

@@ -31,9 +31,10 @@ from redkiln.presets.preset import AttentionTile
 
 MOST_VALUE_PARTS = 4
 _WIDEST_WHOLE_HEAD, _USUAL_SLICE = 256, 64
+_NO_LIMIT = 2**31 - 1
 
 
-@jit_any_length("count", "start", "first_key", "key_limit")
+@jit_any_length("count", "first_key", "key_limit")
 def _prefill_attention(
     out: Pointer,
     log_weights: Pointer,
@@ -42,7 +43,7 @@ def _prefill_attention(
     layer: Record,
     heads: Record,
     count: Scalar,
-    start: Scalar,
+    length: Pointer,
     first_key: Scalar,
     key_limit: Scalar,
     QUERIES: tl.constexpr,
@@ -52,7 +53,7 @@ def _prefill_attention(
 ) -> None:
     # The last queries see the most keys, so they start first.
     head, first = tl.program_id(0), (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES
-    kv_head = head // (heads.QUERIES // heads.KV)
+    start, kv_head = tl.load(length), head // (heads.QUERIES // heads.KV)
     first_value = 0 if VALUES >= heads.VALUE_SIZE else tl.program_id(2) * VALUES
     tokens, lanes = first + tl.arange(0, QUERIES), tl.arange(0, VALUES)[None, :] + first_value
     offsets = (tokens[:, None] * heads.QUERIES + head) * heads.VALUE_SIZE + lanes
@@ -90,7 +91,7 @@ def _prefill_attention(
         before = tl.load(out + offsets, live, 0.0).to(tl.float32)
         attended = (attended + before * (earlier_share / weight)[:, None]).to(tl.float16)
     if heads.GATED:  # noqa: SIM102
-        if key_limit == start + count:
+        if key_limit >= start + count:
             GATE: tl.constexpr = (heads.QUERIES + 2 * heads.KV) * heads.SIZE
             gates = (
                 qkv.scaled + tokens[:, None] * (GATE + heads.QUERIES * heads.SIZE) + (head * heads.SIZE + GATE) + lanes
@@ -108,12 +109,12 @@ def _reference(
     qkv: Rows,
     layer: AttentionLayer,
     heads: Heads,
-    start: int,
-    span: int,
+    length: torch.Tensor,
+    cuts: range,
     scratch: torch.Tensor,
     tile: AttentionTile,
 ) -> None:
-    out.copy_(gate_reference(attention_reference(queries, layer, heads, start), qkv, heads))
+    out.copy_(gate_reference(attention_reference(queries, layer, heads, int(length)), qkv, heads))
 
 
 @with_reference(_reference)
@@ -123,24 +124,24 @@ def prefill_attention(
     qkv: Rows,
     layer: AttentionLayer,
     heads: Heads,
-    start: int,
-    span: int,
+    length: torch.Tensor,
+    cuts: range,
     scratch: torch.Tensor,
     tile: AttentionTile,
 ) -> None:
-    """`queries` begin at position `start`; their own keys are in the cache already. `qkv` holds any output gate.
+    """`queries` follow the first `length` tokens; their own keys are in the cache already. `qkv` holds any output gate.
 
-    A launch takes about `span` earlier keys. `scratch` is float32 [tokens, heads, MOST_VALUE_PARTS].
+    A launch begins at about each of the earlier keys in `cuts`. `scratch` is float32 [tokens, heads, MOST_VALUE_PARTS].
     """
-    size, span = padded(heads.VALUE_SIZE.value, 16), ceil_div(span, tile.keys) * tile.keys
+    size, span = padded(heads.VALUE_SIZE.value, 16), ceil_div(cuts.step, tile.keys) * tile.keys
     # Several programs share the values of a head that is too wide for one.
     parts = max(size // (_WIDEST_WHOLE_HEAD // 2), 2) if tile.slice else ceil_div(size, _WIDEST_WHOLE_HEAD)
     is_whole = heads.SIZE.value == heads.VALUE_SIZE.value <= _WIDEST_WHOLE_HEAD
     lanes = tile.slice or (0 if is_whole else _USUAL_SLICE)
     grid = (heads.QUERIES.value, ceil_div(len(queries), tile.queries), parts)
-    cuts = [0] if heads.WINDOW.value else range(0, start + 1, span)
-    for first_key, key_limit in zip(cuts, [*cuts[1:], start + len(queries)], strict=True):
-        arguments = out, scratch, queries, qkv, layer, heads, len(queries), start, first_key, key_limit
+    firsts = [0] if heads.WINDOW.value else range(0, cuts.stop, span)
+    for first_key, key_limit in zip(firsts, [*firsts[1:], _NO_LIMIT], strict=True):
+        arguments = out, scratch, queries, qkv, layer, heads, len(queries), length, first_key, key_limit
         launch(
             _prefill_attention,
             grid,
@@ -154,17 +155,15 @@ def prefill_attention(
         )
 
 
-@with_reference(_reference)
+def _vendor_reference(
+    out: torch.Tensor, queries: torch.Tensor, qkv: Rows, layer: AttentionLayer, heads: Heads, start: int
+) -> None:
+    out.copy_(gate_reference(attention_reference(queries, layer, heads, start), qkv, heads))
+
+
+@with_reference(_vendor_reference)
 def vendor_attention(
-    out: torch.Tensor,
-    queries: torch.Tensor,
-    qkv: Rows,
-    layer: AttentionLayer,
-    heads: Heads,
-    start: int,
-    span: int,
-    scratch: torch.Tensor,
-    tile: AttentionTile,
+    out: torch.Tensor, queries: torch.Tensor, qkv: Rows, layer: AttentionLayer, heads: Heads, start: int
 ) -> None:
     """The same through torch's own fused attention, in one launch: for a float16 cache, with no window or sinks."""
     from torch.nn.attention.bias import causal_lower_right  # takes seconds: it imports torch's compiler

@@ -13,7 +13,6 @@ from redkiln.kernels.core.launch import (
     jit,
     jit_any_length,
     launch,
-    padded,
     with_reference,
 )
 from redkiln.kernels.elementwise.rows import Rows, true_values
@@ -21,13 +20,6 @@ from redkiln.presets.preset import RowTile
 
 _TILE_HEAD = 256
 """A tile's rows are for heads of up to this size."""
-Position = int | torch.Tensor
-"""A step's stays on the device, for its graph."""
-
-
-@jit
-def first_position(start: Scalar, length: Pointer) -> Scalar:
-    return start if length is None else tl.load(length)
 
 
 @jit
@@ -91,18 +83,17 @@ def append_to_cache(
     return keys, values
 
 
-@jit_any_length("count", "start")
+@jit_any_length("count")
 def _rope_cache(
     queries: Pointer,
     qkv: Record,
     layer: Record,
     heads: Record,
     count: Scalar,
-    start: Scalar,
     length: Pointer,
     TOKENS: tl.constexpr,
 ) -> None:
-    first = first_position(start, length)
+    first = tl.load(length)
     head, places = tl.program_id(0), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     if head < heads.QUERIES:
         tokens, lanes = tl.minimum(places, count - 1), tl.arange(0, heads.PADDED_SIZE)[None, :]
@@ -147,19 +138,16 @@ def rotate_and_append_reference(qkv: Rows, layer: AttentionLayer, heads: Heads, 
 
 
 def _rope_cache_reference(
-    out: torch.Tensor, qkv: Rows, layer: AttentionLayer, heads: Heads, start: Position, tile: RowTile
+    out: torch.Tensor, qkv: Rows, layer: AttentionLayer, heads: Heads, length: torch.Tensor, tile: RowTile
 ) -> None:
-    out.copy_(rotate_and_append_reference(qkv, layer, heads, int(start))[0])
+    out.copy_(rotate_and_append_reference(qkv, layer, heads, int(length))[0])
 
 
 @with_reference(_rope_cache_reference)
 def rope_cache(
-    out: torch.Tensor, qkv: Rows, layer: AttentionLayer, heads: Heads, start: Position, tile: RowTile
+    out: torch.Tensor, qkv: Rows, layer: AttentionLayer, heads: Heads, length: torch.Tensor, tile: RowTile
 ) -> None:
-    """Write to `out` the queries of a chunk that begins at position `start`, and append its keys and values."""
-    rows = max(tile.rows // max(heads.PADDED_SIZE.value // _TILE_HEAD, 1), 1)
-    place, rows = (
-        ((0, start), min(rows, padded(len(out)))) if isinstance(start, torch.Tensor) else ((start, None), rows)
-    )
+    """Write to `out` the queries of the tokens after the first `length`, and append their keys and values."""
+    rows = max(tile.rows // max(heads.PADDED_SIZE.value // _TILE_HEAD, 1), 1) if len(out) > 1 else 1
     grid = (heads.QUERIES.value + heads.KV.value * bool(heads.KV_PROJECTIONS.value), ceil_div(len(out), rows))
-    launch(_rope_cache, grid, out, qkv, layer, heads, len(out), *place, rows, num_warps=tile.warps)
+    launch(_rope_cache, grid, out, qkv, layer, heads, len(out), length, rows, num_warps=tile.warps)

@@ -38,6 +38,7 @@ class DeltaLayer(NamedTuple):
     EPSILON: Any
     GROUPED: Any = tl.constexpr(False)
     """Whether a key head's value heads lie side by side. If not, the key heads come round in turn."""
+    SIGMOID_GATE: Any = tl.constexpr(False)
 
 
 def delta_constants(key_heads: int, value_heads: int, size: int, taps: int, epsilon: float) -> list[Any]:
@@ -50,6 +51,11 @@ def delta_constants(key_heads: int, value_heads: int, size: int, taps: int, epsi
 @jit
 def key_head(head: Scalar, layer: Record) -> Scalar:
     return head // (layer.VALUE_HEADS // layer.KEY_HEADS) if layer.GROUPED else head % layer.KEY_HEADS
+
+
+@jit
+def output_gate(gate: Block, layer: Record) -> Block:
+    return sigmoid(gate) if layer.SIGMOID_GATE else silu(gate)
 
 
 @jit
@@ -97,7 +103,7 @@ def _delta_step(
         tl.store(snapshot + place, state)
     read = tl.sum(state * query[None, :], 1)
     read *= tl.rsqrt(tl.sum(read * read) / layer.SIZE + layer.EPSILON)
-    store_activation(out, token, head * layer.SIZE, read * norm * silu(gate), None, VALUES)
+    store_activation(out, token, head * layer.SIZE, read * norm * output_gate(gate, layer), None, VALUES)
     newest = new_query, new_key, new_value
     for part in tl.static_range(3):
         tl.store(layer.recent + position % layer.TAPS * layer.CHANNELS + slots[part] * layer.SIZE + lanes, newest[part])
@@ -134,9 +140,8 @@ def delta_reference(projected: torch.Tensor, layer: DeltaLayer, start: int, roun
         state = state + (value[token] - state @ key[token]) * beta[token] * key[token].mT
         reads.append((state @ query[token])[..., 0] * size**-0.5)
     layer.state.copy_(state)
-    return functional.rms_norm(torch.stack(reads), (size,), layer.norm, layer.EPSILON.value).flatten(
-        1
-    ) * functional.silu(gate)
+    normed = functional.rms_norm(torch.stack(reads), (size,), layer.norm, layer.EPSILON.value).flatten(1)
+    return normed * (gate.sigmoid() if layer.SIGMOID_GATE.value else functional.silu(gate))
 
 
 def _step_reference(

@@ -21,7 +21,7 @@ from redkiln.kernels.core.launch import (
     with_reference,
 )
 from redkiln.kernels.core.primitives import log2_up
-from redkiln.kernels.delta_net.decode import DeltaLayer, delta_reference, key_head, log_decay
+from redkiln.kernels.delta_net.decode import DeltaLayer, delta_reference, key_head, log_decay, output_gate
 from redkiln.kernels.elementwise.gating import sigmoid, silu
 from redkiln.kernels.elementwise.rows import Rows, true_values
 from redkiln.presets.preset import ScanTile
@@ -49,11 +49,11 @@ def _load_projected(projected: Record, layer: Record, tokens: Block, columns: Bl
     return values * tl.load(projected.scales + tokens, live, 0.0)
 
 
-@jit_any_length("count", "start")
+@jit
 def _delta_convolve(
-    mixed: Pointer, projected: Record, layer: Record, count: Scalar, start: Scalar, TOKENS: tl.constexpr
+    mixed: Pointer, projected: Record, layer: Record, filled: Pointer, length: Pointer, TOKENS: tl.constexpr
 ) -> None:
-    block, slot = tl.program_id(0), tl.program_id(1)
+    block, slot, count, start = tl.program_id(0), tl.program_id(1), tl.load(filled), tl.load(length)
     tokens = block * TOKENS + tl.arange(0, TOKENS)[:, None]
     channels = slot * layer.SIZE + tl.arange(0, layer.SIZE)[None, :]
     total = tl.zeros((TOKENS, layer.SIZE), tl.float32)
@@ -79,12 +79,12 @@ def _load_head(scratch: Record, layer: Record, tokens: Block, first: Scalar, LAN
     return tl.load(scratch.mixed + tokens[:, None] * layer.CHANNELS + first + tl.arange(0, LANES)[None, :])
 
 
-@jit_any_length("count")
-def _delta_solve(scratch: Record, projected: Record, layer: Record, count: Scalar, TOKENS: tl.constexpr) -> None:
+@jit
+def _delta_solve(scratch: Record, projected: Record, layer: Record, filled: Pointer, TOKENS: tl.constexpr) -> None:
     GATES: tl.constexpr = layer.CHANNELS + layer.VALUE_HEADS * layer.SIZE
     head, places = tl.program_id(1), tl.arange(0, TOKENS)
     tokens, rows, columns = tl.program_id(0) * TOKENS + places, places[:, None], places[None, :]
-    live = tokens < count
+    live = tokens < tl.load(filled)
     beta = tl.where(live, sigmoid(_load_projected(projected, layer, tokens, head + GATES, live)), 0.0)
     alpha = _load_projected(projected, layer, tokens, head + (GATES + layer.VALUE_HEADS), live)
     decays = tl.cumsum(tl.where(live, log_decay(alpha, layer, head), 0.0))
@@ -126,14 +126,14 @@ def _read_state(keys_and_queries: Block, state: Block) -> tuple[Block, Block]:
     return first, second
 
 
-@jit_any_length("blocks", "start")
+@jit_any_length("blocks")
 def _delta_scan(
-    scratch: Record, layer: Record, blocks: Scalar, start: Scalar, TOKENS: tl.constexpr, VALUES: tl.constexpr
+    scratch: Record, layer: Record, blocks: Scalar, length: Pointer, TOKENS: tl.constexpr, VALUES: tl.constexpr
 ) -> None:
     head, first_value = tl.program_id(0), tl.program_id(0) * layer.SIZE + tl.program_id(1) * VALUES
     key_slot, values, places = key_head(head, layer), first_value + tl.arange(0, VALUES)[None, :], tl.arange(0, TOKENS)
     place = layer.state + values * layer.SIZE + tl.arange(0, layer.SIZE)[:, None]
-    state = tl.where(start > 0, tl.load(place), 0.0)
+    state = tl.where(tl.load(length) > 0, tl.load(place), 0.0)
     both = tl.arange(0, 2 * TOKENS)
     key_or_query = (key_slot + (1 - both % 2) * layer.KEY_HEADS)[:, None] * layer.SIZE
     # Hoisted out of the loop, the LDS addresses of its nine products would make RDNA3 spill.
@@ -166,20 +166,34 @@ def _delta_gate(
     # The queries' factor of 1 / sqrt(size) was left out, and the norm sees it only beside its epsilon.
     reads *= tl.rsqrt(tl.sum(reads * reads, 1, keep_dims=True) / layer.SIZE + layer.EPSILON * layer.SIZE)
     gate = _load_projected(projected, layer, tokens, columns + layer.CHANNELS, tokens < count)
-    tl.store(out + offsets, reads * tl.load(layer.norm + lanes) * silu(gate), tokens < count)
+    tl.store(out + offsets, reads * tl.load(layer.norm + lanes) * output_gate(gate, layer), tokens < count)
 
 
 def _reference(
-    out: torch.Tensor, projected: Rows, layer: DeltaLayer, start: int, scratch: DeltaScratch, tile: ScanTile
+    out: torch.Tensor,
+    projected: Rows,
+    layer: DeltaLayer,
+    length: torch.Tensor,
+    filled: torch.Tensor,
+    scratch: DeltaScratch,
+    tile: ScanTile,
 ) -> None:
-    out.copy_(delta_reference(true_values(projected), layer, start, torch.float16))
+    out.zero_()[: int(filled)] = delta_reference(
+        true_values(projected)[: int(filled)], layer, int(length), torch.float16
+    )
 
 
 @with_reference(_reference)
 def delta_chunk(
-    out: torch.Tensor, projected: Rows, layer: DeltaLayer, start: int, scratch: DeltaScratch, tile: ScanTile
+    out: torch.Tensor,
+    projected: Rows,
+    layer: DeltaLayer,
+    length: torch.Tensor,
+    filled: torch.Tensor,
+    scratch: DeltaScratch,
+    tile: ScanTile,
 ) -> None:
-    """Take in a chunk that begins at position `start`. `out` is float32."""
+    """Take in the `filled` tokens that follow the first `length`. `out` is float32, and zero for the rest."""
     count, heads, size = len(out), layer.VALUE_HEADS.value, layer.SIZE.value
     blocks, values, options = (
         ceil_div(count, BLOCK),
@@ -187,7 +201,7 @@ def delta_chunk(
         {"num_warps": tile.warps, "num_stages": tile.stages},
     )
     grid = (blocks, layer.CHANNELS.value // size)
-    launch(_delta_convolve, grid, scratch.mixed, projected, layer, count, start, BLOCK, **options)
-    launch(_delta_solve, (blocks, heads), scratch, projected, layer, count, BLOCK, **options)
-    launch(_delta_scan, (heads, size // values), scratch, layer, blocks, start, BLOCK, values, **options)
+    launch(_delta_convolve, grid, scratch.mixed, projected, layer, filled, length, BLOCK, **options)
+    launch(_delta_solve, (blocks, heads), scratch, projected, layer, filled, BLOCK, **options)
+    launch(_delta_scan, (heads, size // values), scratch, layer, blocks, length, BLOCK, values, **options)
     launch(_delta_gate, (blocks, heads), out, scratch.reads, projected, layer, count, BLOCK, **options)

@@ -74,10 +74,14 @@ def of_token(x: Record, token: Scalar, COLUMNS: tl.constexpr) -> Record:
 
 @jit
 def inverse_rms(x: Record, token: Scalar, COLUMNS: tl.constexpr, EPSILON: tl.constexpr) -> Block:
+    """With no `EPSILON` there is no norm."""
     GROUPS: tl.constexpr = COLUMNS // 32
-    groups = tl.arange(0, 1 << log2_up(GROUPS))
-    squares = tl.load(x.statistics + (token * GROUPS + groups) * 4 + 3, groups < GROUPS, 0.0)
-    return tl.rsqrt(tl.sum(squares) / COLUMNS + EPSILON)
+    factor = 1.0
+    if EPSILON is not None:
+        groups = tl.arange(0, 1 << log2_up(GROUPS))
+        squares = tl.load(x.statistics + (token * GROUPS + groups) * 4 + 3, groups < GROUPS, 0.0)
+        factor = tl.rsqrt(tl.sum(squares) / COLUMNS + EPSILON)
+    return factor
 
 
 @jit

@@ -24,7 +24,7 @@ from redkiln.kernels.core.launch import (
 from redkiln.kernels.elementwise.gating import Gating, gated, gated_reference
 from redkiln.presets.preset import RowTile
 
-_ROW_LENGTH = 64.0
+ROW_LENGTH = 64.0
 
 
 class Rows(NamedTuple):
@@ -124,13 +124,13 @@ def _launch(
     tokens = tile.rows * (tile.columns // step) if tile.rows == 1 else tile.rows  # narrow rows share a program
     scaled, scales = source or (None, None)
     form = _Form(*map(tl.constexpr, (width, len(source.scaled) // count if source else 1, gating or "")))
-    arguments = out, _Source(scaled, scales, bias), residual, weight, count, form, epsilon, _ROW_LENGTH
+    arguments = out, _Source(scaled, scales, bias), residual, weight, count, form, epsilon, ROW_LENGTH
     launch(_prepare_rows, (ceil_div(count, tokens),), *arguments, tokens, step, num_warps=tile.warps, num_stages=1)
 
 
 def _store_reference(out: Rows, values: torch.Tensor) -> None:
     assert out.scales is not None
-    out.scales.copy_((values.norm(dim=1) / _ROW_LENGTH).clamp(min=1e-30))
+    out.scales.copy_((values.norm(dim=1) / ROW_LENGTH).clamp(min=1e-30))
     out.scaled.copy_(values / out.scales[:, None])
 
 

@@ -3,13 +3,49 @@
 import torch
 import triton.language as tl
 
-from redkiln.kernels.core.launch import GROUP, Pointer, Record, Scalar, ceil_div, jit_any_length, launch, with_reference
+from redkiln.kernels.core.launch import (
+    GROUP,
+    Block,
+    Pointer,
+    Record,
+    Scalar,
+    ceil_div,
+    jit,
+    jit_any_length,
+    launch,
+    with_reference,
+)
 from redkiln.kernels.core.primitives import clamped
 from redkiln.kernels.formats.decoders import load_operand
 from redkiln.kernels.formats.matrix import Matrix, dequantise_rows
 from redkiln.presets.preset import MatrixTile
 
 _REFERENCE_ROWS = 4096
+
+
+@jit
+def multiply_tile(
+    matrix: Record,
+    x: Pointer,
+    rows: Block,
+    tokens: Block,
+    first: Scalar,
+    end: Scalar,
+    DEPTH: tl.constexpr,
+    PIPELINED: tl.constexpr,
+) -> Block:
+    """[rows, tokens], over the columns from `first`, which is a multiple of `DEPTH`."""
+    inputs, total = x + tokens[None, :] * matrix.COLUMNS, tl.zeros((rows.shape[0], tokens.shape[0]), tl.float32)
+    for start in range(first, end, DEPTH):
+        groups = clamped(start // 32 + tl.arange(0, DEPTH // 32), matrix.COLUMNS // 32, DEPTH // 32)
+        weights = load_operand(matrix, rows, groups, False, PIPELINED)
+        columns = start + tl.arange(0, DEPTH)[:, None]
+        if matrix.COLUMNS % DEPTH == 0:
+            values = tl.load(inputs + columns)
+        else:
+            values = tl.load(inputs + columns, columns < matrix.COLUMNS, 0.0)
+        total = tl.dot(weights, values, total)
+    return total
 
 
 @jit_any_length("count")
@@ -28,17 +64,8 @@ def _gemm(
     # Neighbouring programs share a tile of weights, which then comes from the cache.
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    inputs = x + tl.minimum(tokens, count - 1)[None, :] * matrix.COLUMNS
-    total = tl.zeros((ROWS, TOKENS), tl.float32)
-    for start in range(0, matrix.COLUMNS, DEPTH):
-        groups = clamped(start // 32 + tl.arange(0, DEPTH // 32), matrix.COLUMNS // 32, DEPTH // 32)
-        weights = load_operand(matrix, tl.minimum(rows, row_count - 1), groups, False, PIPELINED)
-        columns = start + tl.arange(0, DEPTH)[:, None]
-        if matrix.COLUMNS % DEPTH == 0:
-            values = tl.load(inputs + columns)
-        else:
-            values = tl.load(inputs + columns, columns < matrix.COLUMNS, 0.0)
-        total = tl.dot(weights, values, total)
+    own = tl.minimum(rows, row_count - 1), tl.minimum(tokens, count - 1)
+    total = multiply_tile(matrix, x, own[0], own[1], 0, matrix.COLUMNS, DEPTH, PIPELINED)
     live = (tokens < count)[None, :] & (rows < row_count)[:, None]
     tl.store(out + tokens[None, :] * out_stride + rows[:, None], total.to(out.dtype.element_ty), live)
 

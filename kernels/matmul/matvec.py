@@ -38,7 +38,7 @@ def _project(
             totals = dot_rows(matrices[index], x, tile * walk.ROWS, walk, None)
             rows = tile * walk.ROWS + tl.arange(0, walk.ROWS)
             for token in tl.static_range(walk.TOKENS):
-                scale = 1.0 if EPSILON is None else inverse_rms(x, token, matrices[index].COLUMNS, EPSILON)
+                scale = inverse_rms(x, token, matrices[index].COLUMNS, EPSILON)
                 values = row_sums(totals, token, walk) * scale
                 if CAP > 0:
                     values = (sigmoid(values * (2.0 / CAP)) * 2.0 - 1.0) * CAP
@@ -154,7 +154,7 @@ def _gate_up_reference(
     gate: Matrix,
     up: Matrix,
     x: Activation,
-    epsilon: float,
+    epsilon: float | None,
     tile: MatvecTile,
     quantise: RowTile,
     gating: Gating = "swiglu",
@@ -170,7 +170,7 @@ def gate_up(
     gate: Matrix,
     up: Matrix,
     x: Activation,
-    epsilon: float,
+    epsilon: float | None,
     tile: MatvecTile,
     quantise: RowTile,
     gating: Gating = "swiglu",

@@ -94,7 +94,7 @@ def _gate_up_reference(
     shared: Experts | None,
     x: Activation,
     routing: Routing,
-    epsilon: float,
+    epsilon: float | None,
     tile: MatvecTile,
     router: Router | None = None,
 ) -> None:
@@ -125,7 +125,7 @@ def expert_gate_up(
     shared: Experts | None,
     x: Activation,
     routing: Routing,
-    epsilon: float,
+    epsilon: float | None,
     tile: MatvecTile,
     router: Router | None = None,
 ) -> None:

@@ -139,17 +139,26 @@ def store_routing(out: Record, choices: Record, uses: Pointer, tokens: Block, li
 
 @jit_any_length("count")
 def _route(
-    out: Record, router: Record, count: Scalar, EXPERTS: tl.constexpr, USED: tl.constexpr, TOKENS: tl.constexpr
+    out: Record,
+    router: Record,
+    count: Scalar,
+    filled: Pointer,
+    EXPERTS: tl.constexpr,
+    USED: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
     tokens = tl.program_id(0) if TOKENS == 1 else tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    choices = choose_experts(router, tl.minimum(tokens, count - 1), EXPERTS, USED, out.shared_weights is not None)
+    last = (count if filled is None else tl.load(filled)) - 1
+    choices = choose_experts(router, tl.minimum(tokens, last), EXPERTS, USED, out.shared_weights is not None)
     store_routing(out, choices, router.uses, tokens, tokens < count)
 
 
-def _route_reference(out: Routing, router: Router, tile: RowTile) -> None:
+def _route_reference(out: Routing, router: Router, tile: RowTile, filled: torch.Tensor | None = None) -> None:
     scores, used = router.scores, out.experts.shape[1]
     # In float64, which rounds as the kernel's fused multiply-add does: a near-tie must fall the same way.
     logits = scores.scaled.double() * (1.0 if scores.scales is None else scores.scales[:, None])
+    if filled is not None:
+        logits[int(filled) :] = logits[int(filled) - 1]
     if out.shared_weights is not None:
         out.shared_weights[:] = logits[:, -1].sigmoid() if router.GATES_SHARED.value else 1.0
         logits = logits[:, : logits.shape[1] - router.GATES_SHARED.value]
@@ -167,10 +176,11 @@ def _route_reference(out: Routing, router: Router, tile: RowTile) -> None:
 
 
 @with_reference(_route_reference)
-def route(out: Routing, router: Router, tile: RowTile) -> None:
+def route(out: Routing, router: Router, tile: RowTile, filled: torch.Tensor | None = None) -> None:
+    """Tokens past the first `filled` are padding. They choose as the last one does, so no further expert is read."""
     (count, width), used = router.scores.scaled.shape, out.experts.shape[1]
     sizes = width - (out.shared_weights is not None and router.GATES_SHARED.value), used, tile.rows
-    launch(_route, (ceil_div(count, tile.rows),), out, router, count, *sizes, num_warps=tile.warps)
+    launch(_route, (ceil_div(count, tile.rows),), out, router, count, filled, *sizes, num_warps=tile.warps)
 
 
 @jit_any_length("count")

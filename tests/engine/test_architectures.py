@@ -38,6 +38,7 @@ FAULTS = {
     "granitemoe": [*ATTENTION, *faults.ROUTING_FAULTS],
     "mistral3": [*ATTENTION, faults.forget_the_temperature],
     "qwen3next": [*ATTENTION, *faults.STATE_FAULTS, faults.take_key_heads_in_turn],
+    "qwen4exp": faults.FLASH_NEXT_FAULTS,
     "deepseek2": [
         faults.halve_rope_base,
         *faults.ROUTING_FAULTS,

@@ -35,6 +35,7 @@ REAL_SHAPES = {
     "Qwen3.5 122B-A10B": replace(
         SHAPES["qwen35-35b-a3b"], layers=48, hidden=3072, feed_forward=1024, heads=32, delta_net=DeltaNet(16, 64, 128)
     ),
+    "Qwen3.8 Flash-Next": SHAPES["flash-next"],
     "SmolLM2 135M": Shape("llama", 30, 576, 1536, 9, 3, 64, 49_152, 8192, 1e5, tied=True),
 }
 # What unsloth's mixes choose from, tensor by tensor, down to UD-IQ2_S.
@@ -42,7 +43,6 @@ MIXED = (
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "IQ4_NL", "IQ4_XS"),
     *("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "Q2_0", "BF16"),
 )
-ENTRIES = [entry for entry in catalogue() if "Flash-Next" not in entry.title]
 
 
 def header_of(entry):
@@ -63,10 +63,12 @@ def check(header):
     check_supported(header, parse_settings(), load_preset("rx7900xtx"))
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.title)
+@pytest.mark.parametrize("entry", catalogue(), ids=lambda entry: entry.title)
 def test_an_entry_is_supported_in_its_own_quant_and_in_a_mix(entry):
     header = header_of(entry)
     weights = sum(math.prod(tensor.shape) for tensor in header.tensors.values())
+    if header.architecture == "qwen4exp":  # its published size leaves the n-gram table out
+        weights -= math.prod(header.tensors["per_layer_token_embd.weight"].shape)
     assert weights / 1e9 == pytest.approx(entry.billions, rel=0.07)
     check(header)
     check(mixed(header, MIXED))

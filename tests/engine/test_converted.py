@@ -41,7 +41,8 @@ def test_the_converter_merged_tensors(folder):
 @pytest.mark.parametrize("name", FILES)
 def test_the_references_match_transformers_and_a_planted_fault_does_not(folder, monkeypatch, name):
     assert error(folder / f"{name}.gguf", REFERENCES) <= LIMIT
-    (faults.misscale_the_latent if name == "deepseek2" else faults.misscale_attention)(monkeypatch)
+    own = {"deepseek2": faults.misscale_the_latent, "qwen4exp": faults.give_all_streams_one_share}
+    own.get(name, faults.misscale_attention)(monkeypatch)
     assert error(folder / f"{name}.gguf", REFERENCES) > LIMIT
 
 
@@ -49,6 +50,16 @@ def test_the_references_match_transformers_and_a_planted_fault_does_not(folder, 
 def test_the_kernels_match_transformers(real_kernels, folder, name):
     steps = DECODE_STEPS if real_kernels.type == "cuda" else 1
     assert error(folder / f"{name}.gguf", TRITON, steps) <= LIMIT
+
+
+def test_flash_next_has_its_indexer_and_each_planted_fault_fails(folder):
+    header = read_header(path := folder / "qwen4exp.gguf")
+    assert any("indexer.q_proj" in name for name in header.tensors)
+    assert header.hyperparameter("attention.indexer.top_k") + 4 < len(TOKENS) - DECODE_STEPS
+    for fault in faults.FLASH_NEXT_FAULTS:
+        with pytest.MonkeyPatch.context() as planted:
+            fault(planted)
+            assert error(path, REFERENCES) > LIMIT, fault.__name__
 
 
 def test_yarn_that_is_not_truncated_differs(folder, tmp_path):

@@ -9,6 +9,8 @@ from redkiln.engine import open_backend
 from redkiln.engine.backends.llamacpp.library import llama
 from redkiln.engine.backends.triton.assistant import Assistant
 from redkiln.engine.backends.triton.model import TritonModel
+from redkiln.engine.backends.triton.runner import Graphs
+from redkiln.engine.backends.triton.stream_draft import StreamDraftLayer
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import GIB
 from redkiln.engine.convert.shapes import SHAPES
@@ -79,6 +81,7 @@ def test_a_drafts_kernel_that_fails_its_check_does_not_cost_the_engine(hybrid, m
     def check(self, settings, *_):
         if settings.step_tokens > 1:
             raise FailedSelfCheck("failed its self-check")
+        return Graphs()
 
     monkeypatch.setattr(TritonModel, "_check", check)
     with open_backend(hybrid, {"engine": "triton", **EXACT}) as backend:
@@ -117,6 +120,15 @@ def test_a_draft_head_beside_the_model_drafts_as_it_did_inside(engine, hybrid, t
         for path, settings in ((model, {}), (hybrid, {"speculation": "mtp"}), (model, apart))
     ]
     assert weights[0] < weights[1] <= weights[2]
+
+
+def test_flash_nexts_draft_file_guesses_as_in_llamacpp(tmp_path, monkeypatch):
+    """transformers has no such layer. The prompt is longer than the indexer's 32 tokens."""
+    model, _ = model_and_head(write_tiny(tmp_path, "qwen4exp-mtp", "F32"), tmp_path)
+    ours, theirs = (guesses_along_a_chat(model, PROMPT + PROMPT[::-1], engine=one) for one in ("triton", "llamacpp"))
+    assert np.abs(ours - theirs).max() < 0.05
+    monkeypatch.setattr(StreamDraftLayer, "follow_step", lambda *_: None)
+    assert np.abs(guesses_along_a_chat(model, PROMPT + PROMPT[::-1], engine="triton") - theirs).max() > 0.5
 
 
 def test_gemmas_assistant_matches_transformers_on_both_engines(tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ from redkiln.engine.memory.room import Room
 from redkiln.engine.models.reading import read_spec
 from redkiln.engine.settings import Sampling, parse_settings
 from redkiln.presets.preset import load_preset
-from support.models import write_qwen4exp, write_tiny
+from support.models import write_tiny
 
 pytestmark = pytest.mark.slow
 
@@ -43,12 +43,12 @@ def logits(backend):
     return np.stack([*rows, *backend.replay(TOKENS[55:63])])
 
 
-def with_pinned_layers(monkeypatch, count):
+def with_pinned_layers(monkeypatch, count, swaps=False):
     chosen = planner.triton_offload
 
     def forced(experts, *rest):
         offload = chosen(experts, *rest)
-        return Offload(count, offload.layers - count, offload.cache_bytes, offload.slots, offload.staged)
+        return Offload(count, offload.layers - count, offload.cache_bytes, offload.slots, offload.staged, swaps)
 
     monkeypatch.setattr(planner, "triton_offload", forced)
 
@@ -75,6 +75,27 @@ def test_cached_experts_give_the_logits_of_the_run_in_vram(mixture, all_in_vram,
         assert sum(layer.records is not None for layer in tiers.layers) == pinned
         assert traffic.needed == 8 * 2 * 3 and bool(traffic.missed) == (budget < 64)
         assert budget > 1 or tiers.layers[0].cache.gate.experts == 3
+
+
+@pytest.mark.parametrize(("pinned", "guesses"), [(2, 0), (1, 0), (2, 3)])
+def test_experts_that_are_held_once_or_fetched_ahead_give_those_logits_too(
+    mixture, all_in_vram, monkeypatch, pinned, guesses
+):
+    with_pinned_layers(monkeypatch, pinned, swaps=True)
+    with open_backend(mixture, TRITON | {"expert_cache": "2.5MiB", "expert_prefetch": guesses}) as backend:
+        for _ in range(2):  # the second prompt streams the records that the steps have written back
+            backend.reset()
+            assert np.array_equal(logits(backend), all_in_vram)
+        layer = backend.model.transformer.expert_cache.layers[0]
+        assert len(layer.records) + layer.cache.gate.experts == 24
+        assert bool(backend.model.transformer.expert_cache.layers[1].residency.counts[2]) == bool(guesses)
+
+
+def test_a_draft_fetches_an_expert_once_for_all_of_its_tokens(mixture):
+    with open_backend(mixture, TRITON | {"expert_cache": "3.5MiB", "speculation": "lookup"}) as backend:
+        backend.prefill(TOKENS[:20])
+        backend.model.runner.score_draft(20, [7] * 4, 4)
+        assert 2 * 3 <= backend.model.profiler.take_expert_traffic().needed < 4 * 2 * 3
 
 
 @pytest.mark.parametrize(("kind", "format_name"), [("gpt-oss", "MXFP4"), ("qwen3moe", "Q4_K")])
@@ -146,13 +167,17 @@ def choose(monkeypatch, engine, room, is_apu=False, **settings):
     return planning.choose(parse_settings(settings), load_preset("rx9000"))
 
 
-@pytest.mark.parametrize(("vram", "ram"), [(4.5, 64), (12, 64), (12, 12), (15, 3)])
+@pytest.mark.parametrize(("vram", "ram"), [(4.5, 64), (12, 64), (12, 14), (15, 3)])
 def test_the_plan_fills_the_budgets_and_the_engine_stays_within_the_plan(monkeypatch, vram, ram):
     room = Room(int(vram * GIB), ram * GIB, False)
     choice = choose(monkeypatch, "triton", room)
     assert room.holds(choice.plan) and room.gpu - choice.plan.total < 100 * MIB
     assert choice.prefill_chunk == 4096
-    assert (choice.offload.mapped_layers > 0) == (ram < 24) and "experts" in choice.notes[-1]
+    assert (
+        (choice.offload.mapped_layers > 0) == (ram < 12)
+        and choice.offload.swaps == (ram < 24)
+        and "experts" in choice.notes[-1]
+    )
 
     spec, meta = read_spec(LARGE), torch.device("meta")
     tiers = Transformer(spec, _RandomWeights(LARGE, range(40), meta), 16, offload=choice.offload).expert_cache
@@ -162,6 +187,14 @@ def test_the_plan_fills_the_budgets_and_the_engine_stays_within_the_plan(monkeyp
         sum(layer.records.nbytes for layer in tiers.layers if layer.records is not None)
         <= choice.plan.host - plain.host + 100
     )
+
+
+def test_flash_next_needs_no_disk_for_its_experts_with_24_gb_of_vram_and_64_of_ram(monkeypatch):
+    header = synthetic_header(SHAPES["flash-next"], "IQ3_S")
+    assert sum(tensor.size for tensor in header.tensors.values()) == pytest.approx(83.6e9, rel=0.03)
+    monkeypatch.setattr(planner, "measure_room", lambda *_: Room(22 * GIB, 48 * GIB, False))  # beside a busy desktop
+    choice = Planner(header, "triton", None, on_gpu=True).choose(parse_settings(), load_preset("rx7900xtx"))
+    assert (choice.offload.mapped_layers, choice.offload.swaps, choice.context) == (0, True, 32768)
 
 
 def test_an_apu_holds_nothing_twice(monkeypatch):
@@ -180,10 +213,10 @@ def test_llamacpp_offloads_the_fewest_layers_or_fills_the_card_with_its_cache(mo
     assert choose(monkeypatch, "llamacpp", Room(40 * GIB, 64 * GIB, False)).offload is None
 
 
-def test_a_model_that_only_llamacpp_has_runs_with_its_experts_offloaded(tmp_path):
-    path, results = write_qwen4exp(tmp_path), []
+def test_flash_next_runs_on_llamacpp_with_its_experts_offloaded(tmp_path):
+    path, results = write_tiny(tmp_path, "qwen4exp", "F32"), []
     for layers in ("auto", 2):
-        with open_backend(path, {"context": 128, "cpu_expert_layers": layers}) as backend:
+        with open_backend(path, {"engine": "llamacpp", "context": 128, "cpu_expert_layers": layers}) as backend:
             results.append(logits(backend))
             effective = backend.settings
     assert (effective.engine, effective.cpu_expert_layers, effective.load_mode) == ("llamacpp", 2, "none")

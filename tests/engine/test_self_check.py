@@ -5,7 +5,8 @@ from redkiln.engine.api.events import ignore_progress
 from redkiln.engine.backends.triton import self_check
 from redkiln.engine.backends.triton.blocks import feed_forward
 from redkiln.engine.backends.triton.device import choose_target
-from redkiln.engine.backends.triton.dummy_model import distinct_layers
+from redkiln.engine.backends.triton.dummy_model import DummyModel, Features, distinct_layers
+from redkiln.engine.backends.triton.expert_cache.cache import ExpertCache
 from redkiln.engine.backends.triton.self_check import CacheKind, run_self_check
 from redkiln.engine.convert.shapes import SHAPES
 from redkiln.engine.convert.synthetic import synthetic_header
@@ -13,8 +14,9 @@ from redkiln.engine.gguf.header import read_header
 from redkiln.engine.hardware.placement import place
 from redkiln.engine.models.refusals import Unsupported
 from redkiln.engine.settings import Settings
-from redkiln.kernels.core.launch import Op
+from redkiln.kernels.core.launch import Op, logged_launches, redirected_launches, run_kernel
 from redkiln.kernels.matmul.matvec import gate_up
+from redkiln.presets.preset import load_preset
 from support.models import write_tiny
 from support.tiers import in_ci
 
@@ -70,7 +72,9 @@ def test_each_mix_of_formats_is_checked_once(tmp_path):
 
 
 @pytest.mark.parametrize("kv_type", in_ci(["f16", "q8_0"], "f16"))
-@pytest.mark.parametrize("shape", in_ci(TINY_SHAPES, "tiny-deepseek2", "tiny-gemma4-moe", "tiny-gemma4-e"))
+@pytest.mark.parametrize(
+    "shape", in_ci(TINY_SHAPES, "tiny-deepseek2", "tiny-gemma4-moe", "tiny-gemma4-e", "tiny-qwen4exp")
+)
 def test_the_check_finds_no_fault_between_two_references(monkeypatch, shape, kv_type):
     """Parity cannot show this: no load checks itself on the CPU, and a GPU refuses a model that fails."""
     compare = self_check.reference_error
@@ -83,6 +87,22 @@ def test_the_check_finds_no_fault_between_two_references(monkeypatch, shape, kv_
     header = synthetic_header(SHAPES[shape], SHAPES[shape].default_format)
     result = run_self_check(header, placement, choose_target(None), ignore_progress, CacheKind(0, kv_type))
     assert len(result.kernels) >= 12 and not result.failed
+
+
+@pytest.mark.parametrize("shape", TINY_SHAPES)
+def test_what_is_compiled_ahead_with_no_weights_is_what_the_check_launches(monkeypatch, shape):
+    header, preset = synthetic_header(SHAPES[shape], SHAPES[shape].default_format), load_preset("cpu")
+    has_experts = bool(SHAPES[shape].experts)
+    features = Features(1, SHAPES[shape].has_draft_layer, has_experts, has_experts, has_experts, 2 * has_experts)
+
+    def launches(device):
+        dummy = DummyModel(header, preset, torch.device(device), run_kernel, distinct_layers(header), features=features)
+        with redirected_launches(lambda *_: None), logged_launches() as log:
+            dummy.exercise()
+        return log
+
+    monkeypatch.setattr(ExpertCache, "fill", lambda *_: None)
+    assert launches("meta") == launches("cpu") != []
 
 
 @pytest.mark.exhaustive

@@ -10,6 +10,7 @@ from redkiln.engine import open_backend
 from redkiln.engine.backends.llamacpp.runner import HostSampler
 from redkiln.engine.backends.triton.draft_layer import DraftLayer
 from redkiln.engine.backends.triton.graphs import Verifier
+from redkiln.engine.backends.triton.runner import Graphs
 from redkiln.engine.backends.triton.sampler import DeviceSampler
 from redkiln.engine.generation import sequence
 from redkiln.engine.generation.pace import Pace
@@ -251,5 +252,5 @@ def test_a_warm_up_leaves_the_chat_as_it_was(hybrid):
         backend.prefill(PROMPT)
         before = draft_logits(backend, 7), backend.step(7)
         backend.rewind(len(PROMPT))
-        backend.model.runner.warm_up(len(PROMPT), captures=False, report=print)
+        backend.model.runner.warm_up(len(PROMPT), graphs=Graphs(), report=print)
         assert np.array_equal(draft_logits(backend, 7), before[0]) and np.array_equal(backend.step(7), before[1])

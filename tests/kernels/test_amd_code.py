@@ -18,10 +18,11 @@ pytestmark = pytest.mark.slow
 TARGETS = {"gfx1100", "gfx1151", "gfx1200", "gfx1201", "gfx950"}
 KERNELS = {"project", "gate_up", "add_residual", "quantise", "dequantise", "gemm", "prepare_rows", "rope_cache"}
 KERNELS |= {"split_attention", "merge_splits", "prefill_attention", "penalise", "draw"}
+KERNELS |= {"split_gemm", "add_parts", "short_attention", "merge_rows"}
 EXPERT_KERNELS = {"route", "sort_choices", "expert_gate_up", "expert_down", "grouped_gate_up", "grouped_down"}
 DELTA_KERNELS = {f"delta_{name}" for name in ("step", "convolve", "solve", "scan", "gate")}
 GEMMA_AND_GLM_KERNELS = {"add_normed", "cached_attention", "head_gemm", "latent_cache"}
-OPTIONAL_KERNELS = {"admit", "fetch_experts", "persistent_feed_forward"}
+OPTIONAL_KERNELS = {"admit", "admit_guesses", "fetch_experts", "persistent_feed_forward"}
 LOADS_IN_FLIGHT = r"""
 import re, torch
 from redkiln.engine.hardware.placement import adjust_preset
@@ -60,6 +61,24 @@ arguments = (up, up, down), empty_queue("meta"), 1e-6, "swiglu", load_preset("rx
 with compiling_for("gfx1201") as compiled:
     persistent_feed_forward.kernel(residual, normed, weight, gated, *arguments)
 print(compiled[0].asm["amdgcn"])
+"""
+
+
+AHEAD = """
+import os, tempfile, torch
+from redkiln.engine.backends.triton.precompile import precompile
+from redkiln.kernels.core.offline import compiling_for
+from redkiln.kernels.matmul.read import read_rows
+
+def launch_all():
+    for width in (256, 512, 256):
+        read_rows.kernel(torch.empty(4, dtype=torch.int32), torch.empty((4, width), dtype=torch.int32), 1)
+
+with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"], compiling_for("gfx1100") as compiled:
+    precompile(launch_all, [], lambda progress: print(progress.done, progress.total))
+    before = len(os.listdir(os.environ["TRITON_CACHE_DIR"]))
+    launch_all()
+    print(len(compiled), len(os.listdir(os.environ["TRITON_CACHE_DIR"])) - before)
 """
 
 
@@ -107,6 +126,10 @@ def test_the_gate_refuses_repeated_matrix_work_and_estimates_its_cost():
     assert refused.returncode == 1 and "repeats" in refused.stderr and repeating["wmma"] == 4 * repeating["wmma_needed"]
     assert passed.returncode == 0 and sound["wmma"] == sound["wmma_needed"]
     assert sound["peak_share"] > 1.5 * repeating["peak_share"]
+
+
+def test_compiling_ahead_counts_each_kernel_once_and_leaves_nothing_to_compile():
+    assert output_of(AHEAD).splitlines()[-3:] == ["1 2", "2 2", "2 0"]
 
 
 def test_wide_loads_put_more_loads_in_flight():

@@ -7,6 +7,7 @@ from redkiln.kernels.attention.decode import decode_attention, empty_parts
 from redkiln.kernels.attention.kv_cache import AttentionLayer, describe_heads, store_cached_reference
 from redkiln.kernels.attention.prefill import prefill_attention, vendor_attention
 from redkiln.kernels.attention.rope import rope_cache
+from redkiln.kernels.attention.short import short_attention
 from redkiln.kernels.elementwise.rows import Rows
 from redkiln.presets.preset import AttentionTile, SplitTile
 
@@ -68,10 +69,23 @@ def test_rope_then_prefill_attention_a_span_at_a_time(bench, geometry, start, co
     layer, heads, width = attention_layer(bench, start, **geometry)
     qkv = Rows(bench.floats(count, width, dtype=torch.float16), bench.floats(count).clamp(-1, 1))
     queries, out = (bench.floats(count, geometry["queries"] * geometry["size"], dtype=torch.float16) for _ in range(2))
-    bench.assert_matches_reference(rope_cache, queries, qkv, layer, heads, start, bench.preset.rope)
+    bench.assert_matches_reference(rope_cache, queries, qkv, layer, heads, bench.ints(start), bench.preset.rope)
     tile, scratch = (
         AttentionTile(queries=64, keys=32, warps=4, stages=1, slice=slice_for(geometry)),
         bench.floats(count, geometry["queries"], 4),
     )
-    for op in (prefill_attention, vendor_attention)[: 1 if "sinks" in geometry else 2]:
-        bench.assert_matches_reference(op, out, queries, qkv, layer, heads, start, 50, scratch, tile)
+    given, length = (queries, qkv, layer, heads), bench.ints(start)
+    bench.assert_matches_reference(prefill_attention, out, *given, length, range(0, start + 1, 50), scratch, tile)
+    if "sinks" not in geometry:
+        bench.assert_matches_reference(vendor_attention, out, *given, start)
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES.values(), ids=GEOMETRIES)
+@pytest.mark.parametrize(("start", "count"), [(0, 3), (101, 9)])
+def test_short_attention(bench, geometry, start, count):
+    layer, heads, width = attention_layer(bench, start + count, **geometry)
+    qkv = Rows(bench.floats(count, width, dtype=torch.float16), bench.floats(count).clamp(-1, 1))
+    queries, out = (bench.floats(count, geometry["queries"] * geometry["size"], dtype=torch.float16) for _ in range(2))
+    scratch, tile = bench.floats(2**15) * torch.nan, AttentionTile(16, 32, 4, 1, slice_for(geometry))
+    given = queries, qkv, layer, heads, bench.ints(start), scratch, tile, 8, bench.preset.rowwise
+    bench.assert_matches_reference(short_attention, Rows(out, bench.floats(count)), *given)

@@ -28,8 +28,10 @@ def test_step(bench, start, tokens):
     bench.assert_matches_reference(delta_step, out, projected, *arguments)
 
 
-@pytest.mark.parametrize(("start", "count", "repeats"), [(0, 63, False), (1, 2, False), (50, 40, True)])
-def test_chunk(bench, start, count, repeats):
+@pytest.mark.parametrize(
+    ("start", "count", "filled", "repeats"), [(0, 63, 63, False), (1, 64, 2, False), (50, 40, 39, True)]
+)
+def test_chunk(bench, start, count, filled, repeats):
     """Where a token repeats, its keys are parallel, which is the hardest system to invert."""
     projected = bench.floats(count, WIDTH, dtype=torch.float16)
     if repeats:
@@ -44,7 +46,13 @@ def test_chunk(bench, start, count, repeats):
         ((HEADS * SIZE,), torch.float32),
     ]
     scratch = DeltaScratch(*(bench.floats(padded, *size, dtype=kind) * torch.nan for size, kind in sizes))
-    arguments = Rows(projected, bench.floats(count) * 0 + 1.5), delta_layer(bench, start), start, scratch
+    arguments = (
+        Rows(projected, bench.floats(count) * 0 + 1.5),
+        delta_layer(bench, start),
+        bench.ints(start),
+        bench.ints(filled),
+        scratch,
+    )
     bench.assert_matches_reference(
         delta_chunk, bench.floats(count, HEADS * SIZE), *arguments, ScanTile(values=32, warps=4, stages=1)
     )

@@ -5,7 +5,8 @@ import triton.language as tl
 from redkiln.engine.backends.triton.expert_cache.planes import as_words, laid_out, words_each
 from redkiln.kernels.elementwise.rows import Rows
 from redkiln.kernels.formats.matrix import dequantise_expert
-from redkiln.kernels.moe.expert_cache import Moves, Residency, admit_experts, fetch_experts
+from redkiln.kernels.moe.expert_cache import Moves, Residency, admit_experts, admit_guesses
+from redkiln.kernels.moe.expert_fetch import fetch_experts, swap_experts
 from redkiln.kernels.moe.expert_gemm import grouped_down, grouped_gate_up
 from redkiln.kernels.moe.expert_matvec import expert_down, expert_gate_up
 from redkiln.kernels.moe.routing import Experts, Router, Routing, Sorted, route, sort_choices
@@ -110,19 +111,30 @@ def test_prefill_with_an_expert_that_has_no_tokens(bench, formats, hidden, width
 @pytest.mark.parametrize(("tokens", "tail_skip"), [(1, 0.0), (2, 0.0), (2, 0.45)])
 def test_the_cache_gives_missing_experts_the_coldest_slots(bench, tokens, tail_skip):
     slots, frequency = (
-        bench.ints(3, -1, 0, 5, -1, 1, 2, -1, 4, -1, 6),
+        bench.ints(3, -2, 0, 5, -5, 1, 2, -8, 4, -10, 6),
         bench.ints(900, 0, 5, 700, 0, 1, 5, 0, 800, 9, 600),
     )
-    cache = Residency(slots, frequency, bench.ints(10, 1), bench.floats(1).fill_(tail_skip))
+    cache = Residency(slots, frequency, bench.ints(10, 1, 0), bench.floats(1).fill_(tail_skip))
     chosen = bench.ints(7, 5, 1, 4, 7, 9).view(2, USED)[:tokens]
     routing = Routing(chosen.clone(), bench.ints(5, 3, 2, 6, 3, 1).view(2, USED)[:tokens] / 10, None)
     moves = Moves(bench.ints(*[9] * tokens * USED), bench.ints(*[9] * tokens * USED))
     bench.assert_matches_reference(admit_experts, routing, moves, cache, bench.preset.expert_admission)
     arrivals = [1, 7] if tokens == 1 else [4, 7] if tail_skip else [1, 4, 7, 9]
-    assert moves.experts[moves.slots >= 0].tolist() == arrivals and moves.slots[:2].tolist() == [0, 2]
+    assert moves.records[moves.slots >= 0].tolist() == arrivals and moves.slots[:2].tolist() == [0, 2]
     assert sorted(slots[slots >= 0].tolist()) == list(range(7)) and cache.counts[1] == 1 + len(arrivals)
     assert (routing.experts == slots[chosen.long()])[routing.weights > 0].all()
     assert torch.allclose(routing.weights.sum(1), routing.weights.new_ones(1))
+
+
+def test_a_guess_takes_a_cold_slot_and_in_a_swap_the_expert_that_leaves_takes_its_record(bench):
+    slots, frequency, counts = bench.ints(1, -2, 0, 2, -1), bench.ints(9, 0, 5, 1, 0), bench.ints(7, 7, 7)
+    cache, moves = (
+        Residency(slots, frequency, counts, bench.floats(1), tl.constexpr(True)),
+        Moves(*bench.ints(9, 9, 9, 9).view(2, 2)),
+    )
+    bench.assert_matches_reference(admit_guesses, bench.ints(3, 4), moves, cache, bench.preset.expert_admission)
+    assert (moves.records[0], moves.slots.tolist(), slots.tolist()) == (0, [0, -1], [1, -2, -1, 2, 0])
+    assert counts.tolist() == [7, 7, 8] and frequency.tolist() == [9, 0, 5, 1, 0]
 
 
 def test_fetching_copies_every_plane_of_the_named_experts(bench):
@@ -134,3 +146,5 @@ def test_fetching_copies_every_plane_of_the_named_experts(bench):
     bench.assert_matches_reference(fetch_experts, as_words(cache), records, moves, tile)
     assert torch.equal(dequantise_expert(cache.down, 2), dequantise_expert(whole.down, 1))
     assert torch.equal(cache.up_bias[0], whole.up_bias[4]) and not cache.up_bias[1].any()
+    bench.assert_matches_reference(swap_experts, as_words(cache), records, Moves(bench.ints(3), bench.ints(2)), tile)
+    assert torch.equal(cache.up_bias[2], whole.up_bias[3]) and torch.equal(records[3], records[1])

@@ -12,6 +12,7 @@ from redkiln.kernels.elementwise.rows import Rows, add_norm_rows, gate_rows, nor
 from redkiln.kernels.matmul.gemm import gemm
 from redkiln.kernels.matmul.matvec import add_residual, gate_up, project
 from redkiln.kernels.matmul.row_dot import plan_walk
+from redkiln.kernels.matmul.split_gemm import split_gemm
 from redkiln.presets.formats import WEIGHT_FORMATS
 from redkiln.presets.preset import MatrixTile, MatvecTile
 
@@ -69,6 +70,16 @@ def test_gemm_in_each_format(bench, format_name):
     )
     bench.assert_matches_reference(gemm, wide[:, 16:86], bench.matrix(format_name, 70, columns), x, tile)
     assert torch.equal(wide[:, :16], before[:, :16]) and torch.equal(wide[:, 86:], before[:, 86:])
+
+
+@pytest.mark.parametrize("programs", [1, 12])
+def test_a_short_chunks_product_takes_several_matrices_whole_or_in_parts(bench, programs):
+    matrices = bench.matrix("Q4_K", 70, 768), bench.matrix("IQ3_S", 16, 768), bench.matrix("F32", 3, 768)
+    out, x, scratch = bench.floats(37, 89, dtype=torch.float16), bench.floats(37, 768).half(), bench.floats(2**14)
+    bench.assert_matches_reference(
+        split_gemm, out, matrices, x, scratch.fill_(torch.nan), MatrixTile(32, 64, 128, 4, 1), programs
+    )
+    assert scratch.isfinite().sum() == (programs > 1) * 3 * out.numel()
 
 
 @pytest.mark.parametrize("width", [96, 4608])

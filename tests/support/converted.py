@@ -47,6 +47,24 @@ HYBRID = {
         "mrope_section": [3, 3, 2],
     },
 }
+FLASH_NEXT = {
+    **HYBRID,
+    **MIXTURE,
+    "shared_expert_intermediate_size": 32,
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 32,
+    # A query sees 16 tokens and those since the last whole block, of the 40 to 72 before it.
+    "indexer_n_heads": 8,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "heads_per_ngram": 1,
+    "ngram_vocab_size_base": 1000,
+    "split_ngram_parts": 2,
+    "eos_token_id": TOKENS[44],  # no n-gram reaches back over it
+}
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 8.0, "original_max_position_embeddings": 64}
 GEMMA_ROPES = {
@@ -143,6 +161,7 @@ CHECKPOINTS = {
     "qwen3": ("Qwen3", {"rope_parameters": YARN | {"beta_fast": 4.0, "beta_slow": 2.0}}),
     "qwen3moe": ("Qwen3Moe", MIXTURE | {"norm_topk_prob": True}),
     "qwen35": ("Qwen3_5", HYBRID),
+    "qwen4exp": ("Qwen4Exp", FLASH_NEXT),
     "qwen35moe": ("Qwen3_5Moe", HYBRID | MIXTURE | {"shared_expert_intermediate_size": 32}),
     "gpt-oss": (
         "GptOss",
@@ -226,6 +245,16 @@ def _write_byte_tokenizer(checkpoint):
     (checkpoint / "tokenizer_config.json").write_text(json.dumps(config))
 
 
+def _keep_the_published_layer_names(config_class):
+    """transformers renames them as it reads a config, and the converter then writes a model with dense attention."""
+    read = config_class.to_dict
+
+    def as_published(config):
+        return read(config) | {"layer_types": [one.replace("indexed", "full") for one in config.layer_types]}
+
+    config_class.to_dict = as_published
+
+
 def _write_all(source, tokenizer, folder):
     import torch
     from transformers import AutoTokenizer
@@ -238,6 +267,8 @@ def _write_all(source, tokenizer, folder):
         model.save_pretrained(checkpoint)
         for file in tokenizer.glob("tokenizer*"):
             shutil.copy(file, checkpoint)
+        if family == "Qwen4Exp":
+            _keep_the_published_layer_names(type(model.config))
         if family == "Gemma4":
             _write_byte_tokenizer(checkpoint)
         if family == "Glm4MoeLite":
@@ -248,7 +279,7 @@ def _write_all(source, tokenizer, folder):
             logits = model(torch.tensor([TOKENS])).logits[0, -33:].numpy()
         variants = {name: []} | ({f"{name}-fused": FUSED[name]} if name in FUSED else {})
         for stem, flags in variants.items():
-            flags = [*flags, "--no-mtp"] if name.startswith(("qwen35", "qwen3next")) else flags
+            flags = [*flags, "--no-mtp"] if name.startswith(("qwen35", "qwen3next", "qwen4exp")) else flags
             sys.argv = [
                 "convert",
                 str(checkpoint),

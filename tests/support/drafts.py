@@ -28,5 +28,7 @@ def model_and_head(path, folder):
     layers = [name for name in header.tensors if name.startswith("blk.")]
     drafting = [name for name in layers if name.startswith(f"blk.{last}.")]
     keys = {f"{prefix}.block_count": last, f"{prefix}.nextn_predict_layers": None}
+    if ratios := header.hyperparameter("attention.compress_ratios"):
+        keys[f"{prefix}.attention.compress_ratios"] = list(ratios[:last])
     model = rewrite(path, keys, dict.fromkeys(drafting)).rename(folder / "Model.gguf")
     return model, rewrite(path, {}, dict.fromkeys(set(layers) - set(drafting))).rename(folder / "mtp-Model.gguf")

@@ -2,9 +2,20 @@
 
 from dataclasses import replace
 
+import torch
+
 from redkiln.engine.backends.triton import model
-from redkiln.engine.backends.triton.blocks import attention, delta_net, latent_attention, layer_embedding, moe
-from redkiln.engine.models.parts import Attention, LatentAttention, Moe, Parallel
+from redkiln.engine.backends.triton.blocks import (
+    attention,
+    delta_net,
+    latent_attention,
+    layer_embedding,
+    moe,
+    ngrams,
+    sparse_attention,
+    stream_mixer,
+)
+from redkiln.engine.models.parts import Attention, DeltaNet, LatentAttention, Moe, Parallel
 from redkiln.engine.models.reading import read_spec
 from redkiln.engine.models.spec import Stage
 from redkiln.kernels.attention import decode as attention_decode
@@ -137,6 +148,37 @@ def misscale_the_latent(monkeypatch):
     _follow_with(monkeypatch, latent_attention, "head_gemm", lambda results, *_: results.mul_(1.1))
 
 
+def choose_the_newest_blocks(monkeypatch):
+    def by_position(scores, *_):
+        scores.copy_(torch.arange(scores.shape[1]))
+
+    _follow_with(monkeypatch, sparse_attention, "score_blocks", by_position)
+
+
+def attend_to_every_block(monkeypatch):
+    _change_parts(monkeypatch, Attention, lambda part: replace(part, indexer=replace(part.indexer, blocks=64)))
+
+
+def give_all_streams_one_share(monkeypatch):
+    _follow_with(monkeypatch, stream_mixer, "streams_up", lambda _out, streams, *_: streams.shares.fill_(1))
+
+
+def read_the_next_row_of_the_table(monkeypatch):
+    rows = ngrams.ngram_rows
+    monkeypatch.setattr(ngrams, "ngram_rows", lambda spec, tokens: (rows(spec, tokens) + 1) % spec.rows)
+
+
+def gate_the_state_with_silu(monkeypatch):
+    _change_parts(monkeypatch, DeltaNet, lambda part: replace(part, sigmoid_gate=False))
+
+
+FLASH_NEXT_FAULTS = [
+    choose_the_newest_blocks,
+    attend_to_every_block,
+    give_all_streams_one_share,
+    read_the_next_row_of_the_table,
+    gate_the_state_with_silu,
+]
 ATTENTION_FAULTS = [halve_rope_base, misscale_attention, drop_newest_key]
 ROUTING_FAULTS = [use_one_expert_fewer, swap_routing_weights]
 STATE_FAULTS = [fade_the_state_too_fast, lose_the_convolutions_past]

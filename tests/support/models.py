@@ -11,7 +11,7 @@ from redkiln.engine.backends.llamacpp.library import llama
 from redkiln.engine.convert.shapes import SHAPES
 from redkiln.engine.convert.synthetic import write_synthetic
 from redkiln.engine.gguf.header import read_header
-from redkiln.engine.gguf.writing import PlannedTensor, write_gguf
+from redkiln.engine.gguf.writing import PlannedTensor, Wide, write_gguf
 
 
 def write_tiny(folder, kind, format_name="Q8_0", **changes):
@@ -24,6 +24,8 @@ def rewrite(path, metadata=None, tensors=None):
     """Add or replace metadata and float32 tensors in a small GGUF. None removes one."""
     reader = gguf.GGUFReader(path)
     kept = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    wide = [gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64]
+    kept |= {key: Wide(kept[key]) for key, field in reader.fields.items() if field.types == wide}
     planned = {
         tensor.name: PlannedTensor(
             tensor.name, tuple(map(int, tensor.shape[::-1])), tensor.tensor_type.name, np.array(tensor.data).copy
@@ -49,37 +51,6 @@ def first_layers(path, count, target):
     parameters.prune_layers = (ctypes.c_int32 * len(dropped))(*dropped)
     assert llama.llama_model_quantize(os.fsencode(path), os.fsencode(target), ctypes.byref(parameters)) == 0
     return target
-
-
-def write_qwen4exp(folder):
-    """`qwen35moe` with hyper-connections in place of its norms, and an indexer beside its attention."""
-    rng, hidden, streams, rank, index_size = np.random.default_rng(0), 256, 2, 32, 64
-    path = write_tiny(folder, "qwen35moe", "F32")
-    header = read_header(path)
-
-    def matrix(rows, columns):
-        return rng.normal(0, columns**-0.5, (rows, columns))
-
-    own = {key: value for key, value in header.metadata.items() if key.startswith("qwen35moe.")}
-    metadata = dict.fromkeys(own) | {key.replace("qwen35moe", "qwen4exp"): value for key, value in own.items()}
-    metadata["general.architecture"] = "qwen4exp"
-    added = {"hyper_connection.count": streams, "hyper_connection.low_rank": rank, "attention.compress_ratios": [0, 4]}
-    added |= {
-        "attention.indexer.head_count": 2,
-        "attention.indexer.key_length": index_size,
-        "attention.indexer.top_k": 32,
-    }
-    tensors = {name: None for name in header.tensors if name.endswith(("attn_norm.weight", "attention_norm.weight"))}
-    tensors["output_norm.weight"] = None
-    for mixer in ("output_hc", *(f"blk.{layer}.hc_{part}" for layer in range(2) for part in ("attn", "ffn"))):
-        tensors[f"{mixer}_norm.weight"] = np.ones((streams, hidden))
-        tensors[f"{mixer}_down.weight"] = matrix(rank, streams * hidden)
-        tensors[f"{mixer}_up.weight"] = matrix(streams * hidden, rank)
-        tensors |= {f"{mixer}_inject.weight": matrix(streams, streams * hidden)} if "blk" in mixer else {}
-    for part, rows in (("q", 2 * index_size), ("k", index_size)):
-        tensors[f"blk.1.indexer.{part}_proj.weight"] = matrix(rows, hidden)
-        tensors[f"blk.1.indexer.{part}_norm.weight"] = np.ones(index_size)
-    return rewrite(path, metadata | {f"qwen4exp.{key}": value for key, value in added.items()}, tensors)
 
 
 def split(path, tensors_each):

@@ -28,7 +28,7 @@ class Assistant:
         self._into, self._out_of = (weights.matrix(f"nextn.{name}_projection") for name in ("pre", "post"))
 
     def follow_chunk(self, chunk: Chunk, history: torch.Tensor, length: torch.Tensor, residual: torch.Tensor) -> None:
-        self.state.copy_(self._normed(residual[-1]))
+        self.state.copy_(self._normed(chunk.last_rows(residual, 1)[0]))
 
     def follow_step(
         self, step: Step, history: torch.Tensor, residual: torch.Tensor, snapshots: torch.Tensor | None

@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from redkiln.engine.api.kernel_reports import LDS_LIMIT_BYTES, CompiledKernel
-from redkiln.engine.backends.triton.dummy_model import DummyModel
+from redkiln.engine.backends.triton.dummy_model import DummyModel, Features
 from redkiln.engine.backends.triton.hot_loop import hot_loop
 from redkiln.engine.convert.shapes import SHAPES
 from redkiln.engine.convert.synthetic import synthetic_header
@@ -24,6 +24,8 @@ from redkiln.presets.preset import Preset
 _USES_DOT = ("project", "gate_up", "add_residual", "expert_gate_up", "expert_down", "persistent_feed_forward")
 _USES_MATRIX_UNIT = (
     "gemm",
+    "split_gemm",
+    "short_attention",
     "prefill_attention",
     "split_attention",
     "cached_attention",
@@ -31,9 +33,12 @@ _USES_MATRIX_UNIT = (
     "grouped_gate_up",
     "grouped_down",
     "delta_scan",
+    "score_blocks",
+    "sparse_split",
+    "sparse_attention",
 )
-_BOUND_BY_MATRIX_UNIT = ("gemm", "grouped_gate_up", "grouped_down", "prefill_attention")
-"""Decode attention may repeat work, since it waits for memory."""
+_BOUND_BY_MATRIX_UNIT = ("gemm", "split_gemm", "grouped_gate_up", "grouped_down", "prefill_attention")
+"""Attention for few queries a key may repeat work, since it waits for memory."""
 _CONTEXT = 32_768
 
 
@@ -59,9 +64,9 @@ def compile_preset(
     if draft_tokens:
         optional, features = (
             replace(preset, persistent_kernel=True),
-            (draft_tokens, SHAPES[shape].has_draft_layer, True),
+            Features(draft_tokens, SHAPES[shape].has_draft_layer, caches_experts=True, guessed_experts=3),
         )
-        DummyModel(header, optional, torch.device("meta"), record, layers, _CONTEXT, kv_type, *features).exercise()
+        DummyModel(header, optional, torch.device("meta"), record, layers, _CONTEXT, kv_type, features).exercise()
     with compiling_for(target) as compiled:
         for op, args in launches:
             known = len(compiled)

@@ -8,13 +8,18 @@ from redkiln.kernels.core.launch import Runner
 from redkiln.kernels.elementwise.activation import empty_activation, norm_quantise
 from redkiln.kernels.matmul.dequantise import embed
 from redkiln.kernels.matmul.matvec import project
+from redkiln.kernels.streams.mixer import Streams, start_streams
 from redkiln.presets.preset import Preset
 
 
 def new_step(model: Transformer, preset: Preset, run: Runner, tokens: int, length: torch.Tensor) -> Step:
     spec, device, preset = model.spec, model.device, preset.for_tokens(tokens)
     residual = torch.zeros((tokens, spec.hidden), dtype=torch.float32, device=device)
-    return Step(run, preset, spec.epsilon, length, residual, empty_activation(tokens, spec.hidden, device), model.queue)
+    step = Step(run, preset, spec.epsilon, length, residual, empty_activation(tokens, spec.hidden, device), model.queue)
+    if count := spec.streams:
+        rows, shares = residual.new_zeros((tokens, count, spec.hidden)), residual.new_zeros((tokens, count))
+        step.epsilon, step.streams = None, Streams(rows, shares, residual)
+    return step
 
 
 class Decoder:
@@ -38,12 +43,18 @@ class Decoder:
         step.run(embed, step.residual, model.embedding, *tokens, step.preset.dequantise, model.spec.embedding_scale)
         if model.layer_embeddings:
             step.layer_embeddings = model.layer_embeddings.for_step(step, model.history)
-        step.run(norm_quantise, step.normed, step.residual, model.first_norm, step.preset.quantise)
+        if model.ngrams:
+            model.ngrams.ask(*tokens, len(step.residual))
+        if step.streams:
+            start_streams(step.streams)
+        else:
+            step.run(norm_quantise, step.normed, step.residual, model.first_norm, step.preset.quantise)
         for block, norms in model.stages:
             block.decode(step, norms)
         self._project_logits()
         if model.draft_layer and self._draft_step:
-            model.draft_layer.follow_step(self._draft_step, model.history, step.residual, self.snapshots)
+            hidden = step.streams.rows if step.streams else step.residual
+            model.draft_layer.follow_step(self._draft_step, model.history, hidden, self.snapshots)
 
     def logits_from(self, residual: torch.Tensor) -> None:
         """The logits of a prompt's last position, from its final residual."""

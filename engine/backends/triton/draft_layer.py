@@ -44,7 +44,8 @@ class DraftLayer:
         preset, arena, shape = chunk.preset, chunk.arena, residual.shape
         own, normed = arena.take(*shape, kind=torch.float32), arena.rows(*shape)
         chunk.run(embed, own, self._embedding, history, length, preset.dequantise)
-        joined = self._joined(own, self._shifted(self._normed(residual, self._output_norm), length))
+        hidden = self._normed(residual, self._output_norm)
+        joined = self._joined(own, self._shifted(hidden, chunk.last_rows(hidden, 1)[0], length))
         update = chunk.multiply([self._joining], chunk.rescaled(joined))
         chunk.run(add_norm_rows, normed, own.zero_(), update, self._norms[0], self._epsilon, preset.rowwise)
         self.attention.remember(chunk, normed)
@@ -56,7 +57,7 @@ class DraftLayer:
         hidden = self._normed(residual, self._output_norm)
         if snapshots is not None:
             snapshots[:, -len(self.state) :] = hidden[:-1]
-        self._attend(step, history, self._shifted(hidden, step.length))
+        self._attend(step, history, self._shifted(hidden, hidden[-1], step.length))
 
     def guess(self, step: Step, history: torch.Tensor, hidden: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         """The logits after the token at `step.length`. Return the state that the next guess takes for `hidden`."""
@@ -73,10 +74,10 @@ class DraftLayer:
         step.finish(self._joining, joined, Norms(None, self._norms[0]), preset.matvec_attention_output)
         self.attention.decode(step, Norms(None, self._norms[1]))
 
-    def _shifted(self, hidden: torch.Tensor, length: torch.Tensor) -> torch.Tensor:
+    def _shifted(self, hidden: torch.Tensor, last: torch.Tensor, length: torch.Tensor) -> torch.Tensor:
         """Each token's predecessor's state. The first token of all has none."""
         before = torch.cat([torch.where(length > 0, self.state, 0.0)[None], hidden[:-1]])
-        self.state.copy_(hidden[-1])
+        self.state.copy_(last)
         return before
 
     def _joined(self, tokens: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:

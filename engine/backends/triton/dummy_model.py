@@ -2,17 +2,22 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from redkiln.engine.api.events import ignore_progress
+from redkiln.engine.backends.triton.blocks.sparse_attention import SparseAttentionBlock
+from redkiln.engine.backends.triton.chunk_graphs import ChunkGraphs
+from redkiln.engine.backends.triton.disk_table import Table
 from redkiln.engine.backends.triton.graphs import Stepper
 from redkiln.engine.backends.triton.prefill import Prefiller
 from redkiln.engine.backends.triton.transformer import Transformer
 from redkiln.engine.backends.triton.weights import Half, matrix_sizes
 from redkiln.engine.convert.random_blocks import random_weights
-from redkiln.engine.gguf.header import Header
+from redkiln.engine.gguf.header import Header, TensorInfo
 from redkiln.engine.memory.offload import Offload
 from redkiln.engine.models.reading import read_spec, unmerged
 from redkiln.engine.models.spec import ModelSpec
@@ -40,10 +45,22 @@ def random_matrix(
     return matrix
 
 
+class _RandomTable:
+    def __init__(self, rng: np.random.Generator, tensor: TensorInfo) -> None:
+        self._rows = random_weights(rng, (_DISTINCT_ROWS, tensor.shape[1]), tensor.format, 1).reshape(
+            _DISTINCT_ROWS, -1
+        )
+        self.format, self.row_bytes = tensor.format, int(self._rows.shape[1])
+
+    def read(self, rows: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
+        self._rows.take(rows % _DISTINCT_ROWS, 0, out)
+
+
 class _RandomWeights:
     def __init__(self, header: Header, layers: Sequence[int], device: torch.device) -> None:
         self.device = device
         self._rng = np.random.default_rng(0)
+        self._distinct: dict[tuple[str, Half | None], Matrix] = {}
         self._tensors = {name: tensor for name, tensor in header.tensors.items() if not name.startswith("blk.")}
         for index, layer in enumerate(layers):
             parts = _layer_formats(header, layer)
@@ -54,8 +71,19 @@ class _RandomWeights:
         return random_matrix(self._rng, self._tensors[name].format, rows, columns, self.device, experts)
 
     def experts(self, name: str, half: Half | None, which: Sequence[int]) -> Matrix:
-        _, rows, columns = matrix_sizes(self._tensors[name], half)
-        return random_matrix(self._rng, self._tensors[name].format, rows, columns, self.device, len(which))
+        """An expert is the same whenever it is read."""
+        (_, rows, columns), stored = matrix_sizes(self._tensors[name], half), self._tensors[name].format
+        if (name, half) not in self._distinct:
+            self._distinct[name, half] = random_matrix(self._rng, stored, _DISTINCT_ROWS, columns, self.device)
+        matrix = empty_matrix(stored, rows, columns, self.device, len(which))
+        own = (torch.tensor(which)[:, None] * rows + torch.arange(rows)).flatten().to(self.device) % _DISTINCT_ROWS
+        for plane, distinct in zip(matrix.planes, self._distinct[name, half].planes, strict=True):
+            if plane is not None and distinct is not None:
+                plane.copy_(distinct[own])
+        return matrix
+
+    def table(self, name: str) -> Table:
+        return _RandomTable(self._rng, self._tensors[name])
 
     def floats(self, name: str) -> torch.Tensor:
         values = self._rng.normal(0 if name.endswith(".bias") else 1, 0.2, self._tensors[name].shape)
@@ -82,6 +110,20 @@ def distinct_layers(header: Header) -> list[int]:
     return kept
 
 
+class Features(NamedTuple):
+    """What else a load's kernels are compiled for."""
+
+    draft_tokens: int = 0
+    has_draft_layer: bool = False
+    caches_experts: bool = False
+    swaps_experts: bool = False
+    reads_experts_from_disk: bool = False
+    guessed_experts: int = 0
+
+
+NO_FEATURES = Features()
+
+
 class DummyModel:
     def __init__(
         self,
@@ -92,17 +134,22 @@ class DummyModel:
         layers: Sequence[int],
         context: int = 0,
         kv_type: str = "f16",
-        draft_tokens: int = 0,
-        has_draft_layer: bool = False,
-        caches_experts: bool = False,
+        features: Features = NO_FEATURES,
     ) -> None:
-        whole = read_spec(header := unmerged(header), has_draft_layer)
+        whole = read_spec(header := unmerged(header), features.has_draft_layer)
+        # One more layer for the one before it to guess for, and one more to lie on disk.
+        layers = [
+            *layers,
+            *[len(whole.layers) - 1] * (bool(features.guessed_experts) + features.reads_experts_from_disk),
+        ]
         spec = dataclasses.replace(whole, layers=tuple(whole.layers[layer] for layer in layers))
-        context = max(context, _START + preset.prefill_chunk + 8, 272)
+        self.start = _START + max((indexer.blocks * indexer.ratio for indexer in spec.indexers), default=0)
+        """A position from which an indexer has to leave some blocks out."""
+        context = max(context, self.start + max(preset.prefill_chunk + 8, 141))
         weights = _RandomWeights(header, [*layers, len(whole.layers)], device)
-        self.model = Transformer(
-            spec, weights, context, kv_type, _expert_cache(spec, 1 + draft_tokens) if caches_experts else None
-        )
+        self.model = Transformer(spec, weights, context, kv_type, _expert_cache(spec, features))
+        if self.model.expert_cache:
+            self.model.expert_cache.guesses = features.guessed_experts
         if self.model.expert_cache and device.type != "meta":
             self.model.expert_cache.fill(None, run, preset.expert_streaming, ignore_progress)
         for layer in (block.layer for block in self.model.attentions):
@@ -112,31 +159,36 @@ class DummyModel:
                 else:
                     cache.random_(-127, 128, generator=_seeded(device, 0 if cache is layer.key_cache else 1))
                     scales.uniform_(0.005, 0.02, generator=_seeded(device))
+        for index in (block.index for block in self.model.attentions if isinstance(block, SparseAttentionBlock)):
+            index.token_keys.normal_(generator=_seeded(device))
+            index.block_keys.normal_(generator=_seeded(device))
         self.model.recurrent_state.normal_(std=0.1, generator=_seeded(device))
         self.model.history.random_(spec.vocabulary, generator=_seeded(device))
         self.prefiller = Prefiller(self.model, preset, run)
         self.prefiller.launch_flops = 0  # attention then goes a span at a time, as in a long context
-        self.stepper = Stepper(self.model, preset, run, draft_tokens)
+        self.stepper = Stepper(self.model, preset, run, features.draft_tokens)
+        self.chunk_graphs = ChunkGraphs(self.model, preset, self.prefiller, self.stepper.decoder)
         self.stepper.configure(Sampling(repetition_penalty=1.1, seed=0))
 
     def exercise(self) -> None:
-        """Run each path once, at lengths that fill no tile."""
+        """Run each path once, at lengths that fill no tile, and with padding."""
         for count in self.prefiller.warm_up_lengths():
-            self.model.length.fill_(_START)
-            residual, _ = self.prefiller.forward(_START, count)
-        self.stepper.decoder.logits_from(residual[-1:])
+            self.model.length.fill_(self.start)
+            self.prefiller.filled.fill_(max(count - 2, 1))
+            last, _ = self.prefiller.forward(self.start, count)
+        self.stepper.decoder.logits_from(last)
         self.stepper.draw(appended=0)
-        self.model.length.fill_(_START)
+        self.model.length.fill_(self.start)
         for step in self.stepper.all_steps:
             step.eager_step()
 
 
-def _expert_cache(spec: ModelSpec, step_tokens: int) -> Offload | None:
+def _expert_cache(spec: ModelSpec, features: Features) -> Offload | None:
     """The smallest cache, so that steps miss; and two waves for the rest."""
-    if not (moe := next(iter(spec.moes), None)):
+    if not (features.caches_experts and (moe := next(iter(spec.moes), None))):
         return None
-    slots = min(moe.used * step_tokens, moe.experts)
-    return Offload(len(spec.layers), 0, slots=slots, staged=(moe.experts - slots + 1) // 2)
+    slots, mapped = min(moe.used * (1 + features.draft_tokens), moe.experts), int(features.reads_experts_from_disk)
+    return Offload(len(spec.layers) - mapped, mapped, 0, slots, (moe.experts - slots + 1) // 2, features.swaps_experts)
 
 
 def _seeded(device: torch.device, seed: int = 0) -> torch.Generator | None:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from redkiln.engine.backends.triton.decode import Decoder, new_step
+from redkiln.engine.backends.triton.recording import Replayable
 from redkiln.engine.backends.triton.transformer import Transformer
 from redkiln.engine.settings import PENALTY_WINDOW, Sampling
 from redkiln.kernels.core.launch import Runner
@@ -12,26 +13,6 @@ from redkiln.presets.preset import Preset
 
 _GREEDY = (1, 1, 1, 0)
 """A top-k of one. Its draws are zero, so that a tie goes to the first token."""
-
-
-class Replayable:
-    _graph: torch.cuda.CUDAGraph | None = None
-
-    def eager_step(self) -> None:
-        raise NotImplementedError
-
-    def capture(self) -> None:
-        """Record a step. Its kernels must have run once: nothing can be compiled during a capture."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            self.eager_step()
-        self._graph = graph
-
-    def step(self) -> None:
-        if self._graph:
-            self._graph.replay()
-        else:
-            self.eager_step()
 
 
 class Sampler:

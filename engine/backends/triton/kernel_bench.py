@@ -17,12 +17,15 @@ from redkiln.engine.gguf.header import Header
 from redkiln.engine.models.reading import read_spec
 from redkiln.kernels.attention.cached import cached_attention
 from redkiln.kernels.attention.decode import decode_attention
+from redkiln.kernels.attention.indexer import score_blocks
+from redkiln.kernels.attention.sparse import sparse_step
 from redkiln.kernels.core.launch import Arguments, Op, ceil_div
 from redkiln.kernels.delta_net.decode import delta_step
 from redkiln.kernels.formats.matrix import Matrix, matrices_in
 from redkiln.kernels.matmul.read import read_rows
 from redkiln.kernels.moe.expert_matvec import expert_down
 from redkiln.kernels.moe.routing import Experts, Routing
+from redkiln.kernels.streams.decode import streams_down, streams_up
 from redkiln.presets.preset import Preset
 
 _CONTEXT = 8192
@@ -66,6 +69,11 @@ def bytes_read_by(op: Op[...], arguments: tuple[Any, ...], depth: int) -> int:
         return sum(
             planes * int(plane[:, :seen].nbytes) for plane in (layer.key_cache, layer.key_scales) if plane is not None
         )
+    if op.name == sparse_step.name:
+        layer, seen = arguments[2], min(depth, arguments[4].chosen.shape[1] * arguments[5])
+        return sum(2 * int(one[:, :seen].nbytes) for one in (layer.key_cache, layer.key_scales) if one is not None)
+    if op.name == score_blocks.name:
+        return int(arguments[2].block_keys[: depth // arguments[2].RATIO.value].nbytes)
     if op.name == delta_step.name:
         return int(arguments[2].state.nbytes)
     used = next((argument.experts.shape[1] for argument in arguments if isinstance(argument, Routing)), 1)
@@ -78,7 +86,10 @@ def _matrices_read(op: Op[...], arguments: tuple[Any, ...]) -> list[Matrix]:
         return [network.down for network in networks]
     if networks:
         return [matrix for network in networks for matrix in (network.gate, network.up)]
-    return [] if op.name == "embed" else list(matrices_in(arguments))
+    if op.name in (streams_down.name, streams_up.name):
+        mixer = arguments[-2]
+        return [mixer.up] if op.name == streams_up.name else [one for one in (mixer.down, mixer.inject) if one]
+    return [] if op.name in ("embed", "dequantise") else list(matrices_in(arguments))
 
 
 def _describe(op: Op[...], arguments: tuple[Any, ...]) -> tuple[str, int] | None:

@@ -14,7 +14,7 @@ from redkiln.engine.api.events import Loaded, Report
 from redkiln.engine.backends.triton.device import choose_target
 from redkiln.engine.backends.triton.kv_cache import TritonCache
 from redkiln.engine.backends.triton.profiler import TritonProfiler
-from redkiln.engine.backends.triton.runner import TritonRunner
+from redkiln.engine.backends.triton.runner import Graphs, TritonRunner
 from redkiln.engine.backends.triton.self_check import CacheKind, cache_kind, features_of, passed_self_check
 from redkiln.engine.backends.triton.support import check_supported
 from redkiln.engine.backends.triton.transformer import Transformer
@@ -48,7 +48,7 @@ class TritonModel(Model):
         self._header, self._gpu, self._target = header, placement.gpu, target
         self._on_gpu = target.device.type == "cuda"
         self._planner = Planner(header, "triton", placement.gpu, self._on_gpu)
-        settings, preset, graph_is_sound = self._settle(asked, placement.preset, report)
+        settings, preset, graphs = self._settle(asked, placement.preset, report)
         choice, parts = self._choice, with_draft_head(header, settings)
         spec = read_spec(parts, settings.speculation == "mtp")
         layers = header.hyperparameter("block_count") + 1 if self._on_gpu else 0
@@ -61,7 +61,7 @@ class TritonModel(Model):
             **defaults_only_for("llamacpp") | {"gpu_layers": layers},
             expert_cache=max(choice.offload.cache_bytes, MIB) if choice.offload else None,
         )
-        notes = [*choice.notes, *_notes(settings, choice.offload, self._on_gpu, graph_is_sound)]
+        notes = [*choice.notes, *_notes(settings, choice.offload, self._on_gpu, graphs)]
         versions = {"torch": str(torch.__version__), "triton": triton.__version__}
         pci = placement.gpu.pci if placement.gpu else None
         self.loaded = Loaded("triton", target.label, reason, effective, pci, tuple(notes), versions=versions)
@@ -72,13 +72,13 @@ class TritonModel(Model):
             self.transformer = Transformer(spec, weights, choice.context, settings.kv_type, choice.offload)
             self.transformer.suppress(suppressed_tokens(header, spec.vocabulary))
             self.cache = TritonCache(self.transformer, settings.kv_type, settings.step_tokens)
-            self._make_runner(settings, preset, choice, graph_is_sound)
+            self._make_runner(settings, preset, choice, graphs)
             weights.fill(report)
             if expert_cache := self.transformer.expert_cache:
                 saved = CachedResult("experts", list[list[int]], file_stamps(header.path))
                 expert_cache.fill(saved, target.run, preset.expert_streaming, report)
             torch.cuda.empty_cache()
-            self._warm_up(0, report)
+            self._warm_up(0, graphs, report)
 
     def adjust(self, settings: Settings, report: Report, held: int) -> bool:
         settings = self._choice.with_chunk(with_speculation_of(self.settings, settings))
@@ -86,21 +86,23 @@ class TritonModel(Model):
         check_supported(self._header, settings, preset)
         choice = self._planner.check_kept(settings, preset, self._choice)
         kind, before = cache_kind(self._header, self.context, settings.kv_type), self._cache_kind
+        self.cache.wait_for_copies()
         with self._naming_a_shortage():
-            graph_is_sound = self._check(settings, preset, kind, report)
+            graphs = self._check(settings, preset, kind, report)
         del self.runner, self.profiler
         if kind != before:
             self._cache_kind = kind
             self.cache.reallocate(kind.kv_type)
-        self._make_runner(settings, preset, choice, graph_is_sound)
+        self._make_runner(settings, preset, choice, graphs)
         is_kept = kind == before and (not self._on_gpu or held + self.runner.warm_up_tokens <= self.context)
-        self._warm_up(held * is_kept, report)
+        self._warm_up(held * is_kept, graphs, report)
         return is_kept
 
     def close(self) -> None:
         if self.draft_model:
             self.draft_model.close()
         if hasattr(self, "transformer"):
+            self.cache.wait_for_copies()
             self.transformer.synchronize()
             del self.runner, self.profiler, self.cache, self.transformer
             if self._on_gpu:
@@ -115,7 +117,7 @@ class TritonModel(Model):
             fix = "Lower it with --set context=N, or use a smaller quant."
             raise RedkilnError(f"{what} does not fit in the memory of {self._target.label}.", fix) from error
 
-    def _settle(self, asked: Settings, card: Preset, report: Report) -> tuple[Settings, Preset, bool]:
+    def _settle(self, asked: Settings, card: Preset, report: Report) -> tuple[Settings, Preset, Graphs]:
         """Plan the load and prove its kernels. Drafts that nobody asked for must not cost the model this engine."""
         settings, self._choice = self._planner.settle(asked, card)
         preset = adjust_preset(card, settings, self._gpu)
@@ -130,22 +132,23 @@ class TritonModel(Model):
         self._choice = dataclasses.replace(self._choice, notes=(note, *self._choice.notes))
         return plain
 
-    def _check(self, settings: Settings, preset: Preset, cache: CacheKind, report: Report) -> bool:
-        """Raise unless the kernels pass the self-check. Return whether a graph may be used."""
+    def _check(self, settings: Settings, preset: Preset, cache: CacheKind, report: Report) -> Graphs:
+        """Raise unless the kernels pass the self-check. Return which graphs may be used."""
         if not self._on_gpu:
-            return False
-        placement, features = Placement(self._gpu, preset), features_of(settings, bool(self._choice.offload))
+            return Graphs()
+        placement, features = Placement(self._gpu, preset), features_of(settings, self._choice.offload)
         header = with_draft_head(self._header, settings)
-        return bool(passed_self_check(header, placement, self._target, report, cache, features).graph_matches)
+        passed = passed_self_check(header, placement, self._target, report, cache, features)
+        return Graphs(bool(passed.graph_matches), bool(passed.chunk_graph_matches))
 
-    def _make_runner(self, settings: Settings, preset: Preset, choice: Choice, graph_is_sound: bool) -> None:
+    def _make_runner(self, settings: Settings, preset: Preset, choice: Choice, graphs: Graphs) -> None:
         preset, run = replace(preset, prefill_chunk=min(preset.prefill_chunk, self.context)), self._target.run
         self.runner = TritonRunner(self.transformer, self.cache, preset, run, settings.step_tokens)
         self.profiler, preset = TritonProfiler(self.runner, run), self.runner.preset
         if expert_cache := self.transformer.expert_cache:
             expert_cache.tail_skip.fill_(settings.tail_skip or 0.0)
+            expert_cache.guesses = settings.expert_prefetch or 0
         torch.set_num_threads(threads := settings.threads or usable_cores())
-        reads_from_disk = bool(expert_cache and expert_cache.reads_from_disk)
         effective = replace(
             self.settings,
             **{key: getattr(preset, key) for key in PRESET_SETTINGS},
@@ -153,32 +156,35 @@ class TritonModel(Model):
             kv_type=settings.kv_type,
             preset=preset.name,
             threads=threads,
-            graph=graph_is_sound and settings.graph is not False and not reads_from_disk,
+            graph=graphs.for_steps and settings.graph is not False,
             tail_skip=settings.tail_skip if expert_cache else None,
+            expert_prefetch=settings.expert_prefetch if expert_cache else None,
         )
         longest = self._planner.longest_context(settings, preset, choice)
         self.loaded = replace(self.loaded, settings=effective, memory_plan=choice.plan, longest_context=longest)
 
-    def _warm_up(self, held: int, report: Report) -> None:
+    def _warm_up(self, held: int, graphs: Graphs, report: Report) -> None:
         if not self._on_gpu:
             return
         settings = self.settings
-        launches, each_step = self.runner.warm_up(held, bool(settings.graph), report)
+        launches, each_step = self.runner.warm_up(held, graphs if settings.graph else Graphs(), report)
         self.profiler.take_expert_traffic()  # or the first reply would count the warm-up's
         paths = launches, settings.graph, settings.prefill_chunk, settings.tail_skip, settings.expert_cache
         digest = hashlib.sha256(repr(paths).encode()).hexdigest()[:16]
         self.loaded = replace(self.loaded, launches_per_token=each_step, launch_digest=digest)
 
 
-def _notes(settings: Settings, offload: Offload | None, on_gpu: bool, graph_is_sound: bool) -> Iterator[str]:
+def _notes(settings: Settings, offload: Offload | None, on_gpu: bool, graphs: Graphs) -> Iterator[str]:
     """What a user would expect of these settings, and does not get."""
-    if on_gpu and settings.graph is not False and not graph_is_sound:
+    if on_gpu and settings.graph is not False and not graphs.for_steps:
         yield "Graphs are off: in the self-check, a replay differed from a plain step."
-    elif on_gpu and settings.graph is not False and offload and offload.mapped_layers:
-        yield "Graphs are off: a step has to wait for experts from disk."
+    elif on_gpu and settings.graph is not False and not graphs.for_chunks and not offload:
+        yield "Short prompts are read without graphs, so more slowly: in the self-check, a replay of one differed."
     if settings.tail_skip and offload:
         yield "tail_skip leaves experts out, which changes answers; `redkiln grade` shows by how much."
     elif settings.tail_skip:
         yield "tail_skip does nothing: no expert is outside the GPU."
+    if settings.expert_prefetch and not (offload and offload.pinned_layers):
+        yield "expert_prefetch does nothing: no expert is fetched from RAM."
     if unused := set_only_for("llamacpp", settings):
         yield f"Only llama.cpp takes {', '.join(unused)}."

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import torch
 
-from redkiln.engine.backends.triton.blocks.base import LAUNCH_FLOPS, Arena, Chunk, Update, longest_short_chunk
+from redkiln.engine.backends.triton.blocks.base import LAUNCH_FLOPS, Arena, Chunk, Update
 from redkiln.engine.backends.triton.transformer import Transformer
+from redkiln.engine.models.spec import SHORT_CHUNK
 from redkiln.kernels.core.launch import Runner
 from redkiln.kernels.elementwise.rows import Rows, add_norm_rows, norm_rows
 from redkiln.kernels.matmul.dequantise import embed
 from redkiln.kernels.matmul.gemm import gemm
+from redkiln.kernels.streams.mixer import Streams, start_streams
 from redkiln.presets.preset import Preset
 
 
@@ -21,10 +23,14 @@ class Prefiller:
         self.longest_chunk = _halved_to_fit(min(preset.prefill_chunk, model.ring_slack), flops_per_token)
         scratch = model.spec.scratch_bytes(self.longest_chunk, dequantises=preset.prefill_gemm == "vendor")
         self._arena = Arena(torch.empty(scratch, dtype=torch.uint8, device=model.device))
+        self.filled = torch.zeros_like(model.length)
+        """How many of a chunk's tokens are no padding."""
 
     def warm_up_lengths(self) -> list[int]:
         """A chunk for each way to multiply."""
-        lengths = {3, longest_short_chunk(self._preset) + 1}
+        lengths = {7, SHORT_CHUNK + 1}
+        if self._preset.prefill_gemm == "vendor":
+            lengths.add(max(self._preset.longest_fused_chunk, SHORT_CHUNK) + 1)
         for moe in set(self._model.spec.moes):
             lengths |= {most * moe.experts // moe.used + 1 for most, _ in self._preset.expert_heights}
         return sorted({min(length, self.longest_chunk) for length in lengths})
@@ -37,17 +43,21 @@ class Prefiller:
         return _halved_to_fit(self.longest_chunk, 4 * width * (start + self.longest_chunk))
 
     def forward(self, start: int, count: int) -> tuple[torch.Tensor, Rows]:
-        """Run `count` tokens of the history from `start`, the model's length. Return the residual and its norm."""
+        """Run `count` tokens from `start`, the model's length. Return the last one's residual, and each one's norm."""
         model, spec, arena, run, tile = self._model, self._model.spec, self._arena, self._run, self._preset.rowwise
         arena.used = 0
         residual, normed = arena.take(count, spec.hidden, kind=torch.float32), arena.rows(count, spec.hidden)
-        chunk, tokens = (
-            Chunk(run, self._preset, arena, start, residual, self.launch_flops),
-            (model.history, model.length),
-        )
+        chunk = Chunk(run, self._preset, arena, start, model.length, self.filled, residual, self.launch_flops)
+        tokens = model.history, model.length
         run(embed, residual, model.embedding, *tokens, self._preset.dequantise, spec.embedding_scale)
         if model.layer_embeddings:
             chunk = replace(chunk, layer_embeddings=model.layer_embeddings.for_chunk(chunk, *tokens))
+        if model.ngrams:
+            model.ngrams.ask(*tokens, count)
+        if spec.streams:
+            rows, shares = (arena.take(count, spec.streams, *size, kind=torch.float32) for size in ((spec.hidden,), ()))
+            start_streams(streams := Streams(rows, shares, residual))
+            chunk = replace(chunk, streams=streams)
         lasting = arena.used
         run(add_norm_rows, normed, residual, None, model.first_norm, spec.epsilon, tile)
         for block, norms in model.stages:
@@ -62,15 +72,15 @@ class Prefiller:
                 run(add_norm_rows, normed, residual, update.rows, norms.next, spec.epsilon, tile, update.bias)
         if model.draft_layer:
             arena.used = lasting
-            model.draft_layer.follow_chunk(chunk, model.history, model.length, residual)
-        return residual, normed
+            model.draft_layer.follow_chunk(chunk, *tokens, chunk.streams.rows if chunk.streams else residual)
+        return chunk.last_rows(residual, 1), normed
 
     def all_logits(self, normed: Rows) -> torch.Tensor:
         """On the CPU, and made a few rows at a time: a chunk's logits can be a gigabyte."""
         assert normed.scales is not None
         head, tile = self._model.head, self._preset.short_gemm
         parts = []
-        for values in normed.scaled.split(longest_short_chunk(self._preset)):
+        for values in normed.scaled.split(SHORT_CHUNK):
             logits = torch.empty((len(values), head.rows), dtype=torch.float32, device=values.device)
             self._run(gemm, logits, head, values, tile)
             parts.append(logits.cpu())

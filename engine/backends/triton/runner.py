@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
 
 from redkiln.engine.api.backend import Constraint, Drafter, Logits, ModelRunner, ReplySampler
 from redkiln.engine.api.events import Progress, Report
+from redkiln.engine.backends.triton.chunk_graphs import ChunkGraphs
 from redkiln.engine.backends.triton.graphs import Stepper
 from redkiln.engine.backends.triton.kv_cache import TritonCache
 from redkiln.engine.backends.triton.prefill import Prefiller
@@ -19,6 +21,13 @@ from redkiln.kernels.elementwise.rows import Rows
 from redkiln.presets.preset import Preset
 
 
+class Graphs(NamedTuple):
+    """What may be recorded."""
+
+    for_steps: bool = False
+    for_chunks: bool = False
+
+
 class TritonRunner(ModelRunner):
     def __init__(
         self, transformer: Transformer, cache: TritonCache, preset: Preset, run: Runner, step_tokens: int
@@ -27,6 +36,7 @@ class TritonRunner(ModelRunner):
         self.prefiller = Prefiller(transformer, preset, run)
         self.preset = replace(preset, prefill_chunk=self.prefiller.longest_chunk)
         self.stepper = Stepper(transformer, self.preset, run, step_tokens - 1)
+        self.chunk_graphs = ChunkGraphs(transformer, self.preset, self.prefiller, self.stepper.decoder)
 
     @property
     def drafter(self) -> Drafter | None:
@@ -38,7 +48,7 @@ class TritonRunner(ModelRunner):
 
     @property
     def warm_up_tokens(self) -> int:
-        return max(*self.prefiller.warm_up_lengths(), self._step_tokens)
+        return max(*self._warm_up_lengths(), self._step_tokens)
 
     def chunk_size(self, start: int, scoring: bool) -> int:
         return self.prefiller.chunk_size(start)
@@ -47,6 +57,10 @@ class TritonRunner(ModelRunner):
         if len(chunk) == 1:
             self.stage(start, chunk)
             self.stepper.step()
+        elif graph := self.chunk_graphs.graph_for(start, len(chunk)):
+            self.stage(start, chunk + chunk[-1:] * (graph.count - len(chunk)))
+            self.prefiller.filled.fill_(len(chunk))
+            graph.step()
         else:
             self._prefill(start, chunk)
         self.transformer.synchronize()
@@ -66,6 +80,7 @@ class TritonRunner(ModelRunner):
     def score_draft(self, start: int, chunk: list[int], kept: int) -> Logits:
         self.stage(start, chunk)
         verifier = self.stepper.verify(len(chunk) - 1)
+        self.stage(start, chunk)  # in place of what was sampled, since later n-grams reach back to them
         verifier.keep(start, kept)
         return verifier.decoder.logits[:kept].to("cpu", copy=True).numpy()
 
@@ -80,12 +95,13 @@ class TritonRunner(ModelRunner):
             if self.transformer.expert_cache:
                 self.transformer.expert_cache.save_frequencies()
 
-    def warm_up(self, start: int, captures: bool, report: Report) -> tuple[list[Launched], int]:
+    def warm_up(self, start: int, graphs: Graphs, report: Report) -> tuple[list[Launched], int]:
         """Run every path once past `start` tokens, so that no reply waits for the compiler.
 
         Return the launches, and how many of them make a plain step.
         """
-        lengths, state = self.prefiller.warm_up_lengths(), self.transformer.recurrent_state.clone()
+        self._cache.wait_for_copies()
+        lengths, state = self._warm_up_lengths(), self.transformer.recurrent_state.clone()
         plain, *others = self.stepper.all_steps
         with logged_launches() as launches:
             report(Progress("Loading kernels", 0, len(lengths) + 1))
@@ -99,8 +115,10 @@ class TritonRunner(ModelRunner):
                 self.stage(start, [0] * self._step_tokens)
                 step.eager_step()
         self.stepper.draw(appended=0)
-        for step in self.stepper.all_steps if captures else ():
+        for step in self.stepper.all_steps if graphs.for_steps else ():
             step.capture()
+        if graphs.for_chunks:
+            self.chunk_graphs.capture()
         self.transformer.recurrent_state.copy_(state)
         self.transformer.synchronize()
         return launches, each_step
@@ -112,6 +130,10 @@ class TritonRunner(ModelRunner):
 
     def _prefill(self, start: int, chunk: list[int]) -> Rows:
         self.stage(start, chunk)
-        residual, normed = self.prefiller.forward(start, len(chunk))
-        self.stepper.decoder.logits_from(residual[-1:])
+        self.prefiller.filled.fill_(len(chunk))
+        last, normed = self.prefiller.forward(start, len(chunk))
+        self.stepper.decoder.logits_from(last)
         return normed
+
+    def _warm_up_lengths(self) -> list[int]:
+        return sorted({*self.prefiller.warm_up_lengths(), *(graph.count for graph in self.chunk_graphs.graphs)})

@@ -1,6 +1,8 @@
 """Prove the kernels on this card before first use: each against its reference, and a graph against a plain step."""
 
 import math
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -9,12 +11,15 @@ import triton
 from redkiln.engine.api.events import Progress, Report
 from redkiln.engine.api.kernel_reports import KernelCheck, SelfCheck
 from redkiln.engine.backends.triton.device import Target
-from redkiln.engine.backends.triton.dummy_model import DummyModel, distinct_layers
+from redkiln.engine.backends.triton.dummy_model import NO_FEATURES, DummyModel, Features, distinct_layers
+from redkiln.engine.backends.triton.precompile import precompile
+from redkiln.engine.backends.triton.recording import Replayable
 from redkiln.engine.common.cached_results import CachedResult, kernels_fingerprint
 from redkiln.engine.gguf.header import Header
-from redkiln.engine.gguf.parts import joined
+from redkiln.engine.gguf.parts import joined, tensor_files
 from redkiln.engine.hardware.placement import Placement
 from redkiln.engine.hardware.variables import variables_in_effect
+from redkiln.engine.memory.offload import Offload
 from redkiln.engine.models.reading import read_spec
 from redkiln.engine.models.refusals import FailedSelfCheck
 from redkiln.engine.settings import Settings
@@ -22,7 +27,7 @@ from redkiln.kernels.checks.compare import TOLERANCE, reference_error
 from redkiln.kernels.core.launch import Arguments, Op, run_kernel
 from redkiln.kernels.matmul.dequantise import embed
 
-STAGE = "Compiling and checking kernels (only the first time)"
+STAGE = "Checking kernels (only the first time)"
 _OUTLIER = 1e5
 
 
@@ -32,19 +37,14 @@ class CacheKind(NamedTuple):
     kv_type: str
 
 
-class Features(NamedTuple):
-    """What else a load's kernels are compiled for."""
-
-    draft_tokens: int = 0
-    has_draft_layer: bool = False
-    caches_experts: bool = False
+_PLAIN = CacheKind(0, "f16")
 
 
-_PLAIN, _NO_FEATURES = CacheKind(0, "f16"), Features()
-
-
-def features_of(settings: Settings, caches_experts: bool) -> Features:
-    return Features(settings.step_tokens - 1, settings.speculation == "mtp", caches_experts)
+def features_of(settings: Settings, offload: Offload | None) -> Features:
+    drafts = Features(settings.step_tokens - 1, settings.speculation == "mtp")
+    if offload is None:
+        return drafts
+    return Features(*drafts[:2], True, offload.swaps, bool(offload.mapped_layers), settings.expert_prefetch or 0)
 
 
 def cache_kind(header: Header, context: int, kv_type: str) -> CacheKind:
@@ -87,6 +87,16 @@ class _Checker:
             residual[-1, 5] = _OUTLIER
 
 
+def _on_triton(op: Op[Arguments], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+    if not op.name.startswith("vendor"):
+        op.kernel(*args, **kwargs)
+
+
+def _files_of(header: Header) -> list[Path]:
+    """A synthetic shape has none yet."""
+    return list(dict.fromkeys(tensor_files(header).values())) if header.path.is_file() else []
+
+
 def _last_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [""])[-1][:200]
 
@@ -97,12 +107,15 @@ def run_self_check(
     target: Target,
     report: Report,
     cache: CacheKind = _PLAIN,
-    features: Features = _NO_FEATURES,
+    features: Features = NO_FEATURES,
 ) -> SelfCheck:
-    checker, graph_matches = _Checker(report), None
+    checker, layers, on_gpu = _Checker(report), distinct_layers(header), target.device.type == "cuda"
+    graphs: tuple[bool | None, bool | None] = None, None
+    if on_gpu:
+        weightless = DummyModel(header, placement.preset, torch.device("meta"), _on_triton, layers, *cache, features)
+        precompile(weightless.exercise, _files_of(header), report)
     try:
-        layers = distinct_layers(header)
-        dummy = DummyModel(header, placement.preset, target.device, checker, layers, *cache, **features._asdict())
+        dummy = DummyModel(header, placement.preset, target.device, checker, layers, *cache, features)
         # Once plain, where every element counts, and once with the activations that real models reach.
         for checker.plants_outliers in (False, True):
             dummy.exercise()
@@ -110,8 +123,8 @@ def run_self_check(
         pass
     else:
         checker.comparing = False
-        graph_matches = _replay_matches(dummy) if target.device.type == "cuda" else None
-    result = SelfCheck(target.label, placement.preset.name, TOLERANCE, tuple(checker.checks.values()), graph_matches)
+        graphs = replays_match(dummy) if on_gpu else graphs
+    result = SelfCheck(target.label, placement.preset.name, TOLERANCE, tuple(checker.checks.values()), *graphs)
     if not any(check.failure for check in result.kernels):  # what stopped a kernel running may be put right
         self_check_cache(header, placement, cache, features).put(result)
     return result
@@ -123,7 +136,7 @@ def passed_self_check(
     target: Target,
     report: Report,
     cache: CacheKind,
-    features: Features = _NO_FEATURES,
+    features: Features = NO_FEATURES,
 ) -> SelfCheck:
     """Run only if no result is kept. Raise unless every kernel passed."""
     if (result := self_check_cache(header, placement, cache, features).get()) is None:
@@ -134,30 +147,40 @@ def passed_self_check(
     return result
 
 
-def _replay_matches(dummy: DummyModel) -> bool:
-    model, stepper, state = dummy.model, dummy.stepper, dummy.model.recurrent_state.clone()
+def replays_match(dummy: DummyModel) -> tuple[bool, bool | None]:
+    """For the steps, and for the shortest and the longest chunk that has a graph."""
+    if not _replay_matches(dummy, dummy.stepper.all_steps):
+        return False, None
+    chunks = dummy.chunk_graphs.graphs
+    return True, _replay_matches(dummy, chunks[:1] + chunks[1:][-1:]) if chunks else None
+
+
+def _replay_matches(dummy: DummyModel, steps: Sequence[Replayable]) -> bool:
+    model, logits, state = dummy.model, dummy.stepper.decoder.logits, dummy.model.recurrent_state.clone()
     history = model.history.clone()
 
-    def three_steps() -> list[torch.Tensor]:
-        model.length.fill_(200)
+    def three_passes() -> list[torch.Tensor]:
+        model.length.fill_(dummy.start)
         model.recurrent_state.copy_(state)
         model.history.copy_(history)
-        for step in 3 * stepper.all_steps:
-            step.step()
-        return [stepper.decoder.logits.clone(), model.history.clone(), model.length.clone()]
+        for filled in (7, 2, 5):
+            dummy.prefiller.filled.fill_(filled)
+            for step in steps:
+                step.step()
+        return [logits.clone(), model.history.clone(), model.length.clone()]
 
-    eager = three_steps()
+    eager = three_passes()
     try:
-        for step in stepper.all_steps:
+        for step in steps:
             step.capture()
     except RuntimeError:
         return False
-    stepper.decoder.logits.zero_()
-    return all(map(torch.equal, eager, three_steps()))
+    logits.zero_()
+    return all(map(torch.equal, eager, three_passes()))
 
 
 def self_check_cache(
-    header: Header, placement: Placement, cache: CacheKind = _PLAIN, features: Features = _NO_FEATURES
+    header: Header, placement: Placement, cache: CacheKind = _PLAIN, features: Features = NO_FEATURES
 ) -> CachedResult[SelfCheck]:
     gpu = placement.gpu
     card = gpu and (gpu.name, gpu.pci, gpu.driver)

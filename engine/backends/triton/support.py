@@ -29,9 +29,9 @@ def check_supported(header: Header, settings: Settings, preset: Preset) -> None:
     for attention in set(spec.attentions):
         if settings.kv_type == "q8_0" and (size := attention.cache_shape(1).size) % 32:
             raise Unsupported(f"does not implement kv_type=q8_0 with a head size of {size}")
-        is_plain = isinstance(attention, Attention) and not (attention.window or attention.sinks)
+        is_plain = isinstance(attention, Attention) and not (attention.window or attention.sinks or attention.indexer)
         if preset.prefill_attention == "vendor" and not (is_plain and settings.kv_type == "f16"):
             fix = "Use --set prefill_attention=triton."
             raise Unsupported(
-                "cannot pass a window, sinks, a latent or a quantised cache to the vendor's attention", fix
+                "cannot pass a window, sinks, an indexer, a latent or a quantised cache to the vendor's attention", fix
             )

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 
 import torch
 
@@ -15,10 +16,14 @@ from redkiln.engine.backends.triton.blocks.kv_layer import KVLayer
 from redkiln.engine.backends.triton.blocks.latent_attention import LatentAttentionBlock
 from redkiln.engine.backends.triton.blocks.layer_embedding import LayerEmbeddingBlock, LayerEmbeddings
 from redkiln.engine.backends.triton.blocks.moe import MoeBlock
+from redkiln.engine.backends.triton.blocks.ngrams import NgramBlock
 from redkiln.engine.backends.triton.blocks.parallel import ParallelBlock
+from redkiln.engine.backends.triton.blocks.sparse_attention import SparseAttentionBlock
+from redkiln.engine.backends.triton.blocks.stream_mixer import StreamMixerBlock
 from redkiln.engine.backends.triton.draft_layer import DraftLayer
 from redkiln.engine.backends.triton.expert_cache.cache import ExpertCache
 from redkiln.engine.backends.triton.rotations import rotation_table
+from redkiln.engine.backends.triton.stream_draft import StreamDraftLayer
 from redkiln.engine.backends.triton.weights import WeightSource
 from redkiln.engine.common.errors import EngineFailure
 from redkiln.engine.memory.offload import Offload
@@ -35,6 +40,7 @@ from redkiln.engine.models.parts import (
     cache_capacity,
 )
 from redkiln.engine.models.spec import ASSISTANT, AssistantSpec, ModelSpec, Stage
+from redkiln.engine.models.streams import NgramEmbedding, StreamMixer
 from redkiln.kernels.core.launch import ceil_div
 from redkiln.kernels.matmul.persistent import empty_queue, has_timed_out
 
@@ -48,7 +54,8 @@ class Transformer:
         self.capacity = capacity = cache_capacity(context)
         self.embedding = weights.matrix("token_embd.weight")
         self.head = self.embedding if spec.tied else weights.matrix("output.weight")
-        self.output_norm = weights.floats("output_norm.weight") * spec.logit_scale
+        no_norm = torch.ones(spec.hidden, device=self.device)
+        self.output_norm = no_norm if spec.streams else weights.floats("output_norm.weight") * spec.logit_scale
         self.layer_embeddings = LayerEmbeddings(weights, spec.epsilon) if spec.layer_embedding_size else None
         sizes = spec.state_sizes()
         self.recurrent_state = torch.zeros(sum(sizes), dtype=torch.float32, device=self.device)
@@ -56,6 +63,7 @@ class Transformer:
         states = iter(self.recurrent_state.split(sizes))
         attentions: list[KVLayer] = []
         moes: list[MoeBlock] = []
+        scores = {one: torch.zeros(one.scores_shape(capacity), device=self.device) for one in set(spec.indexers)}
 
         @cache
         def rotations(rope: Rope, rotary: int) -> torch.Tensor:
@@ -72,6 +80,9 @@ class Transformer:
         def block(part: Part, index: int, expert_cache: ExpertCache | None) -> Block:
             own = layer_weights(index)
             match part:
+                case Attention() if part.indexer:
+                    attentions.append(sparse := SparseAttentionBlock(part, own, scores[part.indexer]))
+                    return sparse
                 case Attention():
                     alike = [one for one in attentions if one.window == part.window]
                     attentions.append(attention := AttentionBlock(part, own, alike[-1] if part.shares_cache else None))
@@ -87,6 +98,10 @@ class Transformer:
                     return ParallelBlock(part, own, moe(part.moe, index, expert_cache))
                 case LayerEmbedding():
                     return LayerEmbeddingBlock(own, index)
+                case StreamMixer():
+                    return StreamMixerBlock(part, own)
+                case NgramEmbedding():
+                    return NgramBlock(part, own, next(states))
                 case _:
                     return moe(part, index, expert_cache)
 
@@ -94,15 +109,22 @@ class Transformer:
         self.expert_cache = ExpertCache(offload, experts, self.device) if offload else None
         stages = [(index, stage) for index, layer in enumerate(spec.layers) for stage in layer]
         blocks = [block(stage.part, index, self.expert_cache) for index, stage in stages]
-        no_norm = torch.ones(spec.hidden, device=self.device)
         before = [layer_weights(index).floats(f"{one.norm}.weight") if one.norm else no_norm for index, one in stages]
         self.first_norm: torch.Tensor = before[0]
         following = zip(stages, [*before[1:], self.output_norm], strict=True)
         norms = [_norms_after(stage, layer_weights(index), norm) for (index, stage), norm in following]
         self.stages = list(zip(blocks, norms, strict=True))
+        if spec.last_mixer:
+            last = StreamMixerBlock(spec.last_mixer, replace(layer_weights(0), prefix=""))
+            self.stages.append((last, Norms(None, no_norm)))
         self.attentions, self.moes = attentions, list(moes)
+        self.ngrams = next((block for block in blocks if isinstance(block, NgramBlock)), None)
+        later_layers = [index for index, stage in stages if isinstance(stage.part, Moe | Parallel)][1:]
+        for (earlier, later), index in zip(pairwise(moes), later_layers, strict=True):
+            if not any(isinstance(stage.part, NgramEmbedding) for stage in spec.layers[index]):
+                earlier.guess_for(later)
         self.length = torch.zeros(1, dtype=torch.int32, device=self.device)
-        self.draft_layer: DraftLayer | Assistant | None = None
+        self.draft_layer: DraftLayer | StreamDraftLayer | Assistant | None = None
         if spec.assistant:
             whole = LayerWeights(weights, ASSISTANT, spec.epsilon, capacity, kv_type, rotations)
             network = _assistant_network(spec.assistant, whole, attentions)
@@ -111,7 +133,11 @@ class Transformer:
         if spec.draft:
             index, shared = len(spec.layers), (self.embedding, self.head, self.output_norm)
             blocks = [block(stage.part, index, None) for stage in spec.draft.layer]
-            self.draft_layer = DraftLayer(spec.draft, layer_weights(index), blocks, shared, next(states))
+            if spec.draft.last_mixer:
+                blocks.append(block(spec.draft.last_mixer, index, None))
+                self.draft_layer = StreamDraftLayer(layer_weights(index), blocks, shared, next(states))
+            else:
+                self.draft_layer = DraftLayer(spec.draft, layer_weights(index), blocks, shared, next(states))
 
         self.queue = empty_queue(self.device)
         # One more than the cache holds: the sampler writes the token that comes next.
@@ -125,7 +151,7 @@ class Transformer:
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+            torch.cuda.current_stream(self.device).synchronize()  # and not a checkpoint's copy beside it
 
     def check_queue(self) -> None:
         if has_timed_out(self.queue):

@@ -11,12 +11,13 @@ from typing import Protocol
 import torch
 
 from redkiln.engine.api.events import Progress, Report
+from redkiln.engine.backends.triton.disk_table import DiskTable, Table
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.gguf.header import Header, TensorInfo
 from redkiln.engine.gguf.parts import tensor_files
 from redkiln.engine.memory.offload import LOADING_PIECE
 from redkiln.engine.models.reading import unmerged
-from redkiln.kernels.formats.matrix import Matrix, empty_matrix, repack_rows
+from redkiln.kernels.formats.matrix import FLOAT_TYPES, Matrix, empty_matrix, repack_rows
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class WeightSource(Protocol):
     def matrix(self, name: str, half: Half | None = None) -> Matrix: ...
     def floats(self, name: str) -> torch.Tensor: ...
     def experts(self, name: str, half: Half | None, which: Sequence[int]) -> Matrix: ...
+    def table(self, name: str) -> Table: ...
 
 
 def matrix_sizes(tensor: TensorInfo, half: Half | None) -> tuple[int, int, int]:
@@ -60,9 +62,12 @@ class FileWeights:
 
     def floats(self, name: str) -> torch.Tensor:
         tensor = self._header.tensors[name]
-        values = torch.empty(tensor.shape, dtype=torch.float32)
+        values = torch.empty(tensor.shape, dtype=FLOAT_TYPES[tensor.format])
         self._read(values.view(torch.uint8).view(-1), name, 0)
-        return values.to(self.device)
+        return values.to(self.device, torch.float32)
+
+    def table(self, name: str) -> Table:
+        return DiskTable(self._files[name], self._header.tensors[name])
 
     def experts(self, name: str, half: Half | None, which: Sequence[int]) -> Matrix:
         """Read at once."""

@@ -3,7 +3,7 @@
 import torch
 
 from redkiln.engine.backends.triton.blocks.base import Chunk, LayerWeights, Norms, Step, Update, flops_of
-from redkiln.engine.backends.triton.blocks.kv_layer import WIDEST_PLAIN_HEAD, KVLayer
+from redkiln.engine.backends.triton.blocks.kv_layer import KVLayer
 from redkiln.engine.backends.triton.rotations import query_scales
 from redkiln.engine.backends.triton.weights import Half
 from redkiln.engine.models.parts import Attention
@@ -54,7 +54,7 @@ class AttentionBlock(KVLayer):
 
     def decode(self, step: Step, norms: Norms) -> None:
         preset, heads = step.preset, self.heads
-        tile = preset.wide_decode_attention if heads.SIZE.value > WIDEST_PLAIN_HEAD else preset.decode_attention
+        tile = preset.wide_decode_attention if self.is_wide else preset.decode_attention
         qkv, attended = step.project(self._qkv, preset.matvec_qkv), step.activation("attended", self.width)
         kind = "parts", self.window, heads.KV.value, heads.SIZE.value
         parts = step.buffer(kind, lambda: empty_parts(len(qkv), heads, tile, qkv.device))
@@ -70,10 +70,11 @@ class AttentionBlock(KVLayer):
     def remember(self, chunk: Chunk, normed: Rows) -> tuple[Rows, torch.Tensor]:
         """Put a chunk's keys and values into the cache. Return its projection, and its rotated queries."""
         qkv, queries = chunk.multiply(self._qkv, normed), chunk.arena.take(chunk.count, self.width)
-        chunk.run(rope_cache, queries, qkv, self.layer, self.heads, chunk.start, chunk.preset.rope)
+        chunk.run(rope_cache, queries, qkv, self.layer, self.heads, chunk.length, chunk.preset.rope)
         return qkv, queries
 
     def prefill(self, chunk: Chunk, normed: Rows) -> list[Update]:
         qkv, queries = self.remember(chunk, normed)
-        attended = chunk.rescaled(self.attend(chunk, queries, qkv))
+        attended = self.attend(chunk, queries, qkv)
+        attended = chunk.rescaled(attended.scaled) if attended.scales is None else attended
         return [Update(chunk.multiply([self._output], attended), self._output_bias)]

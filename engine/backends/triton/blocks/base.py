@@ -10,6 +10,7 @@ import torch
 
 from redkiln.engine.backends.triton.weights import Half, WeightSource
 from redkiln.engine.models.parts import Rope
+from redkiln.engine.models.spec import SHORT_CHUNK, SPLIT_FLOATS
 from redkiln.kernels.core.launch import Runner, ceil_div
 from redkiln.kernels.elementwise.activation import Activation, NormedUpdate, add_normed, empty_activation
 from redkiln.kernels.elementwise.rows import Rows, rescale_rows
@@ -17,13 +18,14 @@ from redkiln.kernels.formats.matrix import Matrix
 from redkiln.kernels.matmul.dequantise import dequantise
 from redkiln.kernels.matmul.gemm import gemm, vendor_gemm
 from redkiln.kernels.matmul.matvec import add_residual, project
+from redkiln.kernels.matmul.split_gemm import split_gemm
+from redkiln.kernels.streams.mixer import Streams
 from redkiln.presets.preset import MatvecTile, Preset
 
 Buffer = TypeVar("Buffer")
 
 LAUNCH_FLOPS = 1e12
 """A home GPU also draws the desktop, and its driver resets it after a long launch."""
-_SHORT_TILES = 2
 _ALIGNMENT = 256
 _KEPT_VIEWS = 128
 
@@ -67,7 +69,8 @@ class Step:
 
     run: Runner
     preset: Preset
-    epsilon: float
+    epsilon: float | None
+    """None where mixers take the place of norms."""
     length: torch.Tensor
     residual: torch.Tensor
     normed: Activation
@@ -76,6 +79,7 @@ class Step:
     snapshots: torch.Tensor | None = None
     """The model's recurrent state after each token but the last."""
     layer_embeddings: torch.Tensor | None = None
+    streams: Streams | None = None
     _buffers: dict[Hashable, Any] = field(default_factory=dict)
 
     def buffer(self, key: Hashable, make: Callable[[], Buffer]) -> Buffer:
@@ -112,7 +116,7 @@ class Step:
     def add_normed(
         self, results: tuple[torch.Tensor, ...], norms: Norms, own: tuple[torch.Tensor, ...] | None = None
     ) -> None:
-        assert norms.own is not None
+        assert norms.own is not None and self.epsilon is not None
         update = NormedUpdate(results, own, norms.own, norms.residual_scale)
         self.run(add_normed, self.residual, self.normed, norms.next, update, self.epsilon, self.preset.quantise)
 
@@ -139,35 +143,54 @@ def _view(memory: torch.Tensor, start: int, size: int, shape: tuple[int, ...], k
     return memory[start : start + size].view(kind).view(shape)
 
 
-def longest_short_chunk(preset: Preset) -> int:
-    """Up to here the weights, not the arithmetic, set the pace, so dequantising them all would not pay."""
-    return _SHORT_TILES * preset.short_gemm.tokens
-
-
 @dataclass(frozen=True)
 class Chunk:
-    """Some tokens of the prompt, from position `start`."""
+    """Some tokens of the prompt, and perhaps padding after them. Kernels read its extent from the device."""
 
     run: Runner
     preset: Preset
     arena: Arena
     start: int
+    """`length` as far as the host knows it. In a graph, that is 0."""
+    length: torch.Tensor
+    """The tokens before it."""
+    filled: torch.Tensor
+    """How many of its `count` tokens are no padding."""
     residual: torch.Tensor
     launch_flops: float = LAUNCH_FLOPS
     layer_embeddings: torch.Tensor | None = None
+    streams: Streams | None = None
 
     @property
     def count(self) -> int:
         return len(self.residual)
 
+    def last_rows(self, rows: torch.Tensor, count: int) -> torch.Tensor:
+        """Those before the padding, of `rows` whose last ones are its tokens'."""
+        end = len(rows) - self.count
+        return rows.index_select(0, torch.arange(end - count, end, device=rows.device) + self.filled)
+
+    @property
+    def is_short(self) -> bool:
+        return self.count <= SHORT_CHUNK
+
+    def split_scratch(self) -> torch.Tensor:
+        """For one launch of a short chunk."""
+        mark, scratch = self.arena.used, self.arena.take(SPLIT_FLOATS, kind=torch.float32)
+        self.arena.used = mark
+        return scratch
+
     def multiply(self, matrices: Sequence[Matrix], x: Rows, kind: torch.dtype = torch.float16) -> Rows:
         preset, widths = self.preset, [matrix.rows for matrix in matrices]
         out = self.arena.take(self.count, sum(widths), kind=kind)
+        if self.is_short:
+            tiling = preset.short_gemm, preset.short_chunk_programs
+            self.run(split_gemm, out, tuple(matrices), x.scaled, self.split_scratch(), *tiling)
+            return Rows(out, x.scales)
         for matrix, columns in zip(matrices, out.split(widths, dim=1), strict=True):
-            is_small = matrix.rows <= preset.gemm.rows or kind != torch.float16
-            if self.count <= longest_short_chunk(preset) or is_small:
+            if matrix.rows <= preset.gemm.rows or kind != torch.float16:
                 self.run(gemm, columns, matrix, x.scaled, preset.short_gemm)
-            elif preset.prefill_gemm == "triton":
+            elif preset.prefill_gemm == "triton" or self.count <= preset.longest_fused_chunk:
                 self.run(gemm, columns, matrix, x.scaled, preset.gemm)
             else:
                 mark, weights = self.arena.used, self.arena.take(matrix.rows, matrix.columns)

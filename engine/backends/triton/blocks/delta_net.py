@@ -29,7 +29,7 @@ class DeltaNetBlock:
             weights.floats("ssm_dt.bias"),
             weights.floats("ssm_norm.weight"),
             *delta_constants(spec.key_heads, spec.value_heads, spec.size, spec.taps, weights.epsilon),
-        )._replace(GROUPED=tl.constexpr(spec.is_grouped))
+        )._replace(GROUPED=tl.constexpr(spec.is_grouped), SIGMOID_GATE=tl.constexpr(spec.sigmoid_gate))
 
     @property
     def flops_per_token(self) -> int:
@@ -54,6 +54,8 @@ class DeltaNetBlock:
                 arena.take(whole_blocks, self._width, kind=torch.float32),
             ),
         )
-        chunk.run(delta_chunk, read, projected, self.layer, chunk.start, scratch, chunk.preset.delta_chunk)
+        chunk.run(
+            delta_chunk, read, projected, self.layer, chunk.length, chunk.filled, scratch, chunk.preset.delta_chunk
+        )
         arena.used = mark
         return [Update(chunk.multiply([self._output], chunk.rescaled(read)))]

@@ -19,7 +19,7 @@ class FeedForwardBlock:
 
     def decode(self, step: Step, norms: Norms) -> None:
         preset, gated = step.preset, step.activation("gated", self._spec.width)
-        if preset.persistent_kernel and norms.own is None and len(step.residual) == 1:
+        if preset.persistent_kernel and norms.own is None and len(step.residual) == 1 and step.epsilon is not None:
             into, matrices = (step.residual, step.normed, norms.next, gated), (self.gate, self.up, self.down)
             form = step.epsilon, self._spec.gating, preset.matvec_gate_up, preset.persistent_programs
             step.run(persistent_feed_forward, *into, matrices, step.queue, *form)

@@ -6,10 +6,11 @@ from redkiln.engine.backends.triton.blocks.base import Chunk
 from redkiln.engine.models.parts import CacheShape
 from redkiln.kernels.attention.kv_cache import AttentionLayer, Heads
 from redkiln.kernels.attention.prefill import MOST_VALUE_PARTS, prefill_attention, vendor_attention
+from redkiln.kernels.attention.short import most_splits, short_attention
 from redkiln.kernels.core.launch import GROUP
 from redkiln.kernels.elementwise.rows import Rows
 
-WIDEST_PLAIN_HEAD = 128
+_WIDEST_PLAIN_HEAD = 128
 
 
 class KVLayer:
@@ -19,6 +20,7 @@ class KVLayer:
         """With an `owner`, it reads that layer's cache and has none of its own."""
         self.layer, self.heads, self._shape, self._owner = layer, heads, shape, owner
         self.width: int = heads.QUERIES.value * heads.SIZE.value
+        self.is_wide: bool = heads.SIZE.value > _WIDEST_PLAIN_HEAD
         self.window: int = heads.WINDOW.value
         self.ring: int = heads.RING.value
         self.allocate_cache(kv_type)
@@ -41,15 +43,28 @@ class KVLayer:
         planes = [(layer.key_cache, layer.key_scales), (layer.value_cache, layer.value_scales)][: self._shape.planes]
         return [tensor[:, :tokens] for plane in planes for tensor in plane if tensor is not None]
 
-    def attend(self, chunk: Chunk, queries: torch.Tensor, qkv: Rows) -> torch.Tensor:
+    def attend(self, chunk: Chunk, queries: torch.Tensor, qkv: Rows) -> Rows:
         preset, heads, count = chunk.preset, self.heads, self.heads.QUERIES.value
-        attended = chunk.arena.take(chunk.count, count * heads.VALUE_SIZE.value)
-        scratch = chunk.arena.take(chunk.count, count, MOST_VALUE_PARTS, kind=torch.float32)
-        span = max(int(chunk.launch_flops / (4 * self.width * chunk.count)) - chunk.count, 1)
-        attention = vendor_attention if preset.prefill_attention == "vendor" else prefill_attention
-        tile = preset.wide_attention if heads.SIZE.value > WIDEST_PLAIN_HEAD else preset.attention
-        chunk.run(attention, attended, queries, qkv, self.layer, heads, chunk.start, span, scratch, tile)
-        return attended
+        out, given = chunk.arena.rows(chunk.count, count * heads.VALUE_SIZE.value), (queries, qkv, self.layer, heads)
+        if chunk.is_short and most_splits(chunk.count, heads, scratch := chunk.split_scratch()) >= 2:
+            tiling = (
+                preset.wide_short_attention if self.is_wide else preset.short_attention,
+                preset.short_chunk_programs,
+            )
+            chunk.run(short_attention, out, *given, chunk.length, scratch, *tiling, preset.rowwise)
+            return out
+        if preset.prefill_attention == "vendor" and not chunk.is_short:
+            chunk.run(vendor_attention, out.scaled, *given, chunk.start)
+        else:
+            scratch = chunk.arena.take(chunk.count, count, MOST_VALUE_PARTS, kind=torch.float32)
+            cuts = range(0, chunk.start + 1, self.keys_a_launch(chunk.count, chunk.launch_flops))
+            tile = preset.wide_attention if self.is_wide else preset.attention
+            chunk.run(prefill_attention, out.scaled, *given, chunk.length, cuts, scratch, tile)
+        return Rows(out.scaled, None)
+
+    def keys_a_launch(self, tokens: int, flops: float) -> int:
+        """Of those before the `tokens`."""
+        return max(int(flops / (4 * self.width * tokens)) - tokens, 1)
 
     def _empty_plane(self, kv_type: str) -> tuple[torch.Tensor, torch.Tensor | None]:
         (_, *outer, size), device = self._shape, self.layer.rotations.device

@@ -74,7 +74,7 @@ class LatentAttentionBlock(KVLayer):
         chunk.run(norm_rows, compressed, down, self._query_norm, self._epsilon, preset.rowwise)
         projected, latent = chunk.multiply([self._query_up], compressed), chunk.multiply([self._latent], normed)
         chunk.run(head_gemm, _by_head(queries, self._key_up), self._key_up, projected, preset.short_gemm)
-        chunk.run(latent_cache, queries, projected, latent, self.layer, self.heads, chunk.start, preset.rope)
+        chunk.run(latent_cache, queries, projected, latent, self.layer, self.heads, chunk.length, preset.rope)
         attended, values = self.attend(chunk, queries, projected), arena.take(count, self._output.columns)
-        chunk.run(head_gemm, _by_head(values, self._value_up), self._value_up, Rows(attended, None), preset.short_gemm)
+        chunk.run(head_gemm, _by_head(values, self._value_up), self._value_up, attended, preset.short_gemm)
         return [Update(chunk.multiply([self._output], chunk.rescaled(values)))]

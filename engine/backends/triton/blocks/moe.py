@@ -14,7 +14,8 @@ from redkiln.engine.backends.triton.weights import Half
 from redkiln.engine.models.parts import FeedForward, Moe
 from redkiln.kernels.elementwise.activation import Activation
 from redkiln.kernels.elementwise.rows import Rows
-from redkiln.kernels.moe.expert_cache import admit_experts, no_moves
+from redkiln.kernels.matmul.matvec import project
+from redkiln.kernels.moe.expert_cache import admit_experts, admit_guesses, no_moves
 from redkiln.kernels.moe.expert_gemm import grouped_down, grouped_gate_up
 from redkiln.kernels.moe.expert_matvec import expert_down, expert_gate_up
 from redkiln.kernels.moe.routing import Experts, Router, Routing, Sorted, route, sort_choices
@@ -67,6 +68,13 @@ class MoeBlock:
         self._shared_expert = Experts(shared.gate, shared.up, shared.down, None, None, None, gating) if shared else None
         self.uses = torch.zeros(spec.experts, dtype=torch.int32, device=weights.source.device)
         """How often decoding has chosen each expert."""
+        self._following: MoeBlock | None = None
+        self._is_guessed = False
+
+    def guess_for(self, following: "MoeBlock") -> None:
+        """`following` comes next, with no work for the host in between."""
+        if following._cached and following._cached.records is not None:
+            self._following, following._is_guessed = following, True
 
     @property
     def flops_per_token(self) -> int:
@@ -92,14 +100,30 @@ class MoeBlock:
         router = self._router(Rows(step.project(self._routers, preset.matvec_router, for_router), None), uses=self.uses)
         if routes_apart := bool(self._cached or spec.sigmoid):
             step.run(route, routing, router, preset.routing)
-        if layer := self._cached:
-            moves = step.buffer("moves", lambda: no_moves(routing))
+        if self._expert_cache and (layer := self._cached):
+            guesses, moves = min(self._expert_cache.guesses, spec.used), step.buffer("moves", lambda: no_moves(routing))
+            if guesses and self._is_guessed:
+                self._expert_cache.link.join()
             step.run(admit_experts, routing, moves, layer.residency, preset.expert_admission)
-            layer.fetch(layer.cache, moves, step.run, preset.expert_fetch)
+            layer.admit(moves, step.run, preset.expert_fetch)
+            if guesses and self._following:
+                self._following._fetch_ahead(step, for_router, guesses)
         tile, unrouted = preset.matvec_expert_gate_up, None if routes_apart else router
         step.run(expert_gate_up, *gated, *networks, x, routing, step.epsilon, tile, unrouted)
         tiles, normed = (preset.matvec_expert_down, preset.quantise), None if next_norm is None else step.normed
         step.run(expert_down, out, normed, next_norm, *networks, *gated, routing, *tiles)
+
+    def _fetch_ahead(self, step: Step, earlier: Activation, count: int) -> None:
+        """A layer changes the residual little, so this router's scores for the `earlier` layer's input are a guess."""
+        assert self._expert_cache and self._cached
+        preset, scores = step.preset, step.tensor("guessed scores", self._spec.experts)
+        step.run(project, scores, self._routers[:1], earlier, step.epsilon, preset.matvec_router)
+        likely = Routing(step.tensor("guesses", count, kind=torch.int32), step.tensor("guessed weights", count), None)
+        moves = step.buffer(("guessed moves", count), lambda: no_moves(likely))
+        with self._expert_cache.link.beside():
+            step.run(route, likely, self._router(Rows(scores, None), uses=None), preset.routing)
+            step.run(admit_guesses, likely.experts, moves, self._cached.residency, preset.expert_admission)
+            self._cached.admit(moves, step.run, preset.expert_fetch)
 
     def prefill(self, chunk: Chunk, normed: Rows, for_router: Rows | None = None) -> list[Update]:
         spec, preset, arena, count = self._spec, chunk.preset, chunk.arena, chunk.count
@@ -112,7 +136,7 @@ class MoeBlock:
         )
         by_expert = Sorted(arena.take(choices, kind=torch.int32), arena.take(spec.experts, kind=torch.int32))
         scores = chunk.multiply(self._routers, for_router or normed, torch.float32)
-        chunk.run(route, routing, self._router(scores, uses=None), preset.routing)
+        chunk.run(route, routing, self._router(scores, uses=None), preset.routing, chunk.filled)
         chunk.run(sort_choices, by_expert, routing.experts, preset.rowwise)
 
         gated, results = (

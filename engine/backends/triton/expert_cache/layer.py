@@ -4,15 +4,18 @@ import mmap
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 
 from redkiln.engine.backends.triton.expert_cache.planes import as_words, laid_out, words_each
+from redkiln.engine.backends.triton.recording import on_host
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import size
 from redkiln.engine.memory.offload import LOADING_PIECE
 from redkiln.kernels.core.launch import Runner
-from redkiln.kernels.moe.expert_cache import ABSENT, Moves, Residency, fetch_experts
+from redkiln.kernels.moe.expert_cache import ABSENT, Moves, Residency
+from redkiln.kernels.moe.expert_fetch import fetch_experts, swap_experts
 from redkiln.kernels.moe.routing import Experts
 from redkiln.presets.preset import RowTile
 
@@ -27,25 +30,46 @@ class CachedExperts:
         like = read([0])
         self.words = words_each(like)
         self.cache = laid_out(like, slots, torch.empty(slots * self.words, dtype=torch.int32, device=self.device))
-        self.records = _pinned((len(residency.slots), self.words), self.device) if is_pinned else None
+        self._swaps: bool = residency.SWAPS.value
+        count = len(residency.slots) - slots * self._swaps
+        self.records = _pinned((count, self.words), self.device) if is_pinned else None
         if self.records is not None and self.device.type == "cuda":
             weakref.finalize(self, _unpin, self.records).atexit = False
 
     def fill(self, run: Runner, tile: RowTile) -> None:
         """Load the pinned copy, and the cache with the hottest experts."""
         everyone = torch.arange(len(self.residency.slots), dtype=torch.int32, device=self.device)
-        if self.records is not None:
-            for experts in self._pieces(everyone.tolist()):
-                self.records[experts[0] : experts[-1] + 1] = torch.cat(as_words(self._read(experts)), 1)
         ranks = self.residency.frequency.argsort(descending=True, stable=True).argsort()
-        self.residency.slots.copy_(torch.where(ranks < self.cache.gate.experts, ranks, ABSENT))
-        self.fetch(self.cache, Moves(everyone, self.residency.slots), run, tile)
+        is_held = ranks < self.cache.gate.experts
+        has_record = ~is_held if self._swaps else torch.ones_like(is_held)
+        self.residency.slots.copy_(torch.where(is_held, ranks, -has_record.cumsum(0)))
+        if self.records is not None:
+            done = 0
+            for experts in self._pieces(everyone[has_record].tolist()):
+                self.records[done : done + len(experts)] = torch.cat(as_words(self._read(experts)), 1)
+                done += len(experts)
+        hottest = Moves(everyone, self.residency.slots.clamp(min=ABSENT))
+        if self._swaps:
+            self._read_from_file(self.cache, hottest)
+        else:
+            self.fetch(self.cache, hottest, run, tile)
+
+    def admit(self, moves: Moves, run: Runner, tile: RowTile) -> None:
+        """Bring into the cache what has been given a slot there."""
+        if self._swaps and self.records is not None:
+            run(swap_experts, as_words(self.cache), self.records, moves, tile)
+        else:
+            self.fetch(self.cache, moves, run, tile)
 
     def fetch(self, into: Experts, moves: Moves, run: Runner, tile: RowTile) -> None:
         """From RAM this is a launch like any other. From disk the host has to wait, to learn what is missing."""
-        if self.records is not None:
+        if self.records is None:
+            on_host(partial(self._read_from_file, into, moves), self.device)
+        else:
             run(fetch_experts, as_words(into), self.records, moves, tile)
-            return
+
+    def _read_from_file(self, into: Experts, moves: Moves) -> None:
+        """There, an expert's record has the expert's own number."""
         slot_of = {expert: slot for expert, slot in zip(*torch.stack(moves).tolist(), strict=True) if slot != ABSENT}
         for experts in self._pieces(list(slot_of)):
             slots = torch.tensor([slot_of[expert] for expert in experts], device=self.device)

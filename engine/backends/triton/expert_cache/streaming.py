@@ -4,13 +4,13 @@ While one wave is multiplied, a second stream copies the next, which may be the 
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 
 from redkiln.engine.backends.triton.expert_cache.layer import CachedExperts
 from redkiln.engine.backends.triton.expert_cache.planes import laid_out
+from redkiln.engine.backends.triton.side_stream import SideStream
 from redkiln.kernels.core.launch import Runner, ceil_div
 from redkiln.kernels.moe.expert_cache import ABSENT, Moves
 from redkiln.kernels.moe.routing import Experts, Sorted
@@ -23,36 +23,34 @@ _FEW_CHOICES = 4
 class Wave(NamedTuple):
     experts: Experts
     slots: torch.Tensor
-    """int32: where `experts` holds each of the layer's, or `ABSENT`."""
+    """int32: where `experts` holds each of the layer's. One that it lacks is below zero."""
 
 
 class Streamer:
-    def __init__(self, layers: Sequence[CachedExperts], staged: int) -> None:
+    def __init__(self, layers: Sequence[CachedExperts], staged: int, link: SideStream) -> None:
         self._layers, self._staged, device = list(layers), staged, layers[0].device
-        self._everyone = torch.arange(len(layers[0].residency.slots), dtype=torch.int32, device=device)
-        self._uncached = len(self._everyone) - layers[0].cache.gate.experts
+        self._experts, self._link = len(layers[0].residency.slots), link
+        self._uncached = self._experts - layers[0].cache.gate.experts
         words = staged * max(layer.words for layer in layers)
         self.memory = torch.empty((2, words), dtype=torch.int32, device=device)
         self._buffers = {
             layer: [laid_out(layer.cache, staged, half) for half in self.memory] for layer in layers if staged
         }
-        self._tables = torch.zeros((2, len(self._everyone)), dtype=torch.int32, device=device)
-        self._copying = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._tables, self._records = torch.zeros((2, 2, self._experts), dtype=torch.int32, device=device)
         self._turn = 0
         self._ahead: Wave | None = None
 
     def waves(self, layer: CachedExperts, by_expert: Sorted, run: Runner, tile: RowTile) -> Iterator[Wave]:
         """Between them they hold each chosen expert once. Finish with one before asking for the next."""
         choices, index = len(by_expert.order), self._layers.index(layer)
-        is_short = choices < _FEW_CHOICES * len(self._everyone)
+        is_short = choices < _FEW_CHOICES * self._experts
         wanted = by_expert.counts > 0 if is_short else None
         count = ceil_div(min(self._uncached, choices), self._staged) if self._uncached else 0
         if count and (is_short or index == 0):
             self._ahead = self._start(layer, 0, wanted, run, tile)
         yield Wave(layer.cache, layer.residency.slots)
         for wave in range(1, count + 1):
-            if self._copying:
-                torch.cuda.current_stream().wait_stream(self._copying)
+            self._link.join()
             arrived = self._ahead
             assert arrived
             if wave < count:
@@ -63,16 +61,11 @@ class Streamer:
 
     def _start(self, layer: CachedExperts, wave: int, wanted: torch.Tensor | None, run: Runner, tile: RowTile) -> Wave:
         self._turn = 1 - self._turn
-        experts, table = self._buffers[layer][self._turn], self._tables[self._turn]
-        missing = layer.residency.slots == ABSENT if wanted is None else (layer.residency.slots == ABSENT) & wanted
+        experts, table, records = self._buffers[layer][self._turn], self._tables[self._turn], self._records[self._turn]
+        missing = layer.residency.slots < 0 if wanted is None else (layer.residency.slots < 0) & wanted
         places = missing.cumsum(0) - (1 + wave * self._staged)
         table.copy_(torch.where(missing & (places >= 0) & (places < self._staged), places, ABSENT))
-        with self._beside_the_products():
-            layer.fetch(experts, Moves(self._everyone, table), run, tile)
+        torch.bitwise_not(layer.residency.slots, out=records)  # -1 less each
+        with self._link.beside():
+            layer.fetch(experts, Moves(records, table), run, tile)
         return Wave(experts, table)
-
-    def _beside_the_products(self) -> AbstractContextManager[object]:
-        if self._copying is None:
-            return nullcontext()
-        self._copying.wait_stream(torch.cuda.current_stream())  # which was the buffer's last reader
-        return torch.cuda.stream(self._copying)

@@ -1,0 +1,46 @@
+"""A table that is too large for RAM, read from the file a row at a time."""
+
+import mmap
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from redkiln.engine.gguf.header import TensorInfo
+
+_READS_IN_FLIGHT = 16
+
+
+class Table(Protocol):
+    format: str
+    row_bytes: int
+
+    def read(self, rows: NDArray[np.int64], out: NDArray[np.uint8]) -> None: ...
+
+
+class DiskTable:
+    """An SSD answers many reads in the time of one, so all of a step's rows are asked for before any is awaited."""
+
+    def __init__(self, path: Path, tensor: TensorInfo) -> None:
+        assert tensor.size
+        self.format, self.row_bytes, self._offset = tensor.format, tensor.size // tensor.shape[0], tensor.offset
+        with path.open("rb") as file:
+            self._file = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._rows = np.frombuffer(self._file, np.uint8, tensor.size, tensor.offset).reshape(-1, self.row_bytes)
+        if sys.platform == "win32":
+            self._readers = ThreadPoolExecutor(_READS_IN_FLIGHT)
+        else:
+            self._file.madvise(mmap.MADV_RANDOM)
+
+    def read(self, rows: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
+        if sys.platform == "win32":  # which takes no advice, so threads wait for the pages side by side
+            shares = np.array_split(rows, _READS_IN_FLIGHT)
+            np.concatenate(list(self._readers.map(lambda own: self._rows.take(own, 0), shares)), out=out)
+        else:
+            for start in (self._offset + np.unique(rows) * self.row_bytes).tolist():
+                before = start % mmap.PAGESIZE
+                self._file.madvise(mmap.MADV_WILLNEED, start - before, before + self.row_bytes)
+            self._rows.take(rows, 0, out)

@@ -1,0 +1,1 @@
+"""Hyper-connections, which keep several residual streams, and the n-gram embedding that feeds them."""
