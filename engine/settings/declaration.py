@@ -119,4 +119,6 @@ def declarations(record: type[msgspec.Struct]) -> dict[str, Declaration]:
 
 def spelled(value: object) -> str:
     """As on a command line."""
+    if isinstance(value, tuple):
+        return ",".join(map(str, value)) or "none"
     return "auto" if value is None else ("on" if value else "off") if isinstance(value, bool) else str(value)

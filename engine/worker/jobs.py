@@ -103,7 +103,7 @@ class Jobs:
                 self._lock.take("a measurement of its bandwidth")
                 send(Bandwidth(measure_bandwidth(parse_settings(job.settings))))
             case Share():
-                self._lock.take("another PC")
+                self._lock.take("`redkiln share`")
                 share(job, send)
             case ListCards(engine="triton"):
                 from redkiln.engine.backends.triton.device import card_addresses

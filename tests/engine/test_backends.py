@@ -136,6 +136,20 @@ def test_the_shortlist_holds_the_best_tokens(size, wanted):
     listed = shortlist(logits, wanted).tolist()
     assert listed == sorted(set(listed)) and set(np.argsort(-logits)[: min(wanted, size - 1)]) <= set(listed)
     assert 7 not in listed and (wanted > 1000 or len(listed) < wanted + 200)
+    assert shortlist(logits, wanted, [7]).tolist() == sorted([7, *listed])
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_one_logit_that_is_no_number_is_never_passed_over(temperature):
+    from redkiln.engine.backends.llamacpp.sampler import SamplerChain
+
+    chain, logits = SamplerChain(Sampling(temperature=temperature), 3000, [], [5]), np.zeros(3000, np.float32)
+    logits[5], logits[9] = 99, 50
+    assert chain.draw(logits) == 9
+    logits[2999] = np.nan
+    with pytest.raises(RedkilnError, match="not a number"):
+        chain.draw(logits)
+    chain.close()
 
 
 @pytest.mark.parametrize("engine", ["llamacpp", "triton"])

@@ -57,7 +57,7 @@ class MonitorScreen(Screen[None]):
         self._texts["decoding"].update(decoding := labelled(describe_decoding(telemetry.latest_reply)))
         self._texts["decoding"].display = bool(decoding)
         parts = loaded.memory_plan.devices if loaded and loaded.memory_plan else ()
-        elsewhere = describe_devices([part for part in parts if len(parts) > 1 and not self._has_panel(part)])
+        elsewhere = describe_devices([part for part in parts if not self._has_panel(part)])
         self._texts["plan"].update("\n".join([describe_plan(loaded) if loaded else "No model is loaded.", *elsewhere]))
         self._texts["spill"].update(describe_spill(telemetry.spilled_bytes))
         self._texts["spill"].display = bool(telemetry.spilled_bytes)

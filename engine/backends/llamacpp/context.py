@@ -3,6 +3,7 @@
 import ctypes
 import time
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,13 @@ class Context:
             fix = "Try a shorter one with --set context=N, and check the settings kv_type and flash_attention."
             raise log.failure(f"set up a context of {parameters.n_ctx:,} tokens", fix)
         self.memory, self._batch = llama.llama_get_memory(self.handle), llama.llama_batch_init(parameters.n_batch, 0, 1)
+        # All that can be is done here: between a step's logits and the next step, the GPU waits for us.
+        self._fields = self._batch.token, self._batch.pos, self._batch.logits
+        for index in range(parameters.n_batch):
+            self._batch.n_seq_id[index], self._batch.seq_id[index][0] = 1, SEQUENCE
         self.chunk: int = min(parameters.n_batch, llama.llama_n_ubatch(self.handle))
-        self._row = ctypes.c_float * llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+        row = ctypes.c_float * llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+        self._row_at: Callable[[int], Logits] = lru_cache(64)(lambda address: np.asarray(row.from_address(address)))
         self.pools: dict[int, ThreadPool] = {}
         self.draft_layer: DraftLayer | None = None
         self.positions = Positions()
@@ -59,13 +65,10 @@ class Context:
     def decode(self, start: int, chunk: list[int], all_logits: bool = False) -> None:
         """On a GPU it returns while the device still works."""
         batch, begun, start = self._batch, time.perf_counter(), self.positions.of(start)
-        batch.n_tokens = len(chunk)
+        batch.n_tokens, (tokens, positions, wants_logits) = len(chunk), self._fields
         for index, token in enumerate(chunk):
-            batch.token[index] = token
-            batch.pos[index] = start + index
-            batch.n_seq_id[index] = 1
-            batch.seq_id[index][0] = SEQUENCE
-            batch.logits[index] = all_logits or index == len(chunk) - 1
+            tokens[index], positions[index], wants_logits[index] = token, start + index, all_logits
+        wants_logits[len(chunk) - 1] = True
         log.clear()
         if llama.llama_decode(self.handle, batch):
             raise log.failure("run the model", "If memory ran out, shorten the context with --set context=N.")
@@ -90,4 +93,4 @@ class Context:
         begun = time.perf_counter()
         address = ctypes.addressof(llama.llama_get_logits_ith(self.handle, row).contents)
         self.wait_s += time.perf_counter() - begun
-        return np.asarray(self._row.from_address(address))
+        return self._row_at(address)

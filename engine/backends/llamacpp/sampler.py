@@ -29,6 +29,7 @@ class SamplerChain:
         self._recent: deque[int] = deque(maxlen=PENALTY_WINDOW * penalises)
         # A penalty can push each recent token out of the best, and let another in.
         self._wanted = (sampling.top_k or vocabulary_size if sampling.temperature else 1) + PENALTY_WINDOW * penalises
+        self._is_greedy = not sampling.temperature and not penalises
         self._banned = np.array(banned, np.intp)
         self._candidates = np.zeros(vocabulary_size, _CANDIDATE)
         self._ids, self._logits = self._candidates["id"], self._candidates["logit"]
@@ -45,9 +46,10 @@ class SamplerChain:
         """Banned tokens are struck out of `logits` itself."""
         if len(self._banned):
             logits[self._banned] = -np.inf
-        tokens = shortlist(logits, self._wanted)
-        if self._recent:  # a negative penalty can lift any of them
-            tokens = np.union1d(tokens, self._recent)
+        if self._is_greedy:
+            _check_finite(logits[token := int(logits.argmax())])  # which stops at the first NaN
+            return token
+        tokens = shortlist(logits, self._wanted, [*self._recent])  # a negative penalty can lift any of those
         array, count = self._array, len(tokens)
         self._ids[:count], self._logits[:count] = tokens, logits[tokens]
         array.size, array.selected, array.sorted = count, -1, False
@@ -56,21 +58,29 @@ class SamplerChain:
         return token
 
     def _accept(self, token: int) -> None:
-        llama.llama_sampler_accept(self._chain, token)
-        self._recent.append(token)
+        if self._recent.maxlen:  # no other stage has a memory
+            llama.llama_sampler_accept(self._chain, token)
+            self._recent.append(token)
 
 
-def shortlist(logits: Logits, wanted: int) -> NDArray[np.intp]:
-    """The `wanted` best tokens and a few more, in order of their ids."""
+def shortlist(logits: Logits, wanted: int, also: list[int] | None = None) -> NDArray[np.intp]:
+    """The `wanted` best tokens, those in `also` and a few more, in order of their ids."""
     whole = len(logits) - len(logits) % _COLUMNS
-    peaks = logits[:whole].reshape(-1, _COLUMNS).max(0, initial=-np.inf)
+    peaks = np.maximum.reduce(logits[:whole].reshape(-1, _COLUMNS), initial=-np.inf)
     np.maximum(rest := peaks[: len(logits) - whole], logits[whole:], out=rest)
     peaks.sort()
-    if not math.isfinite(peaks[-1]):
-        raise EngineFailure("The model's output is not a number.", "Check the file, or try another engine or quant.")
+    _check_finite(peaks[-1])
     # At least `wanted` tokens reach the peak that so many columns do.
     cut = max(peaks[-wanted], _LOWEST) if wanted <= _COLUMNS else _LOWEST
-    return (logits >= cut).nonzero()[0]
+    is_listed = logits >= cut
+    if also:
+        is_listed[also] = True
+    return is_listed.nonzero()[0]
+
+
+def _check_finite(best: float) -> None:
+    if not math.isfinite(best):
+        raise EngineFailure("The model's output is not a number.", "Check the file, or try another engine or quant.")
 
 
 def _chain(sampling: Sampling, vocabulary_size: int) -> Any:
