@@ -5,12 +5,10 @@ import re
 import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from pathlib import Path
-
-from pathspec import GitIgnoreSpec
+from pathlib import Path, PurePosixPath
 
 from redkiln.app.chat.attachments import some_of
-from redkiln.app.chat.reading.ignoring import IgnoreRules, folded
+from redkiln.app.chat.reading.ignoring import IgnoreRules, folded, patterns_in
 from redkiln.engine.api import images
 from redkiln.engine.common.errors import RedkilnError
 
@@ -47,7 +45,7 @@ class Walk:
     def __init__(self, folder: Path, pattern: str | None, check_stop: Callable[[], None]) -> None:
         self._root, self._check_stop = folder.resolve(), check_stop
         self._title = str(folder / (pattern or ""))
-        self._wanted = GitIgnoreSpec.from_lines([f"/{folded(pattern)}"]) if pattern else None
+        self._wanted = list(patterns_in(f"/{pattern}")) if pattern else None
         self._depth = pattern.count("/") if pattern and "**" not in pattern else None
         self._entries = 0
         self.left_out = LeftOut()
@@ -100,7 +98,13 @@ class Walk:
     def _is_wanted(self, name: str, is_folder: bool) -> bool:
         if is_folder:
             return self._depth is None or name.count("/") < self._depth
-        return not self._wanted or self._wanted.match_file(folded(name))
+        if self._wanted is None:
+            return True
+        # A pattern that names a folder takes all that is in it.
+        path = PurePosixPath(folded(name))
+        return any(
+            one.matches(os.fsencode(part), part != path) for one in self._wanted for part in (path, *path.parents[:-1])
+        )
 
     def _reason_against(self, entry: os.DirEntry[str], is_folder: bool, rules: IgnoreRules) -> str:
         path, status = Path(entry), entry.stat(follow_symlinks=False)
@@ -117,4 +121,4 @@ class Walk:
             return "installed packages" * is_installed
         if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end
             return "not a file"
-        return "image" * (not self._wanted and path.suffix.lower() in images.SUFFIXES)
+        return "image" * (self._wanted is None and path.suffix.lower() in images.SUFFIXES)

@@ -1,13 +1,16 @@
 """Git's rules for what is no part of a project."""
 
+import io
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pathspec import GitIgnoreSpec
+from dulwich.ignore import Pattern, read_ignore_patterns
+from dulwich.wildmatch import MalformedPattern
 
 from redkiln.engine.common.user_files import NotText, WrongEncoding, decode_text
 
@@ -16,7 +19,7 @@ _GIT_PATIENCE_S = 5
 
 class _File(NamedTuple):
     folder: Path
-    patterns: GitIgnoreSpec
+    patterns: list[Pattern]
 
 
 class IgnoreRules(NamedTuple):
@@ -40,9 +43,9 @@ class IgnoreRules(NamedTuple):
 
     def ignores(self, path: Path, is_folder: bool) -> bool:
         for folder, patterns in reversed(self.files):
-            name = folded(path.relative_to(folder).as_posix()) + "/" * is_folder
-            if (verdict := patterns.check_file(name).include) is not None:
-                return verdict
+            name = os.fsencode(folded(path.relative_to(folder).as_posix()))
+            if last := next((one for one in reversed(patterns) if one.matches(name, is_folder)), None):
+                return last.is_exclude
         return False
 
     def _with(self, folder: Path, path: Path) -> "IgnoreRules":
@@ -53,8 +56,7 @@ class IgnoreRules(NamedTuple):
             text = decode_text(data := path.read_bytes(), str(path))
         except (WrongEncoding, NotText):  # Git compares bytes
             text = os.fsdecode(data.replace(b"\0", b"")) if os.name == "posix" else data.decode(errors="replace")
-        lines = [line for line in folded(text).splitlines() if _is_pattern(line)]
-        return IgnoreRules((*self.files, _File(folder, GitIgnoreSpec.from_lines(lines))))
+        return IgnoreRules((*self.files, _File(folder, list(patterns_in(text)))))
 
 
 def folded(name: str) -> str:
@@ -62,11 +64,11 @@ def folded(name: str) -> str:
     return name.lower() if os.name == "nt" else name
 
 
-def _is_pattern(line: str) -> bool:
-    with suppress(ValueError):  # Git skips such a line too
-        GitIgnoreSpec.from_lines([line])
-        return True
-    return False
+def patterns_in(text: str) -> Iterator[Pattern]:
+    lines = "\n".join(folded(text).splitlines())
+    for line in read_ignore_patterns(io.BytesIO(os.fsencode(lines))):
+        with suppress(MalformedPattern):  # Git skips such a line too
+            yield Pattern(line)
 
 
 def _users_own(root: Path) -> Path:
