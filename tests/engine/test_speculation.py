@@ -220,7 +220,7 @@ def drafts_along_a_chat(path, engine):
 def test_the_draft_layer_matches_llamacpps(hybrid, monkeypatch):
     theirs = drafts_along_a_chat(hybrid, "llamacpp")
     assert np.abs(drafts_along_a_chat(hybrid, "triton") - theirs).max() < 0.05
-    monkeypatch.setattr(DraftLayer, "_shifted", lambda self, hidden, length: self.state.copy_(hidden[-1]) * 0 + hidden)
+    monkeypatch.setattr(DraftLayer, "_shifted", lambda self, hidden, last, _: self.state.copy_(last) * 0 + hidden)
     assert np.abs(drafts_along_a_chat(hybrid, "triton") - theirs).max() > 0.5
 
 

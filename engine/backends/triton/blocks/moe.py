@@ -26,9 +26,11 @@ def expert_tile(spec: Moe, preset: Preset, tokens: int) -> MatrixTile:
     """A tile that is taller than an expert's share of the tokens would mostly multiply padding."""
     heights = (height for most, height in preset.expert_heights if tokens * spec.used <= most * spec.experts)
     height = min(next(heights, preset.expert_gemm.tokens), preset.expert_gemm.tokens)
-    return replace(
-        preset.short_expert_gemm if height <= preset.short_expert_gemm.tokens else preset.expert_gemm, tokens=height
-    )
+    if height <= preset.short_expert_gemm.tokens:
+        return replace(preset.short_expert_gemm, tokens=height)
+    # With its area kept, each thread still decodes weights of its own.
+    tile = preset.expert_gemm
+    return replace(tile, tokens=height, rows=tile.rows * (tile.tokens // height))
 
 
 def _read_experts(
