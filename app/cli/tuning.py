@@ -35,7 +35,7 @@ def grade(models: tuple[str, ...], better: str | None, assignments: tuple[str, .
         print_quant_grades(models, better, parse_assignments(assignments), as_json)
         return
     if not assignments:
-        fix = "Name a switch, such as --set kv_type=q8_0, or a larger quant with --against."
+        fix = "Name a setting, such as --set kv_type=q8_0, or a larger quant with --against."
         raise RedkilnError("There is nothing to grade.", fix)
     if len(models) > 1:
         raise click.UsageError("Several models need --against. A setting is graded on one.")

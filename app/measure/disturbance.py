@@ -51,7 +51,7 @@ def _awake_s() -> float:
 
 class DisturbanceMonitor:
     def __init__(self, header: Header, gpus: Sequence[Gpu]) -> None:
-        self._sensors = [Sensors(gpu) for gpu in gpus or [None]]
+        self._sensors = [Sensors(gpu) for gpu in gpus] or [Sensors(None)]
         self._weight_bytes = token_traffic(header).weight_bytes
         self._layers = header.hyperparameter("block_count", 0)
         logical = psutil.cpu_count() or 1

@@ -91,7 +91,7 @@ def caption(record: Record) -> dict[str, str]:
     versions = [f"redkiln {_told(software.redkiln)}", engine_title(record)]
     versions += [f"{name} {version}" for name, version in software.versions.items()]
     versions += [_told(software.system)] + ([] if hardware.cpu_only else [f"driver {_told(hardware.driver)}"])
-    cards = [(f"{one.name} with", one.vram_bytes) for one in hardware.devices if one.vram_bytes]
+    cards = [(f"{one.name} with", one.vram_bytes) for one in hardware.devices if one.gfx or one.vram_bytes]
     memory = [("RAM", hardware.ram_bytes), *(cards or [("GPU memory", hardware.vram_bytes)] * (not hardware.cpu_only))]
     machine = [f"CPU {_told(hardware.cpu)}" + (f" ({hardware.cores} cores)" if hardware.cores else "")]
     machine += [f"{name} {size(amount) if amount else NOT_RECORDED}" for name, amount in memory]

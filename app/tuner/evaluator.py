@@ -84,7 +84,11 @@ class TrialEvaluator:
 
         def decide(pairs: Sequence[Pair]) -> Decision | None:
             is_too_early = ab_trial.has_met_load and len(pairs) <= min(rule.screen_looks)
-            return None if is_too_early else speed.screen(pairs, rule, rates, self._guards_other_rate)
+            decision = None if is_too_early else speed.screen(pairs, rule, rates, self._guards_other_rate)
+            is_late = ab_trial.has_met_load and self._harness.clock() > self._deadline
+            if is_late and not decision and len(pairs) >= rule.screen_looks[1]:
+                raise Disturbed("Other programs slowed so many runs that the time ran out.")
+            return decision
 
         trial = yield from self._timed(replace(trial, rate=rates[0]), ab_trial, decide)
         trial = replace(

@@ -28,9 +28,11 @@ def _padding_sentences(long_prompt: int) -> int:
     return long_prompt // 12
 
 
+def graded_text(name: str) -> str:
+    return files(__package__).joinpath("texts", f"{name}.txt").read_text("utf-8")
+
+
 def graded_passages(steps: int, long_prompt: int) -> list[Passage]:
-    chat, code, prose = (
-        files(__package__).joinpath("texts", f"{name}.txt").read_text("utf-8") for name in ("chat", "code", "prose")
-    )
+    chat, code, prose = map(graded_text, ("chat", "code", "prose"))
     padding = " ".join(filler_sentences(_padding_sentences(long_prompt), seed=0))
     return [Passage(chat, steps), Passage(code, steps), Passage(f"\n\n{prose}", steps, padding, long_prompt)]

@@ -12,13 +12,13 @@ from redkiln.app.library.fit.quant_families import difference, quant_title
 from redkiln.app.library.local.headers import local_header
 from redkiln.app.library.local.store import LocalModel
 from redkiln.app.measure.arm import Arm
-from redkiln.app.measure.disturbance import DisturbanceMonitor
+from redkiln.app.measure.disturbance import Disturbance, DisturbanceMonitor
 from redkiln.app.session.pausing import measuring
 from redkiln.app.stats.distribution import Distance, distance
 from redkiln.app.stats.verdict import Passes, Verdict, judge
 from redkiln.app.tuner.grade import Effort, other_rounding, scratch_folder
 from redkiln.app.tuner.passages import graded_passages, graded_questions, probe_context
-from redkiln.engine.api.events import Event, Progress
+from redkiln.engine.api.events import Event, Finished, Progress
 from redkiln.engine.api.probes import Probed
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.hardware.placement import place
@@ -156,7 +156,7 @@ class QuantGrader:
             finished = yield from arm.measure(*work)
             prompt, steps = (round(_PHASE_S * (rate or 0)) for rate in (finished.prefill_tps, finished.decode_tps))
             work = self._work or (min(max(prompt, 64), 1024), min(max(steps, 16), 128))
-        self._work, runs = work, []
+        self._work, runs = work, list[tuple[Disturbance | None, Finished]]()
         monitor = DisturbanceMonitor(header, place(arm.session.settings()).gpus)
         while len(runs) < _MOST_RUNS and sum(not disturbance for disturbance, _ in runs) < _RUNS:
             yield Progress(f"{arm.title}: Timing", len(runs), _MOST_RUNS)

@@ -36,28 +36,21 @@ def quant_cells(one: QuantGrade) -> tuple[str, ...]:
         changed = len(one.answers_lost + one.answers_gained)
         accuracy = f"{one.kl_mean:.4f}", f"{one.top1:.1%}", f"{changed} changed" if changed else "same"
     if one.engine:
-        speed = rate(one.prefill_tps), rate(one.decode_tps), tokens(one.longest_context) if one.longest_context else "-"
+        prefill, decode = (rate(figure) + "*" * bool(one.disturbance) for figure in (one.prefill_tps, one.decode_tps))
+        speed = prefill, decode, tokens(one.longest_context) if one.longest_context else "-"
     return one.quant, size(one.bytes), loss_of(one), *accuracy, *speed
 
 
 def describe_quant(one: QuantGrade, better: QuantGrade) -> list[str]:
     if one.problem or not one.engine:
-        return [one.problem or "It is waiting to be measured."]
+        return [one.problem or "It has no figures yet."]
     lines = ["The others are compared with this file."]
     if one.kl_mean is not None and one.top1 is not None:
         sentence = _LOSS_SENTENCES[loss_of(one)].format(better=better.quant)
         figures = f": {describe_distance(one.kl_mean, one.top1, one.limit)}."
         lines = [sentence + figures * (one.verdict != "identical"), _answers(one, better), _speed(one, better)]
-    on_gpu = (
-        "all of it on the GPU"
-        if one.gpu_layers == one.layers
-        else f"{one.gpu_layers} of {one.layers} layers on the GPU"
-    )
-    context = f" So placed, it has room for a context of {one.longest_context or 0:,}." * bool(one.longest_context)
-    lines.append(
-        f"It ran on {ENGINE_TITLES[one.engine]}, {f'with {on_gpu}' if one.gpu_layers else 'on the CPU'}.{context}"
-    )
-    return [*filter(None, lines), *([f"Its rates may be too low. {one.disturbance}"] if one.disturbance else [])]
+    lines += [_placement(one), f"* Its rates may be too low. {one.disturbance}" * bool(one.disturbance)]
+    return list(filter(None, lines))
 
 
 def advice(rows: Sequence[QuantGrade]) -> str:
@@ -65,7 +58,15 @@ def advice(rows: Sequence[QuantGrade]) -> str:
     for losses, words in ((("none", "negligible"), "no loss to speak of"), (("small",), "only a small loss")):
         if good := [one for one in rows[1:] if loss_of(one) in losses and not one.answers_lost]:
             return f"{min(good, key=lambda one: one.bytes).quant} is the smallest with {words} against {rows[0].quant}."
-    return ""
+    is_any_judged = any(one.verdict == "degraded" for one in rows)
+    return f"No other quant comes close to {rows[0].quant} in accuracy." * is_any_judged
+
+
+def _placement(one: QuantGrade) -> str:
+    layers = "all of it" if one.gpu_layers == one.layers else f"{one.gpu_layers} of {one.layers} layers"
+    where = f"with {layers} on the GPU" if one.gpu_layers else "on the CPU"
+    context = f", and has room for a context of {one.longest_context:,}" if one.longest_context else ""
+    return f"It ran on {ENGINE_TITLES[one.engine]}, {where}{context}." if one.engine else ""
 
 
 def _answers(one: QuantGrade, better: QuantGrade) -> str:

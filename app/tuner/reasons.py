@@ -16,5 +16,5 @@ def speed_reason(decision: Decision, speeds: Speeds, rule: Rule) -> str:
         f"and {MOST_COST:.0%} is the most that a win may cost.",
         "inconclusive": f"The timings vary too much to tell: the change is {interval}.",
     }
-    beside = f" Other programs were busy during {speeds.busy_pairs} of the {speeds.pairs}." * bool(speeds.busy_pairs)
-    return sentences[decision.finding] + beside
+    busy = f" Other programs were busy in {speeds.busy_pairs} of {speeds.pairs} runs each way."
+    return sentences[decision.finding] + busy * bool(speeds.busy_pairs)

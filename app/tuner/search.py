@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from redkiln.app.common.display import ENGINE_TITLES
 from redkiln.app.profiles.trial import UNDECIDED, Outcome, Planned, Result, Trial, TrialVerdict
 from redkiln.app.stats.verdict import REFERENCE_LIMIT, far_from_the_cpu
 from redkiln.app.tuner.costs import calibrate
@@ -80,7 +81,7 @@ class Search:
     def _plan(self) -> Generator[Event, None, None]:
         journal, request = self._journal, self._request
         resumed = bool(journal.trials) and not self._steps_taken
-        yield Progress("Sizing the trials")
+        yield Progress("Estimating the time")
         self._costs = yield from calibrate(self._harness, self._base, request.goal, request.depth, request.timed_on)
         situation = self._harness.situation()
         earlier = {label: _reopened(trial, request) for label, trial in journal.trials.items()}
@@ -99,10 +100,11 @@ class Search:
         left_s = request.budget_s and max(request.budget_s - self._elapsed_s, 1.0)
         seconds, covered = estimate(self._costs, self._open_trials(), self._screens_at_depth, left_s)
         self._estimate_s = self._estimate_s or self._elapsed_s + seconds
-        engine = f"{situation.runtime.title} on {situation.loaded.device}"
+        loaded, engine = situation.loaded, f"{situation.runtime.title} on {situation.loaded.device}"
+        engine = engine if loaded.settings.gpu_layers else f"{ENGINE_TITLES[loaded.engine]} on the CPU"
         trials = tuple(journal.trials.values())
         plan = Planned(engine, trials, self._costs.work.depth, self._elapsed_s + seconds, covered, resumed)
-        memory = situation.loaded.memory_plan
+        memory = loaded.memory_plan
         yield replace(plan, timed_on=request.timed_on, devices=memory.devices if memory else ())
 
     def _check_the_start(self) -> Generator[Event, None, None]:

@@ -85,7 +85,9 @@ def describe_outcome(outcome: Outcome) -> str:
     disturbed = [trial for trial in outcome.trials if trial.verdict == "void"]
     leads = [trial for trial in outcome.trials if trial.verdict == "deferred" and trial.stage != "screen"]
     if result := outcome.result:
-        lines.append(f"Best: {describe_change(result.change)}")
+        titles = ", ".join(trial_title(trial) for trial in outcome.trials if trial.label in result.winners)
+        settings = describe_change(result.change)
+        lines.append(f"Best: {settings}" if titles in ("", settings) else f"Best: {titles}, which sets {settings}")
         for name in RATES:
             before, after, gain = _effect_cells(result.speeds.of(name))
             lines.append(f"{name.title()}: {before} tok/s before, {after} after ({gain})")

@@ -27,12 +27,12 @@ def run_probe(
 
     def read(tokens: list[int]) -> None:
         for _ in sequence.read(tokens):
-            report(Progress("Probing", len(phases), total))
+            report(Progress("Reading the test texts", len(phases), total))
 
     def keep(logits: Logits, phase: Phase) -> None:
         rows[len(phases)] = logits
         phases.append(phase)
-        report(Progress("Probing", len(phases), total))
+        report(Progress("Reading the test texts", len(phases), total))
 
     for passage in passages:
         tokens = _tokens(tokenizer, passage)

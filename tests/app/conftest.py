@@ -5,6 +5,7 @@ import pytest
 
 from redkiln.app.library.local.store import LocalModel
 from redkiln.app.measure.disturbance import DisturbanceMonitor
+from redkiln.app.tuner.passages import graded_text
 from support.hub import Hub
 from support.models import write_tiny
 
@@ -19,6 +20,12 @@ def tiny(tmp_path_factory):
 def undisturbed(monkeypatch):
     """For scripted timings: the other tests are load on this machine."""
     monkeypatch.setattr(DisturbanceMonitor, "since", lambda *_: None)
+
+
+@pytest.fixture
+def short_texts(monkeypatch):
+    """A tiny model takes a token for each byte, so a grade's texts would be four times as long as for a real one."""
+    monkeypatch.setattr("redkiln.app.tuner.passages.graded_text", lambda name: graded_text(name)[:400])
 
 
 @pytest.fixture

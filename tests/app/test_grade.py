@@ -35,7 +35,7 @@ def test_smollm2_tells_a_lossy_switch_from_rounding(smollm2):
 TINY_EFFORT = Effort(steps=24, long_prompt=1024, cases_each=1, seeds=1, patience_s=5)
 
 
-def test_a_setting_against_itself_is_identical(tiny):
+def test_a_setting_against_itself_is_identical(tiny, short_texts):
     with Grader(tiny, TINY_EFFORT, faulty_starter(lambda: fault), {"threads": 1}) as grader:
         fault = "none"
         itself = graded(grader, {"kv_type": "f16"})
@@ -46,7 +46,7 @@ def test_a_setting_against_itself_is_identical(tiny):
         assert crashed.verdict == "degraded" and "process ended" in crashed.reason
 
 
-def test_a_baseline_that_is_wrong_too_makes_the_grade_inconclusive(tiny):
+def test_a_baseline_that_is_wrong_too_makes_the_grade_inconclusive(tiny, short_texts):
     with Grader(tiny, TINY_EFFORT, faulty_starter(lambda: "always"), {"threads": 1}) as grader:
         grade = graded(grader, {"kv_type": "f16"})
     assert grade.verdict == "inconclusive" and "llama.cpp on the CPU" in grade.reason

@@ -18,7 +18,7 @@ KNOBS = [
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("undisturbed")]
 
 
-async def test_a_guided_tune_is_adopted_measured_and_undone(tiny, home, monkeypatch):
+async def test_a_guided_tune_is_adopted_measured_and_undone(tiny, short_texts, home, monkeypatch):
     home.mkdir()
     (home / "config.toml").write_text("threads = 1\n")
     monkeypatch.setattr("redkiln.app.tui.screens.tune.load_catalogue", lambda: KNOBS)
@@ -27,7 +27,7 @@ async def test_a_guided_tune_is_adopted_measured_and_undone(tiny, home, monkeypa
     async with app.run_test(size=(80, 24)) as pilot:
         await until(pilot, "Tune")
         await pilot.press("f4", "e", "enter")
-        await until(pilot, "Use [b]both[/b] cores.")
+        await until(pilot, "threads: Use [b]both[/b] cores.")
         await pilot.press("y")
         await until(pilot, "prefill_chunk=64")
         await pilot.press("n")

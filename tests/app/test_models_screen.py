@@ -62,7 +62,7 @@ async def test_a_download_from_a_search_goes_on_during_a_chat_and_is_then_chosen
         await until(pilot, "owner/new-GGUF")
         await pilot.press("enter")
         await until(pilot, "on the CPU, 2K")
-        assert all(words in screen_text(app) for words in ("llama.cpp", "Est. tok/s", "not a chat model"))
+        assert all(words in screen_text(app) for words in ("llama.cpp", "Est. decode", "not a chat model"))
         hub.silent_after = MIB
         await pilot.press("enter")
         await until(pilot, "It goes on while you chat")

@@ -33,7 +33,7 @@ def quantised(path, name, target):
 
 
 @pytest.fixture
-def quants(tiny, home, tmp_path, monkeypatch):
+def quants(tiny, short_texts, home, tmp_path, monkeypatch):
     """The same weights in three formats, in a folder that the library lists."""
     (folder := tmp_path / "quants").mkdir(), home.mkdir()
     (home / "config.toml").write_text(f"threads = 1\nmodel_folders = ['{folder}']")

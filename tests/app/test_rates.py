@@ -111,7 +111,8 @@ def test_a_real_sweep_is_saved_rebuilt_and_reproduced(tmp_path):
     assert redkiln("rates", "export", record).stdout == done.stdout
     row = next(line for line in done.stdout.splitlines() if line.startswith("| **tiny-qwen3 Q4_K_M**"))
     assert "synthetic weights, CPU only" in row and "| Model | tok/s | 1K | 2K |" in done.stdout
-    assert "kv_type=q8_0: set by hand, not graded" in done.stdout and "4K past the context of 2,048" in done.stdout
+    assert "Set by hand: kv_type=q8_0, threads=1." in done.stdout and "set by hand, not graded" in done.stdout
+    assert "4K past the context of 2,048" in done.stdout
     assert [run.prompt_tokens for run in read_rates(record).runs if not run.stall][::3] == [1024, 2048 - 256]
 
     theirs = replace(read_rates(record), runs=read_rates(record).runs[:3])

@@ -61,6 +61,13 @@ def test_a_tune_with_knobs_left_has_spent_most_of_its_budget():
     assert all(outcome.left_over and 0.7 * 180 < outcome.elapsed_s < 1.5 * 180 for outcome in outcomes)
 
 
+def test_heavy_load_does_not_keep_a_doubtful_knob_running_far_past_the_budget():
+    harnesses = [SimulatedHarness(gaining(0), seed, noise=0.15, bursts=Bursts(seed, 20, 1, 1)) for seed in range(20)]
+    outcomes = [simulate(harness, live_knob(), budget_s=60) for harness in harnesses]
+    timed_out = [one for one in outcomes if "the time ran out" in one.trials[0].reason]
+    assert timed_out and all(one.left_over and one.elapsed_s < 80 for one in timed_out)
+
+
 def test_a_lead_that_is_left_over_is_named_and_taken_first_by_the_next_tune():
     def stop_at_the_lead(events):
         for event in events:

@@ -37,7 +37,7 @@ QUICK = Effort(steps=24, cases_each=1, seeds=0, patience_s=20)
 TEST_KNOB = Knob(id="test", settings=SWITCH, promise=0.9)
 TWO_THREADS = Knob(id="threads", settings={"threads": 2})
 TEST_FOLDERS = os.pathsep.join(map(str, Path(__file__).parents[:2]))
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("undisturbed")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("undisturbed", "short_texts")]
 
 
 def tuned(model, knobs, command_line=None, fault="none"):
@@ -74,7 +74,7 @@ def test_from_one_thread_it_adopts_two_and_undo_restores_one(tiny, home):
 
 
 def test_a_knob_that_is_faster_but_wrong_is_refused_for_the_right_reason(tiny):
-    fault, effort = "none", Effort(steps=24, long_prompt=2600, seeds=0, patience_s=6)
+    fault, effort = "none", Effort(steps=24, seeds=0, patience_s=6)
     with WorkerHarness(tiny, faulty_starter(lambda: fault), effort, None) as harness:
         returned(harness.open({"threads": 1}))
         evaluator = TrialEvaluator(harness, returned(calibrate(harness, {}, "balanced", None)), Request([]), {})

@@ -30,7 +30,7 @@ def _plant(fault):
     step, score, rewind, reset = Sequence.step, Sequence.score, Sequence.rewind, Sequence.reset
 
     def bend(sequence, logits, phase):
-        applies = {phase, "everywhere"} | ({"long prompt"} if len(sequence.tokens) > 2300 else set())
+        applies = {phase, "everywhere"} | ({"long prompt"} if len(sequence.tokens) > 700 else set())
         applies |= {"second turn"} if getattr(sequence, "was_rewound", False) else set()
         if fault == "always" and sequence.settings.gpu is None:
             return logits * 3

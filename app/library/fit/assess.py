@@ -134,7 +134,7 @@ class Machine:
             try:
                 check_supported(header, settings, self._placement.preset)
                 notes += [
-                    "The Triton engine would run it too, once `redkiln setup` installs that."
+                    "The Triton engine would run it too. Run `redkiln setup` to install that."
                 ] * self.gpu.is_radeon
             except Unsupported as refusal:
                 notes.append(refusal.cause)

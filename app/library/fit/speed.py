@@ -29,7 +29,7 @@ def bandwidth(gpu: Gpu | None) -> int | None:
 def estimate_decode(header: Header, choice: Choice, gpus: Sequence[Gpu], spare_ram: int) -> float | None:
     """Tokens a second at the start of a chat. `gpus` are those that are used; `spare_ram` caches files."""
     weight_bytes, layers = token_traffic(header).weight_bytes, _count(header, "block_count")
-    rated = [bandwidth(gpu) or 0 for gpu in gpus or [None]]
+    rated = [bandwidth(gpu) or 0 for gpu in gpus] or [bandwidth(None) or 0]
     if not all(rated) or not weight_bytes:
         return None
     # Split cards take turns, so their times add up.

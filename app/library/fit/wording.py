@@ -37,7 +37,7 @@ def describe_machine(machine: Machine) -> str:
 
 
 def runtime_warning(machine: Machine) -> str:
-    return "No GPU runtime yet: until `redkiln setup` has run, models use the CPU." if machine.lacks_runtime else ""
+    return "No GPU runtime yet, so models use the CPU. Run `redkiln setup`." if machine.lacks_runtime else ""
 
 
 def tokens(count: int) -> str:

@@ -36,9 +36,9 @@ from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.presets.knob import Knob
 
 _INTRODUCTION = """
-Press {tune_start} to try the switches that others recommend for this machine.
+Press {tune_start} to try the knobs (settings) that others recommend for this PC.
 
-1. Each switch is timed off and on, several times.
+1. Each knob is timed off and on, several times.
 2. One that is really faster is graded for accuracy.
 3. You are offered those that pass. Nothing changes until you adopt them.
 
@@ -58,14 +58,14 @@ class TuneScreen(Screen[None]):
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("a", "adopt", "Adopt", id="tune_adopt", tooltip="Keep what won, for this model on this card"),
-        Binding("enter", "start", "Start", priority=True, id="tune_start", tooltip="Try the switches on this machine"),
+        Binding("enter", "start", "Start", priority=True, id="tune_start", tooltip="Try the knobs on this PC"),
         Binding("u", "undo", "Undo", id="tune_undo", tooltip="Go back to the settings before the last tune"),
-        Binding("r", "recheck", "Recheck", id="tune_recheck", tooltip="Try the adopted switches again after an update"),
+        Binding("r", "recheck", "Recheck", id="tune_recheck", tooltip="Try the adopted knobs again after an update"),
         Binding("x", "rates", "Rates row", id="tune_rates", tooltip="Measure a rates row with the adopted settings"),
         Binding("g", "next_goal", "Goal", show=False, id="tune_goal", tooltip="Choose which speed matters most"),
         Binding("t", "next_budget", "Time", show=False, id="tune_thorough", tooltip="Choose how long a tune may take"),
         Binding("o", "next_text", "Text", show=False, id="tune_text", tooltip="Choose what kind of text is timed"),
-        Binding("e", "toggle_guided", "Guided", show=False, id="tune_guided", tooltip="Explain each switch, and ask"),
+        Binding("e", "toggle_guided", "Guided", show=False, id="tune_guided", tooltip="Explain each knob, and ask"),
         Binding("escape", "cancel", "Cancel", id="tune_cancel", tooltip="Stop the tune; the next one resumes it"),
         Binding("escape", "leave", "Back", id="back", tooltip="Go back"),
     ]

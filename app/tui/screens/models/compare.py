@@ -107,7 +107,7 @@ class CompareScreen(Screen[str | None]):
                         self._redraw()
                     elif isinstance(event, Progress):
                         self._activity.show(Progress("Stopping") if self._stop and self._stop.is_set() else event)
-            self._tell(wording.advice(list(self._rows.values())) or "Each of the others is less accurate, or failed.")
+            self._tell(wording.advice(list(self._rows.values())) or "No other quant could be judged.")
         except (Stopped, RedkilnError) as error:
             self._tell(str(error) or "Cancelled.", is_bad=not isinstance(error, Stopped))
         self._stop = None

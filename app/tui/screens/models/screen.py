@@ -175,7 +175,7 @@ class ModelsScreen(Screen[str | None]):
             if session:
                 session.close()
             screen = CompareScreen(entries, self._overrides, session.start if session else start_worker)
-            self.app.push_screen(screen, lambda spec: self._use(spec) if spec else None)
+            self.app.push_screen(screen, self._use_if_chosen)
 
     def action_pause(self) -> None:
         if download := self._current_download():
@@ -242,6 +242,10 @@ class ModelsScreen(Screen[str | None]):
 
     def _browse(self, spec: str) -> None:
         self.app.push_screen(QuantsScreen(spec, self._overrides), self._get)
+
+    def _use_if_chosen(self, spec: str | None) -> None:
+        if spec:
+            self._use(spec)
 
     def _get(self, quant: Quant | None) -> None:
         if quant and quant.here:
