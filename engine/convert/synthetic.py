@@ -2,6 +2,8 @@
 
 import itertools
 import re
+import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,8 @@ import numpy as np
 from gguf import TokenType
 
 from redkiln.engine.api.events import Report, ignore_progress
+from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.units import size as in_units
 from redkiln.engine.convert.random_blocks import random_weights
 from redkiln.engine.convert.shapes import LOW_BIT, MIX, Shape
 from redkiln.engine.convert.synthetic_keys import optional_tensors, shape_metadata
@@ -34,6 +38,10 @@ _CLAMPED_GAIN = 5.0  # so that the clamps at 7 are reached
 def write_synthetic(path: Path, name: str, shape: Shape, format_name: str, report: Report = ignore_progress) -> None:
     metadata = shape_metadata(shape) | {"general.name": f"synthetic {name}"}
     tensors = list(_Planner(shape, format_name).tensors())
+    # Windows fills a hole with zeros.
+    needed = sum(tensor.size for tensor in tensors if tensor.make or sys.platform == "win32")
+    if needed > (free := shutil.disk_usage(next(filter(Path.exists, path.absolute().parents))).free):
+        raise RedkilnError(f"synthetic:{name} needs {in_units(needed)} of disk space, and {in_units(free)} is free.")
     write_gguf(path, metadata | _tokenizer(shape.vocabulary), tensors, f"Writing synthetic:{name}", report)
 
 

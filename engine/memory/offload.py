@@ -14,6 +14,8 @@ LOADING_PIECE = 32 * MIB
 """How much of a file is repacked at once."""
 _STAGING_SHARE = 48
 """Prefill's buffers get a 48th of the budget. Larger ones shrink decode's cache; smaller ones only add waves."""
+_RAM_FOR_A_WHOLE_COPY = 0.75
+"""A copy of the cached experts too spares writing them back, but is not worth the last quarter of the RAM."""
 
 
 @dataclass(frozen=True)
@@ -77,11 +79,11 @@ def triton_offload(experts: ExpertSizes, plan: PlanWith, room: Room, settings: S
     # An APU's cache is in RAM already, and a pinned copy would hold those experts twice.
     if is_apu:
         return offload
-    # A copy of everything spares the writing back.
-    homes = [(layers, False), *((pinned, offload.slots < experts.count) for pinned in range(layers, 0, -1))]
-    pinnings = (
-        replace(offload, pinned_layers=count, mapped_layers=layers - count, swaps=swaps) for count, swaps in homes
-    )
+    whole = replace(offload, pinned_layers=layers, mapped_layers=0)
+    if room.ram_needed(plan(whole)) <= _RAM_FOR_A_WHOLE_COPY * room.ram:
+        return whole
+    swapping = replace(offload, swaps=offload.slots < experts.count)
+    pinnings = (replace(swapping, pinned_layers=count, mapped_layers=layers - count) for count in range(layers, 0, -1))
     return next((option for option in pinnings if not room.ram_shortfall(plan(option))), offload)
 
 

@@ -288,7 +288,14 @@ class Settings(Sampling, frozen=True, kw_only=True):
     ] = None
     graph: Annotated[
         bool | None,
-        About("Speed", "Replays a decode step as one graph.", auto="`on`", engine="triton", live=True, shared=True),
+        About(
+            "Speed",
+            "Replays a step or a short prompt as a graph.",
+            auto="`on`",
+            engine="triton",
+            live=True,
+            shared=True,
+        ),
     ] = None
     prefill_gemm: Annotated[
         Literal["triton", "vendor"] | None,
@@ -307,7 +314,7 @@ class Settings(Sampling, frozen=True, kw_only=True):
         About(
             "Speed",
             "The attention that reads a prompt. `vendor` is torch's, which takes no sliding window, sinks or `q8_0` "
-            "cache.",
+            "cache. Short prompts always take `triton`.",
             auto="the preset's",
             engine="triton",
             live=True,

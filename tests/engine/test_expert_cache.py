@@ -1,7 +1,10 @@
 """Experts outside VRAM: the same logits, within the budgets."""
 
 import gc
+import sys
 import weakref
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,9 +14,10 @@ from redkiln.engine import open_backend
 from redkiln.engine.backends.triton.dummy_model import _RandomWeights
 from redkiln.engine.backends.triton.expert_cache.planes import as_words
 from redkiln.engine.backends.triton.transformer import Transformer
-from redkiln.engine.common.errors import DoesNotFit
+from redkiln.engine.common.errors import DoesNotFit, RedkilnError
 from redkiln.engine.common.units import GIB, MIB
-from redkiln.engine.convert.shapes import SHAPES
+from redkiln.engine.convert import synthetic
+from redkiln.engine.convert.shapes import SHAPES, FlashNext
 from redkiln.engine.convert.synthetic import synthetic_header
 from redkiln.engine.memory import planner
 from redkiln.engine.memory.needs import Footprint
@@ -192,9 +196,23 @@ def test_the_plan_fills_the_budgets_and_the_engine_stays_within_the_plan(monkeyp
 def test_flash_next_needs_no_disk_for_its_experts_with_24_gb_of_vram_and_64_of_ram(monkeypatch):
     header = synthetic_header(SHAPES["flash-next"], "IQ3_S")
     assert sum(tensor.size for tensor in header.tensors.values()) == pytest.approx(83.6e9, rel=0.03)
-    monkeypatch.setattr(planner, "measure_room", lambda *_: Room(22 * GIB, 48 * GIB, False))  # beside a busy desktop
+    monkeypatch.setattr(planner, "measure_room", lambda *_: Room(22 * GIB, 54 * GIB, False))
     choice = Planner(header, "triton", None, on_gpu=True).choose(parse_settings(), load_preset("rx7900xtx"))
     assert (choice.offload.mapped_layers, choice.offload.swaps, choice.context) == (0, True, 32768)
+    assert choice.plan.host < 36 * GIB
+
+
+def test_a_synthetic_table_takes_no_disk_and_a_model_too_large_for_it_is_refused_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(synthetic, "_LONGEST_TABLE", 4000)
+    shape = replace(SHAPES["tiny-qwen4exp"], flash_next=FlashNext(64, 32, 32, 2, 10**6))
+    monkeypatch.setattr(synthetic.shutil, "disk_usage", lambda _: SimpleNamespace(free=20 * MIB))
+    if sys.platform != "win32":
+        synthetic.write_synthetic(path := tmp_path / "x.gguf", "x", shape, "Q8_0")
+        assert path.stat().st_blocks * 512 < 20 * MIB < 200 * MIB < path.stat().st_size
+        with open_backend(path, TRITON) as backend:
+            assert np.isfinite(backend.prefill(TOKENS[:5])).all()
+    with pytest.raises(RedkilnError, match="disk space"):
+        synthetic.write_synthetic(tmp_path / "y.gguf", "y", SHAPES["flash-next"], "IQ3_S")
 
 
 def test_an_apu_holds_nothing_twice(monkeypatch):
