@@ -218,7 +218,6 @@ class Settings(Sampling, frozen=True, kw_only=True):
             "While a layer computes, fetches so many of the next layer's likeliest experts, if the cache lacks them.",
             auto="0",
             engine="triton",
-            live=True,
             shared=True,
             see="experts.md#fetching-ahead",
         ),

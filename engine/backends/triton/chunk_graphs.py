@@ -23,9 +23,15 @@ class ChunkGraph(Replayable):
 class ChunkGraphs:
     def __init__(self, model: Transformer, preset: Preset, prefiller: Prefiller, decoder: Decoder) -> None:
         self._model = model
-        # The vendor's attention takes its lengths from the host. And with experts outside VRAM the link sets the pace.
-        longest = 0 if model.expert_cache else SHORT_CHUNK if preset.prefill_attention == "vendor" else BUCKETS[-1]
-        counts = (count for count in BUCKETS if count <= min(longest, prefiller.longest_chunk))
+        longest = min(
+            prefiller.longest_chunk,
+            # With experts outside VRAM, the link sets the pace.
+            0 if model.expert_cache else BUCKETS[-1],
+            # The vendor's attention takes its lengths from the host, and its GEMM a workspace that any graph may free.
+            SHORT_CHUNK if preset.prefill_attention == "vendor" else BUCKETS[-1],
+            preset.longest_fused_chunk if preset.prefill_gemm == "vendor" else BUCKETS[-1],
+        )
+        counts = (count for count in BUCKETS if count <= longest)
         self.graphs = [ChunkGraph(prefiller, decoder, count) for count in counts]
 
     def capture(self) -> None:

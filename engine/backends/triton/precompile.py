@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,18 @@ class _Compilers(ThreadPoolExecutor):
     def __init__(self) -> None:
         super().__init__(min(usable_cores(), _MOST_COMPILERS))
         self.submitted: list[Future[Any]] = []
+        self._retrying = threading.Lock()
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        self.submitted.append(super().submit(function, *args, **kwargs))
+        self.submitted.append(super().submit(self._twice, partial(function, *args, **kwargs)))
         return self.submitted[-1]
+
+    def _twice(self, compile_one: Callable[[], Any]) -> Any:
+        """Triton remembers a failure, and Python 3.11's parser can fail just because another thread is parsing."""
+        with suppress(Exception):
+            return compile_one()
+        with self._retrying:
+            return compile_one()
 
 
 def precompile(launch_all: Callable[[], None], files: Iterable[Path], report: Report) -> None:

@@ -84,7 +84,7 @@ class _Checker:
         if error >= TOLERANCE:  # what follows would be fed garbage
             raise _KernelBroke
         if self.plants_outliers and op.name == embed.name and isinstance(residual := args[0], torch.Tensor):
-            residual[-1, 5] = _OUTLIER
+            residual[len(residual) // 2, 5] = _OUTLIER
 
 
 def _on_triton(op: Op[Arguments], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
