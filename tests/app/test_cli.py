@@ -24,7 +24,7 @@ def test_stdout_holds_only_the_answer_and_piped_input_joins_the_prompt(smollm2):
     flags = "--temperature", 0, "--set", "stop=."
     done = redkiln("ask", smollm2, "Answer this.", *flags, stdin=f"\ufeff{QUESTION}\r\n".encode())
     assert done.stdout == "The capital of France is Paris\n"
-    assert "llama.cpp on" in done.stderr and "stop string" in done.stderr
+    assert done.stderr == ""
 
 
 def test_the_system_prompt_and_the_config_file_take_effect(tiny_model, home):
@@ -106,12 +106,14 @@ def test_a_synthetic_model_is_written_once_and_listed():
 
 
 def test_versus_compares_triton_with_llamacpps_better_arm(tiny_model):
-    report = redkiln_json("versus", tiny_model, "--prefill", 20, "--depth", 40, "--steps", 4, "--runs", 1)
+    report = redkiln_json("versus", tiny_model, "--prefill", 20, "--depth", 40, "--turn-after", 60, "--steps", 4, "--runs", 1)
     decode = [arm["rates"]["decode"]["median"] for arm in report["arms"][:3]]
     assert [arm["loaded"]["engine"] for arm in report["arms"]] == 2 * ["llamacpp"] + 4 * ["triton"]
     assert report["arms"][0]["loaded"]["settings"]["env"] == {"GOMP_SPINCOUNT": "300000"}
     assert report["speedups"]["decode"] == pytest.approx(decode[2] / max(decode[:2]))
-    assert list(report["speedups"]) == ["prefill 20", "decode", "decode at 40"]
+    assert list(report["speedups"]) == ["prefill 20", "decode", "decode at 40", "turn"]
+    turns = [arm["turn_ms"]["median"] for arm in report["arms"]]
+    assert all(turns) and report["speedups"]["turn"] == pytest.approx(min(turns[:2]) / turns[2])
 
 
 def test_starting_the_ui_imports_nothing_heavy():
