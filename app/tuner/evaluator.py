@@ -83,12 +83,15 @@ class TrialEvaluator:
         ab_trial = ABTrial(self._harness, self._base, trial.change, plan)
 
         def decide(pairs: Sequence[Pair]) -> Decision | None:
-            is_too_early = ab_trial.has_met_load and len(pairs) <= min(rule.screen_looks)
-            decision = None if is_too_early else speed.screen(pairs, rule, rates, self._guards_other_rate)
-            is_late = ab_trial.has_met_load and self._harness.clock() > self._deadline
-            if is_late and not decision and len(pairs) >= rule.screen_looks[1]:
-                raise Disturbed("Other programs slowed so many runs that the time ran out.")
-            return decision
+            """Beside load the first look is passed over, unless time is up and it is clear."""
+            looks = [look for look in rule.screen_looks if look <= len(pairs)]
+            if not (looks and ab_trial.has_met_load and self._harness.clock() > self._deadline):
+                is_too_early = ab_trial.has_met_load and len(looks) < 2
+                return None if is_too_early else speed.screen(pairs, rule, rates, self._guards_other_rate)
+            decision = speed.screen(pairs[: looks[-1]], rule, rates, self._guards_other_rate)
+            if decision and (decision.finding in ("faster", "slower") or len(looks) > 1):
+                return decision
+            raise Disturbed("Other programs slowed so many runs that the time ran out.")
 
         trial = yield from self._timed(replace(trial, rate=rates[0]), ab_trial, decide)
         trial = replace(

@@ -106,7 +106,9 @@ def test_a_synthetic_model_is_written_once_and_listed():
 
 
 def test_versus_compares_triton_with_llamacpps_better_arm(tiny_model):
-    report = redkiln_json("versus", tiny_model, "--prefill", 20, "--depth", 40, "--turn-after", 60, "--steps", 4, "--runs", 1)
+    report = redkiln_json(
+        "versus", tiny_model, "--prefill", 20, "--depth", 40, "--turn-after", 60, "--steps", 4, "--runs", 1
+    )
     decode = [arm["rates"]["decode"]["median"] for arm in report["arms"][:3]]
     assert [arm["loaded"]["engine"] for arm in report["arms"]] == 2 * ["llamacpp"] + 4 * ["triton"]
     assert report["arms"][0]["loaded"]["settings"]["env"] == {"GOMP_SPINCOUNT": "300000"}
