@@ -41,7 +41,8 @@ def to_csv(records: Sequence[Record]) -> str:
     """A line for each run, stalls too."""
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
-    writer.writerow(["model", "quant", "device", "engine", *Run.__struct_fields__, "knobs_and_accuracy"])
+    *figures, layers = Run.__struct_fields__
+    writer.writerow(["model", "quant", "device", "engine", *figures, "knobs_and_accuracy", layers])
     for record in records:
         setup = (
             record.model.name or NOT_RECORDED,
@@ -50,7 +51,8 @@ def to_csv(records: Sequence[Record]) -> str:
             engine_title(record),
         )
         for run in record.runs:
-            writer.writerow(map(_as_csv_text, [*setup, *msgspec.structs.astuple(run), accuracy_text(record)]))
+            values = (getattr(run, name) for name in figures)
+            writer.writerow(map(_as_csv_text, [*setup, *values, accuracy_text(record), run.device_layers]))
     return table.getvalue()
 
 

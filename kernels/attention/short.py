@@ -116,7 +116,7 @@ def short_attention(
     """`queries` follow the first `length` tokens, and their keys are in the cache. `scratch` is float32."""
     count, width = out.scaled.shape
     if heads.VALUE_SIZE.value > _WIDEST_TILE:
-        tile = replace(tile, queries=max(tile.queries // 2, 16), keys=max(tile.keys // 2, 16))
+        tile = replace(tile, queries=max(tile.queries // 2, 16), keys=max(tile.keys // 2, 16), slice=2 * tile.slice)
     blocks = heads.KV.value * ceil_div(count * heads.QUERIES.value // heads.KV.value, tile.queries)
     # The last split has only the new tokens, and is soon done.
     splits = min(ceil_div(programs, blocks) + 1, _MOST_SPLITS, most_splits(count, heads, scratch))

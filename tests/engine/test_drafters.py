@@ -127,7 +127,7 @@ def test_flash_nexts_draft_file_guesses_as_in_llamacpp(tmp_path, monkeypatch):
     model, _ = model_and_head(write_tiny(tmp_path, "qwen4exp-mtp", "F32"), tmp_path)
     ours, theirs = (guesses_along_a_chat(model, PROMPT + PROMPT[::-1], engine=one) for one in ("triton", "llamacpp"))
     assert np.abs(ours - theirs).max() < 0.05
-    monkeypatch.setattr(StreamDraftLayer, "follow_step", lambda *_: None)
+    monkeypatch.setattr(StreamDraftLayer, "_carried_on", lambda self, *_: self.state[None].zero_())
     assert np.abs(guesses_along_a_chat(model, PROMPT + PROMPT[::-1], engine="triton") - theirs).max() > 0.5
 
 

@@ -3,8 +3,8 @@
 import struct
 
 _CODES = {bool: (7, "?"), float: (6, "f")}
-_BLOCKS = {0: (1, 4), 1: (1, 2), 8: (32, 34), 12: (256, 144)}
-TYPE_NAMES = {0: "F32", 1: "F16", 8: "Q8_0", 12: "Q4_K"}
+_BLOCKS = {0: (1, 4), 1: (1, 2), 8: (32, 34), 12: (256, 144), 30: (1, 2)}
+TYPE_NAMES = {0: "F32", 1: "F16", 8: "Q8_0", 12: "Q4_K", 30: "BF16"}
 
 
 def tensor_bytes(shape, kind):
