@@ -63,7 +63,7 @@ def chat(
     sys.exit(app.return_code)
 
 
-@click.command()
+@click.command(context_settings={"allow_extra_args": True})
 @click.argument("model", required=False)
 @click.argument("prompt", required=False)
 @click.option("--max-tokens", metavar="N", help="End the reply after N tokens.")
@@ -98,6 +98,7 @@ def ask(
     from redkiln.app.config.file import parse_assignments
     from redkiln.app.session.session import Session
 
+    _refuse_unquoted([word for word in (model, prompt, *click.get_current_context().args) if word is not None], attach)
     overrides = parse_assignments([*assignments, *(f"{key}={value}" for key, value in flags.items() if value)])
     constraint = _read_schema(schema) if schema else None
     options, (model, prompt) = _options(persona, system, overrides, reasoning), _model_and_prompt(model, prompt)
@@ -124,6 +125,16 @@ def _options(
 
     saved = ChatOptions() if persona is None else Personas(ChatStore().database).find(persona)[1]
     return overridden(saved, system, overrides, reasoning)
+
+
+def _refuse_unquoted(words: list[str], attach: tuple[str, ...]) -> None:
+    """The shell splits a prompt with no quotes, and gives --attach only the first file of a pattern."""
+    suffixes = {Path(name).suffix for name in attach} - {""}
+    if stray := [word for word in words if Path(word).suffix in suffixes and os.path.isfile(word)]:  # noqa: PTH113
+        example = f'--attach "*{Path(stray[0]).suffix}"'
+        raise click.UsageError(f"{stray[0]} has no --attach of its own. Put a pattern in quotes, as in {example}.")
+    if len(words) > 2:
+        raise click.UsageError('Put the prompt in quotes, as in: redkiln ask "What is a kiln?"')
 
 
 def _model_and_prompt(first: str | None, second: str | None) -> tuple[str, str]:

@@ -10,7 +10,14 @@ from redkiln.app.cli.options import settings_option
 
 
 @click.command()
-@click.option("--port", type=click.IntRange(0, 65535), default=50052, show_default=True, metavar="N")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=50052,
+    show_default=True,
+    metavar="N",
+    help="The port to listen on.",
+)
 @click.option(
     "--cache",
     type=click.Path(file_okay=False, path_type=Path),
@@ -19,7 +26,12 @@ from redkiln.app.cli.options import settings_option
 )
 @settings_option
 def share(port: int, cache: Path | None, assignments: tuple[str, ...]) -> None:
-    """Lend this PC's GPU to redkiln on another PC, through an SSH tunnel."""
+    """Lend this PC's GPU to redkiln on another PC, through an SSH tunnel.
+
+    A model that is too large for the other PC is then split over both. This command listens only on 127.0.0.1, and
+    prints the ssh command and the setting to use on the other PC.
+    It needs a runtime from `redkiln setup --from-source`.
+    """
     from redkiln.app.cli.output import print_aside
     from redkiln.app.common.display import printable
     from redkiln.app.config.file import layered_overrides, parse_assignments

@@ -83,9 +83,7 @@ def _request(options: TuneOptions) -> Request:
     def accept(trial: Trial) -> bool:
         if trial.knob not in options.knob_ids or options.yes or not sys.stdin.isatty():
             return False
-        return click.confirm(
-            printable(f"\n{wording.trial_title(trial)} is faster, but: {trial.reason}\nKeep it anyway?"), err=True
-        )
+        return click.confirm(printable(f"\n{trial.title} is faster, but: {trial.reason}\nKeep it anyway?"), err=True)
 
     return Request(
         named_knobs(knobs, options.knob_ids) if options.knob_ids else knobs,

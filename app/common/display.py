@@ -130,10 +130,11 @@ def _describe_prefill(finished: Finished) -> str:
 
 
 def describe_reply(finished: Finished) -> str:
+    per_step = f"{finished.tokens_per_step or 1:.1f}"
     parts = [
         f"{finished.generated_tokens:,} tokens",
         f"decode {rate(finished.decode_tps)} tok/s" if finished.decode_tps else "",
-        f"{finished.tokens_per_step:.1f} tokens a step" if finished.draft_acceptance is not None else "",
+        f"speculation {per_step} tokens a step" if finished.draft_acceptance and per_step != "1.0" else "",
         _describe_prefill(finished),
         f"first token {finished.ttft_s:.2f} s" if finished.ttft_s is not None else "",
         _STOP_WORDS[finished.stop_reason],

@@ -19,8 +19,8 @@ class Preferences(msgspec.Struct, frozen=True, kw_only=True):
         _Text,
         About(
             "The app",
-            "The colours: `redkiln`, `redkiln-light`, or one of Textual's, such as `nord`. `ansi-dark` and `ansi- "
-            "light` use your terminal's own.",
+            "The colours: `redkiln`, `redkiln-light`, or one of Textual's, such as `nord`. `ansi-dark` and "
+            "`ansi-light` use your terminal's own.",
         ),
     ] = "redkiln"
     default_model: Annotated[

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -185,3 +185,9 @@ def lay_under(profile: Profile, config: Overrides, command_line: Overrides) -> L
 
 def describe_change(change: Overrides) -> str:
     return ", ".join(f"{key}={spelled(value)}" for key, value in change.items())
+
+
+def describe_tuned(change: Overrides, trials: Iterable[Trial]) -> str:
+    """An environment variable goes by the name of the knob that set it."""
+    titles = {key: one.title for one in trials for key in one.change if key.startswith("env.")}
+    return ", ".join(dict.fromkeys(titles.get(key) or describe_change({key: value}) for key, value in change.items()))

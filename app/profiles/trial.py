@@ -30,6 +30,7 @@ TrialVerdict = Literal[
     "deferred",
 ]
 UNDECIDED = ("waiting", "running", "void", "deferred")
+_SWITCH_WORDS = {"1": "on", "0": "off", "unset": "off"}
 DISTURBED_ENDING = " It will be tried again."
 """Follows the cause in the reason of a trial whose runs were disturbed. Its verdict is `void` in JSON."""
 
@@ -71,6 +72,13 @@ class Trial(Event, frozen=True, kw_only=True):
     @property
     def label(self) -> str:
         return f"{self.knob}={self.value}"
+
+    @property
+    def title(self) -> str:
+        """A variable's raw `1` would tell a reader nothing."""
+        if any(key.startswith("env.") for key in self.change) and self.value in _SWITCH_WORDS:
+            return f"{self.knob}={_SWITCH_WORDS[self.value]}"
+        return self.label if self.change else self.knob
 
 
 class Result(msgspec.Struct, frozen=True):

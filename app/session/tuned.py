@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from redkiln.app.config.file import layered_overrides
 from redkiln.app.library.hub.obtain import with_draft_path
 from redkiln.app.library.local.store import LocalModel, spellings
-from redkiln.app.profiles.store import Layered, ProfileStore, describe_change, lay_under
+from redkiln.app.profiles.store import Layered, ProfileStore, describe_tuned, lay_under
 from redkiln.engine.api.events import Loaded
 from redkiln.engine.hardware.placement import place
 from redkiln.engine.runtimes.installed import Runtime, installed_runtimes
@@ -46,7 +46,7 @@ class TunedSettings:
         if layered := self.by_runtime.get(runtime):
             profile = layered.profile
             in_force = {key: value for key, value in profile.settings.items() if key not in layered.overridden}
-            reason += f"; tuned: {describe_change(in_force)}" if in_force else ""
+            reason += f"; tuned: {describe_tuned(in_force, profile.knobs)}" if in_force else ""
             notes += layered.overridden.values()
             if profile.settings and (updated := profile.updated_since(self._gpu, runtime)):
                 cause = f"The tuned profile is stale: the {' and the '.join(updated)} changed."

@@ -82,4 +82,6 @@ def _speed(one: QuantGrade, better: QuantGrade) -> str:
         for own, others in ((one.decode_tps, better.decode_tps), (one.prefill_tps, better.prefill_tps))
     )
     share = f"It takes {one.bytes / better.bytes:.0%} of the space"
+    if one.disturbance or better.disturbance:
+        return f"{share}. To compare its speed with {better.quant}'s, measure again on an idle PC."
     return f"{share}, at {decode:.2f} times the decode rate and {prefill:.2f} times the prefill rate."

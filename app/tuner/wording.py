@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from redkiln.app.common.display import describe_devices, duration
 from redkiln.app.measure.wording import with_spread
-from redkiln.app.profiles.store import describe_change
+from redkiln.app.profiles.store import describe_change, describe_tuned
 from redkiln.app.profiles.trial import DISTURBED_ENDING, Outcome, Planned, TimedText, Trial
 from redkiln.app.stats.speed import RATES, Effect
 from redkiln.app.stats.verdict import Grade, describe_distance
@@ -17,7 +17,6 @@ TEXT_TITLES: dict[TimedText, str] = {
     "code": "code editing",
     "chats": "your recent chats",
 }
-_SWITCH_WORDS = {"1": "on", "0": "off", "unset": "off"}
 _ACCURACY_WORDS = {
     "exact": "It should not change the output.",
     "rounding": "It should change only rounding.",
@@ -31,13 +30,6 @@ def _effect_cells(effect: Effect) -> tuple[str, str, str]:
     return with_spread(effect.off, off), with_spread(effect.on, on), f"{gain:+.1%}"
 
 
-def trial_title(trial: Trial) -> str:
-    """A variable's raw `1` would tell a reader nothing."""
-    if any(key.startswith("env.") for key in trial.change) and trial.value in _SWITCH_WORDS:
-        return f"{trial.knob}={_SWITCH_WORDS[trial.value]}"
-    return trial.label if trial.change else trial.knob
-
-
 def trial_remark(trial: Trial, knobs: Iterable[Knob]) -> str:
     """What the knob does, in its description's first sentence, and what came of it."""
     description = next((knob.description for knob in knobs if knob.id == trial.knob), "")
@@ -48,7 +40,7 @@ def trial_remark(trial: Trial, knobs: Iterable[Knob]) -> str:
 def trial_cells(trial: Trial) -> tuple[str, ...]:
     figures = (trial.rate, *_effect_cells(trial.speeds.of(trial.rate))) if trial.speeds else ("", "", "", "")
     verdict = "disturbed" if trial.verdict == "void" else trial.verdict
-    return trial_title(trial), *figures, trial.grade.verdict if trial.grade else "", verdict
+    return trial.title, *figures, trial.grade.verdict if trial.grade else "", verdict
 
 
 def describe_grade(grade: Grade) -> str:
@@ -85,9 +77,8 @@ def describe_outcome(outcome: Outcome) -> str:
     disturbed = [trial for trial in outcome.trials if trial.verdict == "void"]
     leads = [trial for trial in outcome.trials if trial.verdict == "deferred" and trial.stage != "screen"]
     if result := outcome.result:
-        titles = ", ".join(trial_title(trial) for trial in outcome.trials if trial.label in result.winners)
-        settings = describe_change(result.change)
-        lines.append(f"Best: {settings}" if titles in ("", settings) else f"Best: {titles}, which sets {settings}")
+        winners = (trial for trial in outcome.trials if trial.label in result.winners)
+        lines.append(f"Best: {describe_tuned(result.change, winners)}")
         for name in RATES:
             before, after, gain = _effect_cells(result.speeds.of(name))
             lines.append(f"{name.title()}: {before} tok/s before, {after} after ({gain})")
@@ -98,7 +89,7 @@ def describe_outcome(outcome: Outcome) -> str:
         lines.append(f"Nothing{' so far' * bool(outcome.left_over)} was shown to be both faster and as accurate.")
     for lead in leads:
         gain = f"{lead.speeds.of(lead.rate).gain:.0%} " if lead.speeds else ""
-        lines.append(f"{trial_title(lead)} looks {gain}faster, but is not checked yet. Tune again to finish it.")
+        lines.append(f"{lead.title} looks {gain}faster, but is not checked yet. Tune again to finish it.")
     if disturbed:
         count = f"{len(disturbed)} trial{'s' * (len(disturbed) != 1)}"
         cause = disturbed[-1].reason.removesuffix(DISTURBED_ENDING)

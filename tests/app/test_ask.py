@@ -94,6 +94,15 @@ def test_with_no_model_named_the_default_answers(scripted, tiny_model, home):
     assert_clear_error(redkiln("ask", "How hot?"), "default_model")
 
 
+def test_what_the_shell_split_for_want_of_quotes_is_refused(scripted, tiny_model, tmp_path):
+    for name in ("a.md", "b.md"):
+        (tmp_path / name).write_text("cone")
+    done = redkiln("ask", tiny_model, "--attach", tmp_path / "a.md", tmp_path / "b.md", stdin=b"Why?")
+    assert done.returncode == 2 and "b.md has no --attach" in done.stderr
+    done = redkiln("ask", "What", "is", "it")
+    assert done.returncode == 2 and "Put the prompt in quotes" in done.stderr
+
+
 def test_a_persona_gives_what_the_command_line_does_not(scripted, tiny_model):
     save = ["personas", "save", "Potter", "--system", "Be brief.", "--set", "temperature=0.2", "--set", "top_k=3"]
     assert redkiln(*save).returncode == 0 and "--force" in redkiln(*save).stderr

@@ -10,8 +10,9 @@ from redkiln.app.chat.personas import Personas
 from redkiln.app.chat.reading import collecting
 from redkiln.app.chat.records import ChatOptions
 from redkiln.app.chat.store import ChatStore
+from redkiln.app.library.local.store import ModelRecord, model_folder, register
 from redkiln.app.tui.app import RedkilnApp
-from redkiln.app.tui.screens.chat.commands import COMMANDS, parse_command
+from redkiln.app.tui.screens.chat.commands import COMMANDS, parse_command, suggest
 from redkiln.app.tui.screens.chat.screen import ChatScreen
 from redkiln.engine.common.errors import RedkilnError
 from support.chats import saved_chat
@@ -51,9 +52,17 @@ def test_commands_are_told_from_messages_and_each_has_its_action():
     for text, words in {"/e": "/edit or /export", "/etc is?": "no command /etc", "/new york": "takes nothing"}.items():
         with pytest.raises(RedkilnError, match=words):
             parse_command(text)
+    with pytest.raises(RedkilnError, match="Type / by itself"):
+        parse_command("/xyz")
     for command in COMMANDS.values():
         owner, _, action = command.action.rpartition(".")
         assert hasattr(RedkilnApp if owner else ChatScreen, f"action_{action}")
+
+
+def test_any_part_of_a_models_name_is_completed(tiny_model):
+    (folder := model_folder("owner/kiln", "Q8_0")).mkdir(parents=True)
+    register(folder, ModelRecord(name="owner/kiln:Q8_0", files=(Path(shutil.copy(tiny_model, folder)).name,)))
+    assert [one.text for one in suggest("/model KIL")] == ["owner/kiln:Q8_0"] and not suggest("/model oven")
 
 
 async def test_a_mention_is_completed_counted_and_read_when_sent(start):
@@ -94,6 +103,10 @@ async def test_a_code_page_is_chosen_and_what_is_too_long_or_unseen_stays_in_the
     async with start() as pilot:
         await send(pilot, "/attach ru.txt", wait=False)
         await until(pilot, "Cyrillic")
+        await pilot.press("escape")
+        await until(pilot, "no code page was chosen")
+        await send(pilot, "/attach ru.txt", wait=False)
+        await until(pilot, "Cyrillic")
         await pilot.press(*["down"] * [one.encoding for one in pilot.app.screen._choices].index("cp1251"), "enter")
         await until(pilot, "files 5,004 tokens: too long")
         assert pilot.app.chat.attachments[0].text.startswith("Печь")
@@ -123,6 +136,12 @@ async def test_versions_are_a_key_apart_and_a_reply_is_edited_and_summed_up(star
         assert "in place of the messages above" in screen_text(pilot.app)
         await pilot.press("ctrl+f", *"first", "space", "e", "enter")
         await until(pilot, "version 3 of 3")
+
+
+async def test_a_summary_is_offered_also_when_the_context_cut_the_reply(start):
+    async with start() as pilot:
+        await send(pilot, script(pieces=["So"], prompt_tokens=4095, stop_reason="context_full"))
+        await until(pilot, "nearly full · Alt+S summarise · Ctrl+↓ continue")
 
 
 async def test_a_lost_peer_is_named_and_the_reply_goes_on(start):

@@ -21,7 +21,9 @@ from redkiln.app.library.hub.remote_header import remote_header
 from redkiln.app.library.hub.search import list_repo
 from redkiln.app.library.hub.variants import list_variants
 from redkiln.app.library.local.naming import is_repo_id
+from redkiln.app.library.local.store import ModelRecord, model_folder, register
 from redkiln.app.library.local.suitability import llamacpp_facts
+from redkiln.engine.common.units import size
 from redkiln.engine.gguf.header import read_header
 from redkiln.engine.hardware.placement import place
 from redkiln.engine.memory.planner import Planner
@@ -234,10 +236,26 @@ def test_a_synthetic_model_is_judged_without_being_written(home):
     assert before.fit.memory_bytes == pytest.approx(after.fit.memory_bytes, rel=0.01)
 
 
+def test_a_checkpoints_repo_lists_the_quants_that_were_made_of_it(hub):
+    hub.repos["owner/m"] = {"config.json": b'{"model_type": "llama"}', "model.safetensors": b"weights"}
+    for quant in ("Q8_0", "Q4_0"):
+        (folder := model_folder("owner/m", quant)).mkdir(parents=True)
+        register(folder, ModelRecord(name=f"owner/m:{quant}", files=(write_tiny(folder, "llama", quant).name,)))
+
+    def listed(spec):
+        quants = {one.spec: one for one in browse(spec, Machine({})) if isinstance(one, Quant)}
+        return {one.quant: (one.fit.runs, one.is_default) for one in quants.values()}
+
+    assert listed("owner/m") == {"checkpoint": (False, True), "Q4_0": (True, False), "Q8_0": (True, False)}
+    assert listed("owner/m:Q8_0") == {"Q4_0": (True, False), "Q8_0": (True, True)}
+
+
 def test_with_vision_on_the_projector_counts(tmp_path):
     path = write_tiny_vision(tmp_path)
     blind, seeing = (fit_of_file(path, "m", Machine({"vision": one})) for one in ("auto", "on"))
     assert seeing.runs and seeing.memory_bytes > blind.memory_bytes
+    assert any(f"To read images, it takes {size(seeing.memory_bytes)}" in note for note in blind.notes)
+    assert not any("images" in note for note in fit_of_file(path, "m", Machine({"vision": "off"})).notes)
 
 
 def test_an_apus_carve_out_and_gtt_count_together_as_they_do_under_vulkan(hub, machine, ram):

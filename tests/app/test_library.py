@@ -48,6 +48,7 @@ def test_an_ambiguous_or_unknown_name_lists_the_choices(repo):
     for spec, words in [
         ("m-GGUF", "several models"),
         ("m-GUF:Q8_0", "Did you mean 'm-GGUF:Q8_0'"),
+        ("hello", "'hello'.\nGive a name"),
         ("owner/m-GGUF:Q3_K", "F16, Q4_K_M, Q8_0, UD-Q8_0"),
         ("owner/other", "has no owner/other"),
         ("synthetic:huge", "qwen3-8b"),

@@ -135,6 +135,13 @@ async def test_advice_names_a_key_in_the_app(app):
         assert with_app_keys(app.screen, "Run `redkiln setup`, or use --set gpu=0,1. See `redkiln doctor`.") == (
             "Set up the runtimes from the doctor (F3), or use the setting gpu=0,1 (F6). See the doctor (F3)."
         )
+        advice = (
+            "Get it with `redkiln pull a/b`. Run `redkiln setup --update`. `redkiln tune MODEL --recheck` tries it."
+        )
+        assert with_app_keys(app.screen, advice) == (
+            "Get it on the Models screen (Ctrl+O). Run `redkiln setup --update` in a terminal. "
+            "Recheck, on the Tune screen (F4), tries it."
+        )
         await app.screen.query_one(Transcript).add_notice(too_long(9, 8).fix, "error")
         await until(pilot, "raise the limit with the setting context (F6).")
         await pilot.press("f2")

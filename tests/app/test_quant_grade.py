@@ -14,6 +14,7 @@ from redkiln.app.tui.app import RedkilnApp
 from redkiln.app.tuner import quant_grade
 from redkiln.app.tuner.grade import Effort
 from redkiln.app.tuner.quant_grade import QuantGrade, QuantGrader
+from redkiln.app.tuner.quant_wording import describe_quant
 from redkiln.engine.backends.llamacpp.library import llama
 from support.commands import assert_clear_error
 from support.faulty_worker import faulty_starter
@@ -83,3 +84,11 @@ def test_smollm2s_quants_rank_by_their_bits():
     _, four, five, eight = (event for event in events if isinstance(event, QuantGrade))
     assert four.kl_mean > five.kl_mean > eight.kl_mean and four.top1 < eight.top1
     assert (four.verdict, eight.verdict) == ("degraded", "equivalent")
+
+
+@pytest.mark.parametrize("disturbance", [None, "Other programs kept a core busy."])
+def test_no_speedup_is_claimed_over_a_file_that_was_timed_beside_load(disturbance):
+    timed = partial(QuantGrade, model="m", path="m", engine="llamacpp", prefill_tps=100)
+    better = timed(quant="F16", bytes=4, decode_tps=10, disturbance=disturbance)
+    one = timed(quant="Q4_0", bytes=1, decode_tps=70, verdict="degraded", kl_mean=0.2, top1=0.7)
+    assert ("7.00 times the decode rate" in " ".join(describe_quant(one, better))) == (disturbance is None)

@@ -41,7 +41,8 @@ def _handle(job, send, cancel):
         steps["pieces"] = [message[:80], message[80:][-400:]]
     if steps.get("echo_job"):
         steps["pieces"] = [msgspec.json.encode(job).decode()]
-    send(Fitted(10 * len(job.messages), 4096, steps.get("dropped", job.dropped_turns or 0)))
+    prompt_tokens = steps.get("prompt_tokens", 10 * len(job.messages))
+    send(Fitted(prompt_tokens, 4096, steps.get("dropped", job.dropped_turns or 0)))
     if steps.get("endless_prefill"):
         send(Progress("Reading the prompt", 128, 4096, "tokens"))
         cancel.wait(60)
@@ -65,8 +66,8 @@ def _handle(job, send, cancel):
     if steps.get("lose_peer") and not job.begun:
         time.sleep(0.1)
         os._exit(LOST_PEER_EXIT_CODE)
-    reason = "cancelled" if cancel.is_set() else "end_of_turn"
-    send(Finished(reason, 10 * len(job.messages), 0, count, 100.0, count / (time.perf_counter() - started), 0.01))
+    reason = "cancelled" if cancel.is_set() else steps.get("stop_reason", "end_of_turn")
+    send(Finished(reason, prompt_tokens, 0, count, 100.0, count / (time.perf_counter() - started), 0.01))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from redkiln.app.library.local.suitability import llamacpp_obstacle, other_kind
 from redkiln.engine.api.events import DevicePlan
 from redkiln.engine.backends.triton.support import check_supported
 from redkiln.engine.common.errors import DoesNotFit, RedkilnError
+from redkiln.engine.common.units import size
 from redkiln.engine.gguf.header import Header
 from redkiln.engine.hardware.placement import place
 from redkiln.engine.hardware.sensors import Reading, Sensors
@@ -102,6 +103,7 @@ class Machine:
             return Fit("not_chat", (f"This is not a chat model, but {kind}.",))
         settings = parse_settings(layered_overrides(spellings(name), self._overrides))
         has_remotes, settings = bool(settings.remote), replace(settings, remote=())
+        seeing = replace(settings, vision=True) if settings.vision is None and settings.engine != "triton" else None
         try:
             settings = replace(settings, projector=_projector_of(header, settings))
             engines, on_gpu, notes = self._engines(header, settings)
@@ -116,8 +118,21 @@ class Machine:
         notes += ["This is for this PC alone. The PCs in the setting remote are asked only at a load."] * has_remotes
         if settings.vision and not settings.projector:
             notes.append("No projector of it is on this PC, so the memory for reading images is not counted.")
+        if seeing and best.runs and (with_images := self._with_images(header, seeing, on_gpu)):
+            notes.append(with_images)
         fitting = tuple(engine for fit in fits if fit.verdict == best.verdict for engine in fit.engines)
         return replace(best, engines=fitting, notes=(*best.notes, *notes))
+
+    def _with_images(self, header: Header, settings: Settings, on_gpu: bool) -> str:
+        """What the first image would change. Empty for a model with no projector."""
+        with suppress(RedkilnError):  # the first image reports it
+            if projector := _projector_of(header, settings):
+                fit = self._fit_on(header, "llamacpp", replace(settings, projector=projector), on_gpu)
+                if not fit.runs:
+                    return "It has vision, but the memory has no room for reading images."
+                spill = ", and is not all on the GPU" * (on_gpu and fit.verdict != "gpu")
+                return f"To read images, it takes {size(fit.memory_bytes)} with a context of {fit.context:,}{spill}."
+        return ""
 
     def _engines(self, header: Header, settings: Settings) -> tuple[list[EngineName], bool, list[str]]:
         """Those that could load it, whether on the GPU, and what to know of the others."""

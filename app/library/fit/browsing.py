@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from redkiln.app.library.fit.assess import Fit, Machine
+from redkiln.app.library.fit.quant_families import quants_named
 from redkiln.app.library.hub.obtain import SYNTHETIC, find_file
 from redkiln.app.library.local.headers import local_header
 from redkiln.app.library.local.inventory import Entry, take_stock
@@ -53,6 +54,7 @@ def browse(spec: str, machine: Machine, stop: threading.Event | None = None) -> 
         size, names = sum(file.size for file in weights), tuple(file.name for file in weights)
         whole = _not_chat(variants.task_kind(repo)) or Fit("unknown", (note,))
         yield Quant(spec, "checkpoint", size, names, True, None, whole)
+        yield from _converted(repo.id, spec, machine)
     elif not found:
         raise pulling.nothing_to_pull(repo)
     named = wanted.upper() if wanted.upper() in (one.quant for one in found) else ""
@@ -82,6 +84,14 @@ def browse(spec: str, machine: Machine, stop: threading.Event | None = None) -> 
     for quant in quants.values():
         if quant.is_default != (quant.quant == default):
             yield replace(quant, is_default=not quant.is_default)
+
+
+def _converted(repo_id: str, spec: str, machine: Machine) -> Iterator[Quant]:
+    """A checkpoint's quants on this PC. The one that `spec` names takes the checkpoint's place."""
+    for entry in reversed(quants_named(repo_id)):
+        model, is_named = entry.model, entry.model.name.lower() == spec.lower()
+        quant, fit = model.name.rpartition(":")[2], fit_of_file(Path(model.path), model.name, machine)
+        yield Quant(spec if is_named else model.name, quant, model.bytes, (model.path,), is_named, entry.spec, fit)
 
 
 def synthetic_quant(spec: str, machine: Machine) -> Quant:

@@ -1,5 +1,6 @@
 """From what the user typed as MODEL to a file on this machine."""
 
+import difflib
 import os
 import threading
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ from redkiln.engine.api.events import Event, Progress
 from redkiln.engine.common.errors import RedkilnError, Stopped
 from redkiln.engine.convert.shapes import parse_shape
 from redkiln.engine.gguf.header import require_gguf
-from redkiln.engine.settings import Overrides, nearest, parse_settings
+from redkiln.engine.settings import Overrides, parse_settings
 from redkiln.engine.worker.client import Worker
 from redkiln.engine.worker.messages import Synthesise
 
@@ -58,10 +59,8 @@ def find_file(spec: str) -> LocalModel | None:
     require_no_newer_model(spec)
     if "/" in spec and not spec.lower().startswith(OLLAMA_PREFIX):
         return None
-    names = [entry.model.name.rpartition("/")[2] for entry in take_stock().entries]
-    hint = f"Did you mean {nearest(spec, names)!r}? " if names else ""
-    fix = f"{hint}MODEL is a library name, a GGUF path, OWNER/NAME on the Hub, or synthetic:SHAPE."
-    raise RedkilnError(f"There is no model or file {spec!r}.", fix)
+    fix = "Give a name that `redkiln models` lists, a GGUF's path, OWNER/NAME on the Hub, or synthetic:SHAPE."
+    raise RedkilnError(f"There is no model or file {spec!r}.", _guess(spec) + fix)
 
 
 def require_local(spec: str) -> LocalModel:
@@ -106,6 +105,14 @@ def obtain(spec: str, stop: threading.Event | None = None, patience_s: float = 0
         if stop and stop.is_set():
             raise Stopped
         yield event
+
+
+def _guess(spec: str) -> str:
+    """A name here that `spec` is part of, or is a slip of. An unrelated one would only mislead."""
+    names = {name.lower(): name for name in (one.model.name.rpartition("/")[2] for one in take_stock().entries)}
+    wanted = spec[:100].lower()
+    near = [name for name in names if wanted in name] or difflib.get_close_matches(wanted, names, n=1, cutoff=0.5)
+    return f"Did you mean {names[near[0]]!r}? " if near else ""
 
 
 def _find_elsewhere(spec: str, path: Path) -> LocalModel | None:

@@ -17,7 +17,7 @@ from textual.widgets import Static
 from redkiln.app.chat.recent import recent_turns
 from redkiln.app.common.display import printable
 from redkiln.app.config.knobs import load_catalogue
-from redkiln.app.profiles.store import Profile, describe_change
+from redkiln.app.profiles.store import Profile, describe_change, describe_tuned
 from redkiln.app.profiles.trial import Goal, Outcome, Planned, TimedText, Trial
 from redkiln.app.session.session import Session
 from redkiln.app.tui.common.background import in_batches
@@ -238,7 +238,7 @@ class TuneScreen(Screen[None]):
 
     def _accept(self, trial: Trial) -> bool:
         return self._guided and self._ask(
-            f"{wording.trial_title(trial)} is faster, but harms accuracy. {trial.reason}", "Keep it anyway?"
+            f"{trial.title} is faster, but harms accuracy. {trial.reason}", "Keep it anyway?"
         )
 
     def _ask(self, text: str, question: str) -> bool:
@@ -273,7 +273,8 @@ class TuneScreen(Screen[None]):
         if profile := self._profile:
             stale = f" It is stale after an update: {key_for(self, 'tune_recheck')} rechecks it."
             stale *= self._tuning.is_stale(profile)
-            news += f"Tuned on {profile.created}: {describe_change(profile.settings) or 'the defaults'}.{stale}"
+            settings = describe_tuned(profile.settings, profile.knobs) or "the defaults"
+            news += f"Tuned on {profile.created}: {settings}.{stale}"
         self._write("summary", news)
         self.refresh_bindings()
 

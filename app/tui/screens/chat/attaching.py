@@ -167,7 +167,7 @@ class AttachingView(ReplyingView):
             if not (choices := await on_thread(need.choices)):
                 raise
             if not (encoding := await self.app.push_screen_wait(CodePageDialog(target.path.name, choices))):
-                raise
+                raise RedkilnError(f"{target.path.name} was not attached, as no code page was chosen.") from need
             self._code_pages[target] = encoding
             await on_thread(partial(collection.add, self._decoded(target)))
 

@@ -1,5 +1,6 @@
 """The commands that start with a slash, and what the prompt suggests for them and for @paths."""
 
+import difflib
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -8,10 +9,10 @@ from typing import NamedTuple
 from redkiln.app.chat.personas import Personas
 from redkiln.app.chat.reading.targets import as_mention, completions, mention_so_far
 from redkiln.app.chat.store import ChatStore
+from redkiln.app.library.local.inventory import take_stock
 from redkiln.app.session.sampling import SAMPLING_KEYS
 from redkiln.app.tui.widgets.suggestions import Suggestion
 from redkiln.engine.common.errors import RedkilnError
-from redkiln.engine.settings import nearest
 
 _COMMAND = re.compile(r"/([A-Za-z]+)(?:\s+(.*))?", re.DOTALL)
 
@@ -60,8 +61,9 @@ def parse_command(text: str) -> tuple[str, str] | None:
     # A name may be cut short only where it stands alone, or "/se what?" would do something.
     meant = [name] if name in COMMANDS else [one for one in COMMANDS if one.startswith(name) and not words]
     if len(meant) != 1:
-        guesses = " or ".join(f"/{one}" for one in meant or [nearest(name, list(COMMANDS))])
-        raise RedkilnError(f"There is no command /{name[:40]}. Did you mean {guesses}?")
+        guesses = " or ".join(f"/{one}" for one in meant or difflib.get_close_matches(name[:40], COMMANDS, n=1))
+        hint = f"Did you mean {guesses}?" if guesses else "Type / by itself to list them."
+        raise RedkilnError(f"There is no command /{name[:40]}. {hint}")
     if words and not COMMANDS[meant[0]].takes:
         raise RedkilnError(f"/{meant[0]} takes nothing after it.")
     return meant[0], words
@@ -80,7 +82,7 @@ def _suggestions(typed: str) -> Iterable[Suggestion]:
             for name, one in COMMANDS.items()
             if name.startswith(typed[1:].lower())
         )
-    if match := re.fullmatch(r"/(attach|persona|set) +(.*)", typed):
+    if match := re.fullmatch(r"/(attach|model|persona|set) +(.*)", typed):
         return (Suggestion(match.start(2), word, word) for word in _arguments(match[1], match[2]))
     if mention := mention_so_far(typed):
         return (Suggestion(mention[0], as_mention(path), path) for path in completions(mention[1]))
@@ -90,6 +92,9 @@ def _suggestions(typed: str) -> Iterable[Suggestion]:
 def _arguments(command: str, typed: str) -> list[str]:
     if command == "attach":
         return completions(typed)
+    if command == "model":
+        entries = (one for one in take_stock().entries if one.is_available and one.is_for_chat and not one.is_helper)
+        return sorted({one.spec for one in entries if typed.casefold() in one.spec.casefold()})
     words = [f"{key} " for key in SAMPLING_KEYS] if command == "set" else []
     if command == "persona":
         with suppress(RedkilnError):  # the command reports it

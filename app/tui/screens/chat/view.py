@@ -37,6 +37,7 @@ _HINTS = {
     "begun": "{regenerate} regenerate · {messages} copy or edit · {attach} attach · {chat_options} options",
     "versions": "{previous_version}, {next_version} versions · {regenerate} regenerate · {messages} copy or edit",
     "cut": "{continue} continue the reply · {regenerate} regenerate · {messages} copy or edit",
+    "cut and full": "The context is nearly full · {summarise} summarise · {continue} continue the reply",
     "full": "The context is nearly full. {summarise} or /summarise makes room.",
     "editing": "Enter keeps it as a new version, beside the old · {cancel_draft} cancels",
     "reading": "Reading the files… {stop} stops",
@@ -129,13 +130,16 @@ class ChatView(DraftView):
             prompt.border_title, prompt.border_subtitle = title, gauge
         super()._redraw()
         chat = conversation.chat
+        is_cut = chat.messages and chat.messages[-1].is_cut and chat.messages[-1].origin != "edited"
+        is_full = context and (self._used_tokens or 0) > NEARLY_FULL * context
         states = {
             "reading": self._reading,
             "suggesting": prompt.suggestions.chosen,
             "editing": self.editing,
             "new": not chat.messages,
-            "cut": chat.messages and chat.messages[-1].is_cut and chat.messages[-1].origin != "edited",
-            "full": context and (self._used_tokens or 0) > NEARLY_FULL * context,
+            "cut and full": is_cut and is_full,
+            "cut": is_cut,
+            "full": is_full,
             "versions": chat.hidden,
         }
         state = next((state for state, holds in states.items() if holds), "begun")

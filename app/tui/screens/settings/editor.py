@@ -13,6 +13,7 @@ from textual.widgets import OptionList, Static, TextArea
 
 from redkiln.app.common.display import printable
 from redkiln.app.config.setting_rows import Row
+from redkiln.app.tui.keys.advice import with_app_keys
 from redkiln.app.tui.keys.bindings import key_for
 from redkiln.engine.common.errors import RedkilnError
 
@@ -90,7 +91,7 @@ class SettingEditor(ModalScreen[bool]):
         try:
             self._save(text)
         except RedkilnError as error:
-            self._problem.update(printable(str(error)))
+            self._problem.update(printable(with_app_keys(self, str(error))))
             self._problem.display = True
         else:
             self.dismiss(True)
