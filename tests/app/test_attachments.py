@@ -11,7 +11,7 @@ import pytest
 from redkiln.app.chat.attachments import Attachment, labels, user_turn
 from redkiln.app.chat.reading import folders
 from redkiln.app.chat.reading.collecting import Collection
-from redkiln.app.chat.reading.targets import Target, completions, mentions, target_of, targets_in_line
+from redkiln.app.chat.reading.targets import Target, completions, dropped_mentions, mentions, target_of, targets_in_line
 from redkiln.app.chat.reading.text import NeedsEncoding
 from redkiln.engine.common.errors import RedkilnError, Stopped
 from support.documents import docx, pdf, run
@@ -162,6 +162,17 @@ def test_paths_are_taken_as_typed_or_dropped():
     with pytest.raises(RedkilnError, match=r"no file or folder gone\.md"):
         targets_in_line("a.md gone.md")
     assert completions("M") == ["my notes.txt"]
+
+
+def test_a_paste_of_nothing_but_whole_paths_is_a_drop():
+    write({"my notes.md": "a", "b.md": "b", "my src/c.py": "c"})
+    notes, plain, folder = (Path(name).absolute() for name in ("my notes.md", "b.md", "my src"))
+    for pasted in (f"'{notes}' ", str(notes), str(notes).replace(" ", "\\ "), notes.as_uri() + "\n"):
+        assert dropped_mentions(pasted, "Read ") == f'@"{notes}" '
+    assert dropped_mentions(f"{plain} '{folder}'", "") == f'@{plain} @"{folder}/" '
+    for pasted in ("b.md", f"{plain} is big", f"{plain}x", f"{plain.parent}/*.md", str(folder), "/", "/a/\0"):
+        assert dropped_mentions(pasted, "Why ") == ""
+    assert not any(dropped_mentions(str(plain), before) for before in ("/attach ", "@", "path=", "```\n"))
 
 
 def test_only_what_names_a_file_is_a_mention():

@@ -5,6 +5,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from textual.events import Paste
 
 from redkiln.app.chat.personas import Personas
 from redkiln.app.chat.reading import collecting
@@ -81,6 +82,17 @@ async def test_a_mention_is_completed_counted_and_read_when_sent(start):
         assert prompt_of(pilot).text == "@gone.pdf" and len(saved()) == 2
         await pilot.press("enter")
         await answered(pilot, 4)
+
+
+async def test_a_dropped_file_is_read(start):
+    (report := Path("my report.pdf").absolute()).write_bytes(pdf("cone six"))
+    async with start() as pilot:
+        pilot.app.post_message(Paste(f"'{report}' "))
+        await until(pilot, "Attached: my report.pdf")
+        assert prompt_of(pilot).text == f'@"{report}" '
+        await pilot.press("enter")
+        await answered(pilot, 2)
+    assert "cone six" in saved()[1].text
 
 
 async def test_keys_work_while_a_file_is_read_and_the_message_waits_for_it(start, monkeypatch):

@@ -16,6 +16,8 @@ _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _MENTION = re.compile(r'(?<![^\s(])@(?:"([^"\n]+)"|([^\s"]+))')
 _MENTION_SO_FAR = re.compile(r'(?<![^\s(])@(?:"([^"\n]*)|([^\s"]*))\Z')
 _CODE = re.compile(r"^ *(```+|~~~+).*?(?:^ *\1|\Z)", re.MULTILINE | re.DOTALL)
+_WHOLE_PATH = re.compile(r"""['"]?(?:/[^/\s]+/|[A-Za-z]:\\|file:///)""")
+_LONGEST_DROP = 8192
 _SOURCE = "source"
 _CLOSING = ".,;:!?)'"
 
@@ -65,13 +67,13 @@ def targets_in_line(line: str) -> list[Target]:
     """One path, with or without spaces, or else several as a shell would take them."""
     whole: Target | RedkilnError
     try:
-        whole = target_of(str(typed_path(line)))
+        whole = target_of(str(typed_path(_from_uri(line.strip()))))
         if " " not in (whole.pattern or ""):
             return [whole]
     except RedkilnError as failure:
         whole = failure
     try:
-        first, *others = (word.strip('"') for word in shlex.split(line, posix=os.sep == "/"))
+        first, *others = (_from_uri(word.strip('"')) for word in shlex.split(line, posix=os.sep == "/"))
         found = target_of(first)
     except (ValueError, RedkilnError):
         if isinstance(whole, RedkilnError):
@@ -98,6 +100,27 @@ def mentions(text: str) -> dict[str, Target | RedkilnError]:
             if name.startswith(("./", "../", "~/", "/")) or mimetypes.guess_type(name)[0]:
                 found[name] = error
     return found
+
+
+def dropped_mentions(pasted: str, before: str) -> str:
+    """A terminal pastes the whole paths of files that are dropped on it. Empty for any other paste.
+
+    In the middle of a message a folder's path is more likely talked about than meant to be read.
+    """
+    is_apart = not before[-1:].strip() and not before.startswith("/") and before.count("`") % 2 == 0
+    if not (is_apart and len(pasted) <= _LONGEST_DROP and _WHOLE_PATH.match(pasted)):
+        return ""
+    try:
+        targets = targets_in_line(pasted)
+        if not all(one == Target(one.path) and one.path.is_absolute() for one in targets):
+            return ""
+        if not all(one.path.is_file() or (one.path.is_dir() and not before.strip()) for one in targets):
+            return ""
+    except (RedkilnError, OSError):
+        return ""
+    names = (as_mention(f"{one.path}{os.sep * one.path.is_dir()}") for one in targets)
+    text = "".join(name + '"' * (name.count('"') % 2) + " " for name in names)
+    return text if list(mentions(text).values()) == targets else ""
 
 
 def mention_so_far(text: str) -> tuple[int, str] | None:
@@ -131,6 +154,15 @@ def _without_closing(word: str) -> str:
     """The punctuation of the sentence around it, but not the dots of a folder."""
     word = word.rstrip(_CLOSING[1:])
     return word if word.rpartition("/")[2] in (".", "..") else word.rstrip(_CLOSING)
+
+
+def _from_uri(text: str) -> str:
+    """Some terminals and file managers give a file as a URI."""
+    if not text.startswith("file:///"):
+        return text
+    from urllib.request import url2pathname  # slow to import
+
+    return url2pathname(text.removeprefix("file://"))
 
 
 def _from_home(text: str) -> Path:

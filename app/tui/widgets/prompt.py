@@ -6,10 +6,11 @@ from typing import ClassVar
 
 from rich.text import Text
 from textual.binding import Binding, BindingType
-from textual.events import Key
+from textual.events import Key, Paste
 from textual.message import Message
 from textual.widgets import TextArea
 
+from redkiln.app.chat.reading.targets import dropped_mentions
 from redkiln.app.common.display import printable
 from redkiln.app.tui.widgets.suggestions import Suggestion, Suggestions
 
@@ -88,8 +89,13 @@ class Prompt(PlainTextArea):
         event.prevent_default()
         event.stop()
 
-    def on_paste(self) -> None:
+    def on_paste(self, event: Paste) -> None:
+        """A model that got only a dropped file's name would make its content up."""
         self._is_typing = False
+        if mentions := dropped_mentions(event.text, self._before_cursor):
+            event.prevent_default()
+            event.stop()
+            self.replace(mentions, *self.selection, maintain_selection_offset=False)
 
     def on_text_area_changed(self) -> None:
         self.run_worker(self._suggest, group="suggest", exclusive=True)  # type: ignore[arg-type]
