@@ -59,11 +59,15 @@ def serve(
 
 
 def _usual_model() -> str:
-    """The library's only model, or else that of the latest chat."""
+    """The preference, or else the library's only model, or else that of the latest chat."""
+    from redkiln.app.chat.last_model import usual_model
     from redkiln.app.chat.store import ChatStore
+    from redkiln.app.config.file import preferences
     from redkiln.app.library.local.store import list_models
     from redkiln.app.library.local.suitability import kind_of_file
 
+    if preferences().default_model:
+        return usual_model()
     names = [one.name for one in list_models()[0] if not kind_of_file(Path(one.path))]
     if len(names) > 1:
         names = [chat.model for chat in ChatStore().search(limit=1) if chat.model in names]

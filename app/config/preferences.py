@@ -27,7 +27,7 @@ class Preferences(msgspec.Struct, frozen=True, kw_only=True):
         _Text | None,
         About(
             "The app",
-            "The model that the chat starts on, and that `ask` takes when you name none.",
+            "The model that the chat starts on, and that `ask` and `serve` take when you name none.",
             auto="the one that you last chatted with",
             see="chat.md#the-default-model",
         ),

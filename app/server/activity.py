@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from redkiln.app.common.display import one_line, rate
 from redkiln.engine.api.events import Event, Finished, Fragment, Progress
 
-COLUMNS = ("Time", "Client", "Route", "State", "Prompt", "Cached", "Read/s", "Reply", "Tok/s")
+COLUMNS = ("Time", "Client", "Route", "State", "Prompt", "Cached", "Prefill", "Reply", "Decode")
 _ENDINGS = {"max_tokens": "at its limit", "context_full": "context full", "cancelled": "cancelled"}
 
 

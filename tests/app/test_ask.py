@@ -92,6 +92,7 @@ def test_with_no_model_named_the_default_answers(scripted, tiny_model, home):
     assert_clear_error(redkiln("ask", "tinny", stdin=b"Why"), "tinny")
     (home / "config.toml").write_text('default_model = "gone"')
     assert_clear_error(redkiln("ask", "How hot?"), "default_model")
+    assert_clear_error(redkiln("serve"), "default_model")
 
 
 def test_what_the_shell_split_for_want_of_quotes_is_refused(scripted, tiny_model, tmp_path):
