@@ -11,7 +11,7 @@ from redkiln.app.cli.output import print_aside, print_json, print_table, showing
 from redkiln.app.common.display import printable
 from redkiln.app.library.fit import wording
 from redkiln.app.library.fit.assess import Machine
-from redkiln.app.library.fit.browsing import Quant, browse, fit_of_file, synthetic_quant
+from redkiln.app.library.fit.browsing import Quant, browse, local_quant, synthetic_quant
 from redkiln.app.library.fit.catalogue import catalogue
 from redkiln.app.library.fit.quant_families import as_model, quants_named
 from redkiln.app.library.hub.obtain import find_file, is_synthetic
@@ -20,7 +20,6 @@ from redkiln.app.library.local.inventory import Entry, take_stock
 from redkiln.app.library.local.known import Unavailable
 from redkiln.app.library.local.naming import is_repo_id
 from redkiln.app.library.local.partials import list_partials
-from redkiln.app.library.local.store import LocalModel
 from redkiln.app.library.local.suitability import llamacpp_obstacle, other_kind
 from redkiln.engine.common.errors import RedkilnError, from_os_error
 from redkiln.engine.common.units import MISSING, size
@@ -131,12 +130,7 @@ def _quants(spec: str, machine: Machine) -> list[Quant]:
     # A repo or a name with no quant is a question about all of them, even if one is here.
     if is_file or not is_repo_id(spec):
         if len(entries := [] if is_file else quants_named(spec)) > 1:
-            return [_local_quant(entry.spec, as_model(entry), machine, False) for entry in entries[::-1]]
+            return [local_quant(entry.spec, as_model(entry), machine, False) for entry in entries[::-1]]
         if model := as_model(entries[0]) if entries else find_file(spec):
-            return [_local_quant(spec, model, machine, True)]
+            return [local_quant(spec, model, machine, True)]
     return list({one.spec: one for one in showing_progress(browse(spec, machine)) if isinstance(one, Quant)}.values())
-
-
-def _local_quant(spec: str, model: LocalModel, machine: Machine, is_default: bool) -> Quant:
-    fit = fit_of_file(Path(model.path), model.name, machine)
-    return Quant(spec, model.short_name, model.bytes, (model.path,), is_default, spec, fit)

@@ -54,7 +54,7 @@ class Models:
     def listing(self) -> list[Json]:
         """The served model comes first, since many clients take that one."""
         served = self._served().model
-        entries = (one for one in take_stock().entries if one.is_available and not one.is_helper and one.is_for_chat)
+        entries = (one for one in take_stock().entries if one.can_chat_now)
         paths = {served.name: served.path} if served else {}
         for entry in entries:
             paths.setdefault(entry.model.name, entry.model.path)

@@ -8,11 +8,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from redkiln.app.library.fit.assess import Fit, Machine
-from redkiln.app.library.fit.quant_families import quants_named
+from redkiln.app.library.fit.quant_families import as_model, quants_named
 from redkiln.app.library.hub.obtain import SYNTHETIC, find_file
 from redkiln.app.library.local.headers import local_header
 from redkiln.app.library.local.inventory import Entry, take_stock
 from redkiln.app.library.local.known import Unavailable
+from redkiln.app.library.local.store import LocalModel
 from redkiln.engine.api.events import Event, Progress
 from redkiln.engine.common.errors import RedkilnError, from_os_error
 from redkiln.engine.convert.shapes import SHAPES, parse_shape
@@ -89,16 +90,20 @@ def browse(spec: str, machine: Machine, stop: threading.Event | None = None) -> 
 def _converted(repo_id: str, spec: str, machine: Machine) -> Iterator[Quant]:
     """A checkpoint's quants on this PC. The one that `spec` names takes the checkpoint's place."""
     for entry in reversed(quants_named(repo_id)):
-        model, is_named = entry.model, entry.model.name.lower() == spec.lower()
-        quant, fit = model.name.rpartition(":")[2], fit_of_file(Path(model.path), model.name, machine)
-        yield Quant(spec if is_named else model.name, quant, model.bytes, (model.path,), is_named, entry.spec, fit)
+        name, is_named = entry.model.name, entry.model.name.lower() == spec.lower()
+        quant = local_quant(entry.spec, as_model(entry), machine, is_named)
+        yield replace(quant, spec=spec if is_named else name, quant=name.rpartition(":")[2])
+
+
+def local_quant(spec: str, model: LocalModel, machine: Machine, is_default: bool) -> Quant:
+    fit = fit_of_file(Path(model.path), model.name, machine)
+    return Quant(spec, model.short_name, model.bytes, (model.path,), is_default, spec, fit)
 
 
 def synthetic_quant(spec: str, machine: Machine) -> Quant:
     """One that is not written yet is judged by the header that it would have."""
     if model := find_file(spec):
-        fit = fit_of_file(Path(model.path), model.name, machine)
-        return Quant(spec, model.short_name, model.bytes, (model.path,), True, spec, fit)
+        return local_quant(spec, model, machine, True)
     from redkiln.engine.convert.synthetic import synthetic_header  # it imports numpy
 
     shape, format_name = parse_shape(spec[len(SYNTHETIC) :])

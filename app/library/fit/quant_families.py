@@ -73,7 +73,7 @@ def as_model(entry: Entry) -> LocalModel:
 
 
 def _usable() -> list[Entry]:
-    entries = (one for one in take_stock().entries if one.is_available and not one.is_helper and one.is_for_chat)
+    entries = (one for one in take_stock().entries if one.can_chat_now)
     by_spec = {one.spec: one for one in sorted(entries, key=lambda one: one.is_ours)}  # a name finds our copy
     return sorted(by_spec.values(), key=lambda entry: -entry.model.bytes)
 

@@ -34,6 +34,10 @@ class Entry:
         return not kind_of_file(Path(self.model.path))
 
     @property
+    def can_chat_now(self) -> bool:
+        return self.is_available and not self.is_helper and self.is_for_chat
+
+    @property
     def spec(self) -> str:
         """As MODEL. A file's path stays its own when another of the same name turns up."""
         return self.model.name if self.model.origin in (OURS, OLLAMA) else self.model.path

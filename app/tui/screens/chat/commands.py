@@ -93,8 +93,8 @@ def _arguments(command: str, typed: str) -> list[str]:
     if command == "attach":
         return completions(typed)
     if command == "model":
-        entries = (one for one in take_stock().entries if one.is_available and one.is_for_chat and not one.is_helper)
-        return sorted({one.spec for one in entries if typed.casefold() in one.spec.casefold()})
+        named = (one for one in take_stock().entries if typed.casefold() in one.spec.casefold())
+        return sorted({one.spec for one in named if one.can_chat_now})
     words = [f"{key} " for key in SAMPLING_KEYS] if command == "set" else []
     if command == "persona":
         with suppress(RedkilnError):  # the command reports it
