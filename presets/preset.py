@@ -16,7 +16,7 @@ class _Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=T
 
 class MatvecTile(_Record, frozen=True):
     rows: int
-    """With a multiple of 32, a program quantises its own output, which saves a launch."""
+    """With a multiple of 16, a program quantises its own output, which saves a launch."""
     groups: int
     """Groups of 32 weights that a row advances by."""
     warps: int

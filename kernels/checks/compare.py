@@ -10,9 +10,10 @@ import torch
 from redkiln.kernels.attention.decode import Parts
 from redkiln.kernels.attention.kv_cache import AttentionLayer
 from redkiln.kernels.core.launch import Arguments, Op
-from redkiln.kernels.elementwise.activation import Activation, quantised_values
+from redkiln.kernels.elementwise.activation import HALF, Activation, quantised_values
 from redkiln.kernels.elementwise.rows import Rows, true_values
 from redkiln.kernels.formats.matrix import Matrix
+from redkiln.kernels.moe.scores import Scores
 from redkiln.kernels.sampling.draw import Shortlist
 
 TOLERANCE = 4e-3
@@ -65,6 +66,8 @@ def _errors(actual: Any, expected: Any, must_be_finite: bool) -> Iterator[float]
         yield _relative_error(true_values(actual), true_values(expected), must_be_finite)
     elif isinstance(actual, AttentionLayer) and actual.key_scales is not None:
         yield from _quantised_cache_errors(actual, expected)
+    elif isinstance(actual, Scores):
+        yield _relative_error(actual.sums, expected.sums)
     elif isinstance(actual, Activation):
         yield from _activation_errors(actual, expected)
     else:
@@ -86,13 +89,12 @@ def _quantised_cache_errors(actual: AttentionLayer, expected: AttentionLayer) ->
 
 def _activation_errors(actual: Activation, expected: Activation) -> Iterator[float]:
     yield _relative_error(actual.floats, expected.floats)
-    yield _relative_error(actual.statistics[..., 3].sqrt(), expected.statistics[..., 3].sqrt())
+    yield _relative_error(actual.squares.sqrt(), expected.squares.sqrt())
     # A value on a rounding edge may take either code, so codes are held against the kernel's own floats.
-    groups, quantised = (values.unflatten(1, (-1, 32)) for values in (actual.floats, quantised_values(actual)))
-    half_step = groups.abs().amax(-1, keepdim=True) / 254
-    yield 0.0 if ((groups - quantised).abs() <= half_step * 1.001).all() else math.inf
-    sums = actual.codes.sum(-1).transpose(1, 2) * actual.statistics[..., :1]
-    yield _relative_error(actual.statistics[..., 1:3], sums)
+    halves, quantised = (values.unflatten(1, (-1, HALF)) for values in (actual.floats, quantised_values(actual)))
+    half_step = halves.abs().amax(-1, keepdim=True) / 254
+    yield 0.0 if ((halves - quantised).abs() <= half_step * 1.001).all() else math.inf
+    yield _relative_error(actual.scales[..., 1], quantised.sum(-1))
 
 
 def _relative_error(actual: torch.Tensor, expected: torch.Tensor, must_be_finite: bool = True) -> float:

@@ -26,26 +26,32 @@ from redkiln.kernels.elementwise.gating import Gating, gated, gated_reference
 from redkiln.kernels.formats.matrix import FLOAT_TYPES
 from redkiln.presets.preset import RowTile
 
+HALF = GROUP // 2
+"""So many columns share a scale. A program that makes as many can quantise them, so small programs fill a card."""
+
 
 class Activation(NamedTuple):
     floats: torch.Tensor
     """float32 [tokens, columns], for float weights."""
     codes: torch.Tensor
     """int8 [tokens, half, groups, 16]."""
-    statistics: torch.Tensor
-    """float32 [tokens, groups, 4]: the scale, each half's quantised sum, and the sum of squares before the weight."""
+    scales: torch.Tensor
+    """float32 [tokens, halves, 2]: the scale, and the quantised sum."""
+    squares: torch.Tensor
+    """float32 [tokens, halves]: the sum of squares before the weight."""
 
 
 def empty_activation(tokens: int, columns: int, device: torch.device | str) -> Activation:
     return Activation(
         torch.zeros((tokens, columns), dtype=torch.float32, device=device),
-        torch.zeros((tokens, 2, columns // GROUP, 16), dtype=torch.int8, device=device),
-        torch.zeros((tokens, columns // GROUP, 4), dtype=torch.float32, device=device),
+        torch.zeros((tokens, 2, columns // GROUP, HALF), dtype=torch.int8, device=device),
+        torch.zeros((tokens, columns // HALF, 2), dtype=torch.float32, device=device),
+        torch.zeros((tokens, columns // HALF), dtype=torch.float32, device=device),
     )
 
 
 def quantised_values(activation: Activation) -> torch.Tensor:
-    return (activation.codes.transpose(1, 2).flatten(2) * activation.statistics[..., :1]).flatten(1)
+    return (activation.codes.transpose(1, 2).flatten(1, 2) * activation.scales[..., :1]).flatten(1)
 
 
 def normed_values(x: Activation, format_name: str, epsilon: float | None) -> torch.Tensor:
@@ -53,33 +59,39 @@ def normed_values(x: Activation, format_name: str, epsilon: float | None) -> tor
     values = x.floats if format_name in FLOAT_TYPES else quantised_values(x)
     if epsilon is None:
         return values
-    return values * (x.statistics[..., 3].sum(-1, keepdim=True) / values.shape[1] + epsilon).rsqrt()
+    return values * (x.squares.sum(-1, keepdim=True) / values.shape[1] + epsilon).rsqrt()
 
 
 def store_activation_reference(out: Activation, values: torch.Tensor, weight: torch.Tensor | None) -> None:
-    squares = values.unflatten(1, (-1, GROUP)).square().sum(-1)
+    out.squares.copy_(values.unflatten(1, (-1, HALF)).square().sum(-1))
     out.floats.copy_(values if weight is None else values * weight)
-    groups = out.floats.unflatten(1, (-1, GROUP))
-    scale = groups.abs().amax(-1, keepdim=True) / 127
-    codes = (groups / scale.clamp(min=1e-30) + 0.5).floor().unflatten(2, (2, 16))
-    out.codes.copy_(codes.transpose(1, 2))
-    out.statistics.copy_(torch.cat([scale, codes.sum(-1) * scale, squares[..., None]], dim=-1))
+    halves = out.floats.unflatten(1, (-1, HALF))
+    scale = halves.abs().amax(-1, keepdim=True) / 127
+    codes = (halves / scale.clamp(min=1e-30) + 0.5).floor()
+    out.codes.copy_(codes.unflatten(1, (-1, 2)).transpose(1, 2))
+    out.scales.copy_(torch.cat([scale, codes.sum(-1, keepdim=True) * scale], dim=-1))
 
 
 @jit
 def of_token(x: Record, token: Scalar, COLUMNS: tl.constexpr) -> Record:
     """The same activation, with `token` as its first."""
-    return Activation(x.floats + token * COLUMNS, x.codes + token * COLUMNS, x.statistics + token * (COLUMNS // 8))
+    columns, halves = token * COLUMNS, token * (COLUMNS // 16)
+    return Activation(x.floats + columns, x.codes + columns, x.scales + token * (COLUMNS // 8), x.squares + halves)
 
 
 @jit
-def inverse_rms(x: Record, token: Scalar, COLUMNS: tl.constexpr, EPSILON: tl.constexpr) -> Block:
+def load_squares(x: Record, token: Scalar, COLUMNS: tl.constexpr) -> Block:
+    """Apart from `inverse_rms`, so that its latency can pass while the weights stream in."""
+    HALVES: tl.constexpr = COLUMNS // 16
+    halves = tl.arange(0, 1 << log2_up(HALVES))
+    return tl.load(x.squares + token * HALVES + halves, halves < HALVES, 0.0)
+
+
+@jit
+def inverse_rms(squares: Block, COLUMNS: tl.constexpr, EPSILON: tl.constexpr) -> Block:
     """With no `EPSILON` there is no norm."""
-    GROUPS: tl.constexpr = COLUMNS // 32
     factor = 1.0
     if EPSILON is not None:
-        groups = tl.arange(0, 1 << log2_up(GROUPS))
-        squares = tl.load(x.statistics + (token * GROUPS + groups) * 4 + 3, groups < GROUPS, 0.0)
         factor = tl.rsqrt(tl.sum(squares) / COLUMNS + EPSILON)
     return factor
 
@@ -88,24 +100,23 @@ def inverse_rms(x: Record, token: Scalar, COLUMNS: tl.constexpr, EPSILON: tl.con
 def store_activation(
     out: Record, token: Scalar, start: Scalar, values: Block, weight: Block, COLUMNS: tl.constexpr
 ) -> None:
-    """Quantise `values`, whole groups from column `start` on. `weight` is None or the norm's for those columns."""
-    SHAPE: tl.constexpr = (values.shape[0] // 32, 32)
-    GROUPS: tl.constexpr = COLUMNS // 32
+    """Quantise `values`, whole halves from column `start` on. `weight` is None or the norm's for those columns."""
+    SHAPE: tl.constexpr = (values.shape[0] // 16, 16)
+    HALVES: tl.constexpr = COLUMNS // 16
     squares = tl.sum(tl.reshape(values * values, SHAPE), 1)
     if weight is not None:
         values *= weight
     values = tl.reshape(values, SHAPE)
-    group, lane = start // 32 + tl.arange(0, SHAPE[0]), tl.arange(0, 32)[None, :]
-    live = (group < GROUPS)[:, None]
+    half, lane = start // 16 + tl.arange(0, SHAPE[0]), tl.arange(0, 16)[None, :]
+    live, place = half < HALVES, half + token * HALVES
     scale = tl.max(tl.abs(values), 1) / 127.0
     codes = tl.floor(values / tl.maximum(scale, 1e-30)[:, None] + 0.5)
-    first, second = tl.sum(tl.where(lane < 16, codes, 0.0), 1), tl.sum(tl.where(lane < 16, 0.0, codes), 1)
-    statistics = tl.reshape(tl.join(tl.join(scale, second * scale), tl.join(first * scale, squares)), (SHAPE[0], 4))
-    tl.store(out.floats + token * COLUMNS + group[:, None] * 32 + lane, values, live)
-    tl.store(
-        out.codes + token * COLUMNS + (lane // 16 * GROUPS + group[:, None]) * 16 + lane % 16, codes.to(tl.int8), live
-    )
-    tl.store(out.statistics + (token * GROUPS + group[:, None]) * 4 + tl.arange(0, 4)[None, :], statistics, live)
+    among_codes = half % 2 * (HALVES // 2) + half // 2 + token * HALVES
+    tl.store(out.floats + place[:, None] * 16 + lane, values, live[:, None])
+    tl.store(out.codes + among_codes[:, None] * 16 + lane, codes.to(tl.int8), live[:, None])
+    tl.store(out.scales + place * 2, scale, live)
+    tl.store(out.scales + place * 2 + 1, tl.sum(codes, 1) * scale, live)
+    tl.store(out.squares + place, squares, live)
 
 
 @jit

@@ -3,10 +3,12 @@
 import torch
 import triton.language as tl
 
-from redkiln.kernels.core.launch import GROUP, Pointer, Record, Scalar, ceil_div, jit, launch, with_reference
+from redkiln.kernels.core.launch import Pointer, Record, Scalar, ceil_div, jit, launch, with_reference
 from redkiln.kernels.elementwise.activation import (
+    HALF,
     Activation,
     inverse_rms,
+    load_squares,
     norm_quantise,
     normed_values,
     store_activation,
@@ -14,7 +16,8 @@ from redkiln.kernels.elementwise.activation import (
 )
 from redkiln.kernels.elementwise.gating import Gating, gated, gated_reference, sigmoid
 from redkiln.kernels.formats.matrix import Matrix, dequantise_rows
-from redkiln.kernels.matmul.row_dot import dot_rows, plan_walk, row_sums
+from redkiln.kernels.matmul.row_dot import dot_gate_up, dot_rows, plan_gate_up, plan_walk, row_sums
+from redkiln.kernels.moe.scores import Scores, add_scores, add_scores_reference, load_columns
 from redkiln.presets.preset import MatvecTile, RowTile
 
 _REFERENCE_ROWS = 2048
@@ -31,14 +34,15 @@ def _project(
     EPSILON: tl.constexpr,
     CAP: tl.constexpr,
 ) -> None:
-    tile = tl.program_id(0)
+    COLUMNS: tl.constexpr = matrices[0].COLUMNS
+    tile, squares = tl.program_id(0), load_squares(x, 0, COLUMNS)
     for index in tl.static_range(COUNT):
         tiles = (matrices[index].ROWS + walk.ROWS - 1) // walk.ROWS
         if tile >= 0 and tile < tiles:
-            totals = dot_rows(matrices[index], x, tile * walk.ROWS, walk, None)
+            totals = dot_rows(matrices[index], None, x, tile * walk.ROWS, walk, None)
             rows = tile * walk.ROWS + tl.arange(0, walk.ROWS)
             for token in tl.static_range(walk.TOKENS):
-                scale = inverse_rms(x, token, matrices[index].COLUMNS, EPSILON)
+                scale = inverse_rms(load_squares(x, token, COLUMNS) if token else squares, COLUMNS, EPSILON)
                 values = row_sums(totals, token, walk) * scale
                 if CAP > 0:
                     values = (sigmoid(values * (2.0 / CAP)) * 2.0 - 1.0) * CAP
@@ -65,12 +69,12 @@ def gate_up_rows(
     EPSILON: tl.constexpr,
     GATING: tl.constexpr,
 ) -> None:
-    rows = start + tl.arange(0, walk.ROWS)
-    gates, ups = dot_rows(gate, x, start, walk, None), dot_rows(up, x, start, walk, None)
+    rows, squares = start + tl.arange(0, walk.ROWS), load_squares(x, 0, gate.COLUMNS)
+    gates, ups = dot_gate_up(gate, up, x, start, walk)
     for token in tl.static_range(walk.TOKENS):
-        scale = inverse_rms(x, token, gate.COLUMNS, EPSILON)
+        scale = inverse_rms(load_squares(x, token, gate.COLUMNS) if token else squares, gate.COLUMNS, EPSILON)
         values = gated(row_sums(gates, token, walk) * scale, row_sums(ups, token, walk) * scale, GATING)
-        if walk.ROWS % 32 == 0:
+        if walk.ROWS % 16 == 0:
             store_activation(out, token, start, values, None, gate.ROWS)
         else:
             tl.store(out.floats + token * gate.ROWS + rows, values, rows < gate.ROWS)
@@ -78,9 +82,17 @@ def gate_up_rows(
 
 @jit
 def _add_residual(
-    residual: Pointer, out: Record, weight: Pointer, matrix: Record, x: Record, walk: Record, bias: Pointer
+    residual: Pointer,
+    out: Record,
+    weight: Pointer,
+    matrix: Record,
+    x: Record,
+    walk: Record,
+    bias: Pointer,
+    scores: Record,
+    ROUTERS: tl.constexpr,
 ) -> None:
-    add_residual_rows(residual, out, weight, matrix, x, walk, tl.program_id(0) * walk.ROWS, bias)
+    add_residual_rows(residual, out, weight, matrix, x, walk, tl.program_id(0) * walk.ROWS, bias, scores, ROUTERS)
 
 
 @jit
@@ -93,6 +105,8 @@ def add_residual_rows(
     walk: Record,
     start: Scalar,
     bias: Pointer,
+    scores: Record,
+    ROUTERS: tl.constexpr,
 ) -> None:
     rows = start + tl.arange(0, walk.ROWS)
     live = rows < matrix.ROWS
@@ -102,11 +116,16 @@ def add_residual_rows(
     before: Record = ()
     for token in tl.static_range(walk.TOKENS):
         before += (tl.load(residual + token * matrix.ROWS + rows, live, 0.0) + constant,)
-    totals = dot_rows(matrix, x, start, walk, None)
+    routers: Record = ()
+    for index in tl.static_range(ROUTERS):
+        routers += (load_columns(scores.routers[index], rows),)
+    totals = dot_rows(matrix, None, x, start, walk, None)
     for token in tl.static_range(walk.TOKENS):
         values = before[token] + row_sums(totals, token, walk)
         tl.store(residual + token * matrix.ROWS + rows, values, live)
-        if walk.ROWS % 32 == 0:
+        if ROUTERS > 0:
+            add_scores(scores, token, routers, values * weights)
+        if walk.ROWS % 16 == 0:
             store_activation(out, token, start, values, weights, matrix.ROWS)
 
 
@@ -176,9 +195,9 @@ def gate_up(
     gating: Gating = "swiglu",
 ) -> None:
     """The gated product of normalised `x`, quantised into `out`."""
-    walk = plan_walk(gate, len(out.floats), tile)
+    walk = plan_gate_up(gate, up, len(out.floats), tile)
     launch(_gate_up, (ceil_div(gate.rows, tile.rows),), out, gate, up, x, walk, epsilon, gating, num_warps=tile.warps)
-    if tile.rows % GROUP:
+    if tile.rows % HALF:
         norm_quantise.kernel(out, out.floats, None, quantise)
 
 
@@ -191,9 +210,12 @@ def _add_residual_reference(
     tile: MatvecTile,
     quantise: RowTile,
     bias: torch.Tensor | None = None,
+    scores: Scores | None = None,
 ) -> None:
     residual += _product_reference(matrix, x) + (0.0 if bias is None else bias)
     store_activation_reference(out, residual, weight)
+    if scores:
+        add_scores_reference(scores, out.floats)
 
 
 @with_reference(_add_residual_reference)
@@ -206,10 +228,15 @@ def add_residual(
     tile: MatvecTile,
     quantise: RowTile,
     bias: torch.Tensor | None = None,
+    scores: Scores | None = None,
 ) -> None:
-    """Add `matrix` times `x` to `residual`, and quantise the sum into `out` with the next norm's `weight`."""
+    """Add `matrix` times `x` to `residual`, and quantise the sum into `out` with the next norm's `weight`.
+
+    `scores` are those of a mixture that comes next.
+    """
     walk = plan_walk(matrix, len(residual), tile)
     grid = (ceil_div(matrix.rows, tile.rows),)
-    launch(_add_residual, grid, residual, out, weight, matrix, x, walk, bias, num_warps=tile.warps)
-    if tile.rows % GROUP:
+    routers = len(scores.routers) if scores else 0
+    launch(_add_residual, grid, residual, out, weight, matrix, x, walk, bias, scores, routers, num_warps=tile.warps)
+    if tile.rows % HALF:
         norm_quantise.kernel(out, residual, weight, quantise)

@@ -76,7 +76,7 @@ def _persistent_feed_forward(
             tl.store(residual + (tile - FIRST) * ROWS, float("nan"))
             tl.debug_barrier()
     while (tile - FIRST) * ROWS < matrices[2].ROWS:
-        add_residual_rows(residual, normed, weight, matrices[2], gated, walks[1], (tile - FIRST) * ROWS, None)
+        add_residual_rows(residual, normed, weight, matrices[2], gated, walks[1], (tile - FIRST) * ROWS, None, None, 0)
         tile = _take(queue)
     if tl.atomic_add(queue + _RETIRED, 1) == tl.num_programs(0) - 1:
         for counter in tl.static_range(_TIMED_OUT):

@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from redkiln.kernels.core.launch import GROUP, Block, Pointer, Record, Scalar, ceil_div, jit, padded
+from redkiln.kernels.core.launch import GROUP, Block, Pointer, Record, Scalar, ceil_div, compile_time, jit, padded
 from redkiln.kernels.core.primitives import after_loads, clamped, dot4, keep_loads_ahead, log2_up, threads
 from redkiln.kernels.formats.decoders import decode, fetch, has_offset, is_float, scales_halves_apart
-from redkiln.kernels.formats.matrix import Matrix
+from redkiln.kernels.formats.matrix import FLOAT_TYPES, Matrix
 from redkiln.presets.preset import MatvecTile
 
 _CHANNEL_STRIDE = 4096
+_LANES = 32
+_MOST_HELD_GROUPS = 8
+"""A thread has no registers for more of a gate's and an up projection's weights at once."""
 
 
 class Walk(NamedTuple):
@@ -29,6 +32,8 @@ class Walk(NamedTuple):
     STAGGER: Any
     SLOTS: Any
     """How many experts' rows lie end to end in one row of the product."""
+    PAIRED: Any = tl.constexpr(False)
+    """Whether a gate and an up projection are walked together."""
 
 
 def plan_walk(matrix: Matrix, tokens: int, tile: MatvecTile, slots: int = 1) -> Walk:
@@ -42,43 +47,51 @@ def plan_walk(matrix: Matrix, tokens: int, tile: MatvecTile, slots: int = 1) -> 
     return Walk(*map(tl.constexpr, (tokens, tile.rows, groups, tile.warps, unroll, stagger, slots)))
 
 
+def plan_gate_up(gate: Matrix, up: Matrix, tokens: int, tile: MatvecTile) -> Walk:
+    walk = plan_walk(gate, tokens, tile)
+    held = 2 * ceil_div(tile.rows * walk.GROUPS.value, _LANES * tile.warps) * walk.UNROLL.value
+    return walk._replace(PAIRED=tl.constexpr(gate.format == up.format and held * tokens <= _MOST_HELD_GROUPS))
+
+
+def plan_one_step(matrix: Matrix, tile: MatvecTile) -> Walk:
+    """For short rows, which `fetch_step` then takes whole."""
+    walk = plan_walk(matrix, 1, tile)
+    units = matrix.columns // _unit(matrix.format)
+    return walk._replace(UNROLL=tl.constexpr(ceil_div(units, walk.GROUPS.value)))
+
+
 @jit
 def _load_activation(
     x: Record, token: tl.constexpr, groups: Block, live: Block, gate: Block, ROW_GROUPS: tl.constexpr
 ) -> Record:
     words = groups[:, None] * 4 + tl.arange(0, 4)[None, :]
     codes = x.codes.to(tl.pointer_type(tl.int32)) + 2 * token * ROW_GROUPS * 4 + words
-    statistics = tl.load(x.statistics + token * ROW_GROUPS * 4 + words)
-    even, odd = tl.split(tl.reshape(statistics, (groups.shape[0], 2, 2)))
-    scale, second_sum = tl.split(even)
-    first_sum, _ = tl.split(odd)
+    scales, sums = tl.split(tl.reshape(tl.load(x.scales + token * ROW_GROUPS * 4 + words), (groups.shape[0], 2, 2)))
+    first_scale, second_scale = tl.split(scales)
+    first_sum, second_sum = tl.split(sums)
     total = after_loads(first_sum, gate) + second_sum  # or Triton 3.8 waits for this before it loads the weights
     if live is not None:
-        scale, total, second_sum = (
-            tl.where(live, scale, 0.0),
-            tl.where(live, total, 0.0),
-            tl.where(live, second_sum, 0.0),
-        )
-    return tl.load(codes), tl.load(codes + ROW_GROUPS * 4), scale, total, second_sum
+        first_scale, second_scale = tl.where(live, first_scale, 0.0), tl.where(live, second_scale, 0.0)
+        total, second_sum = tl.where(live, total, 0.0), tl.where(live, second_sum, 0.0)
+    return tl.load(codes), tl.load(codes + ROW_GROUPS * 4), first_scale, second_scale, total, second_sum
 
 
 @jit
-def _dot_group(codes: Record, scales: Record, x: Record, FORMAT: tl.constexpr) -> Block:
+def _add_group(total: Block, codes: Record, scales: Record, x: Record, FORMAT: tl.constexpr) -> Block:
     first_scale, second_scale, offset, second_offset = scales
-    x_first, x_second, x_scale, x_total, x_second_sum = x
+    x_first, x_second, x_first_scale, x_second_scale, x_total, x_second_sum = x
     zeros = tl.zeros_like(x_first)
-    dots = dot4(codes[0], x_first, zeros)
+    first = tl.sum(dot4(codes[0], x_first, zeros), 1).to(tl.float32) * x_first_scale
+    second = tl.sum(dot4(codes[1], x_second, zeros), 1).to(tl.float32)
     if scales_halves_apart(FORMAT):
-        second_dots = tl.sum(dot4(codes[1], x_second, zeros), 1)
-        product = tl.sum(dots, 1).to(tl.float32) * first_scale + second_dots.to(tl.float32) * second_scale
+        total = total + first * first_scale + second * x_second_scale * second_scale
     else:
-        product = tl.sum(dot4(codes[1], x_second, dots), 1).to(tl.float32) * first_scale
-    product *= x_scale
+        total += (second * x_second_scale + first) * first_scale
     if has_offset(FORMAT):
-        product += offset * x_total
+        total += offset * x_total
         if scales_halves_apart(FORMAT):
-            product += (second_offset - offset) * x_second_sum
-    return product
+            total += (second_offset - offset) * x_second_sum
+    return total
 
 
 @jit
@@ -138,43 +151,88 @@ def _accumulate(
                 planes += (after_loads(fetched[row][plane], gate),)
             codes, scales = decode(planes, units, table, FORMAT)
         for token in tl.static_range(walk.TOKENS):
+            total = totals[row * walk.TOKENS + token]
             if is_float(FORMAT):
-                product = tl.sum(fetched[row].to(tl.float32) * inputs[token], 1)
+                updated += (total + tl.sum(fetched[row].to(tl.float32) * inputs[token], 1),)
             else:
-                product = _dot_group(codes, scales, inputs[token], FORMAT)
-            updated += (totals[row * walk.TOKENS + token] + product,)
+                updated += (_add_group(total, codes, scales, inputs[token], FORMAT),)
     return updated
 
 
-@jit
-def dot_rows(matrix: Record, x: Record, first_row: Scalar, walk: Record, experts: Pointer) -> Record:
-    """Each thread's partial sums, by its row and then by token. `row_sums` finishes them.
+@compile_time
+def _unit(format_name: str) -> int:
+    """A thread takes 16 bytes of a row at a time: 32 codes, or 8 half floats."""
+    return 8 if format_name in FLOAT_TYPES else GROUP
 
-    `experts` is None, or points to the index of the expert in each slot.
-    """
-    # A thread takes 16 bytes of a row at a time: 32 codes, or 8 half floats.
-    UNITS: tl.constexpr = walk.SLOTS * matrix.COLUMNS // (8 if is_float(matrix.FORMAT) else 32)
-    STEPS: tl.constexpr = (UNITS - 1) // (walk.GROUPS * walk.UNROLL) + 1
+
+@jit
+def _threads(walk: Record) -> Block:
     THREADS: tl.constexpr = threads(walk.WARPS, walk.ROWS * walk.GROUPS)
-    ROWS_EACH: tl.constexpr = walk.ROWS * walk.GROUPS // THREADS
     tl.static_assert(walk.GROUPS <= THREADS, "a tile needs a thread for each of its groups")
-    thread = tl.arange(0, THREADS)
+    return tl.arange(0, THREADS)
+
+
+@jit
+def fetch_step(matrix: Record, twin: Record, first_row: Scalar, walk: Record, experts: Pointer, step: Scalar) -> Record:
+    """Every load of a step is issued before any is used: memory's latency is then paid once."""
+    UNITS: tl.constexpr = walk.SLOTS * matrix.COLUMNS // _unit(matrix.FORMAT)
+    thread = _threads(walk)
+    ROWS_EACH: tl.constexpr = walk.ROWS * walk.GROUPS // thread.shape[0]
     rows = first_row + thread // walk.GROUPS * ROWS_EACH
+    fetched: Record = ()
+    for part in tl.static_range(walk.UNROLL):
+        units = thread % walk.GROUPS + (step * walk.UNROLL + part) * walk.GROUPS
+        of_both: Record = _fetch_rows(matrix, rows, units, walk, experts, ROWS_EACH, UNITS)
+        if walk.PAIRED:
+            of_both += _fetch_rows(twin, rows, units, walk, experts, ROWS_EACH, UNITS)
+        fetched += (of_both,)
+    return fetched
+
+
+@jit
+def add_step(totals: Record, fetched: Record, matrix: Record, x: Record, walk: Record, step: Scalar) -> Record:
+    UNITS: tl.constexpr = walk.SLOTS * matrix.COLUMNS // _unit(matrix.FORMAT)
+    gate = keep_loads_ahead(_quantised_planes(fetched, matrix.FORMAT))
+    for part in tl.static_range(walk.UNROLL):
+        units = _threads(walk) % walk.GROUPS + (step * walk.UNROLL + part) * walk.GROUPS
+        totals = _accumulate(totals, fetched[part], gate, x, units, walk, matrix.table, matrix.FORMAT, UNITS)
+    return totals
+
+
+@jit
+def no_totals(walk: Record) -> Record:
+    """Each thread's partial sums: by matrix, by its row and then by token. `row_sums` finishes one matrix's."""
+    thread = _threads(walk)
     totals: Record = ()
-    for _ in tl.static_range(ROWS_EACH * walk.TOKENS):
-        totals += (tl.zeros((THREADS,), tl.float32),)
+    for _ in tl.static_range((1 + walk.PAIRED) * walk.ROWS * walk.GROUPS // thread.shape[0] * walk.TOKENS):
+        totals += (tl.zeros(thread.shape, tl.float32),)
+    return totals
+
+
+@jit
+def dot_rows(matrix: Record, twin: Record, x: Record, first_row: Scalar, walk: Record, experts: Pointer) -> Record:
+    """`twin` is None unless the walk is `PAIRED`. `experts` is None, or points to the expert in each slot."""
+    UNITS: tl.constexpr = walk.SLOTS * matrix.COLUMNS // _unit(matrix.FORMAT)
+    STEPS: tl.constexpr = (UNITS - 1) // (walk.GROUPS * walk.UNROLL) + 1
+    totals = no_totals(walk)
     for step in tl.range(0, STEPS, num_stages=1):
         place = (tl.program_id(0) + step) % STEPS if walk.STAGGER else step
-        units = thread % walk.GROUPS + place * (walk.GROUPS * walk.UNROLL)
-        # Every load of a step is issued before any is used: memory's latency is then paid once.
-        fetched: Record = ()
-        for part in tl.static_range(walk.UNROLL):
-            fetched += (_fetch_rows(matrix, rows, units + part * walk.GROUPS, walk, experts, ROWS_EACH, UNITS),)
-        gate = keep_loads_ahead(_quantised_planes(fetched, matrix.FORMAT))
-        for part in tl.static_range(walk.UNROLL):
-            own_units = units + part * walk.GROUPS
-            totals = _accumulate(totals, fetched[part], gate, x, own_units, walk, matrix.table, matrix.FORMAT, UNITS)
+        totals = add_step(totals, fetch_step(matrix, twin, first_row, walk, experts, place), matrix, x, walk, place)
     return totals
+
+
+@jit
+def dot_gate_up(gate: Record, up: Record, x: Record, first_row: Scalar, walk: Record) -> tuple[Record, Record]:
+    """In one walk they share each wait for memory, and each load of the activation."""
+    if walk.PAIRED:
+        both = dot_rows(gate, up, x, first_row, walk, None)
+        gates: Record = ()
+        ups: Record = ()
+        for index in tl.static_range(len(both) // 2):
+            gates, ups = gates + (both[index],), ups + (both[index + len(both) // 2],)
+        return gates, ups
+    else:
+        return dot_rows(gate, None, x, first_row, walk, None), dot_rows(up, None, x, first_row, walk, None)
 
 
 @jit
@@ -192,7 +250,7 @@ def row_sums(totals: Record, token: tl.constexpr, walk: Record) -> Block:
         parts = joined
     by_row = tl.reshape(parts[0], (walk.ROWS // ROWS_EACH, walk.GROUPS, ROWS_EACH))
     sums = tl.reshape(tl.sum(by_row, 1), (walk.ROWS,))
-    if walk.ROWS % 32 == 0:
+    if walk.ROWS % 16 == 0:
         # This changes no value. It brings the rows into one warp, where quantising them needs no barrier.
         sums = tl.gather(sums, tl.arange(0, walk.ROWS), 0)
     return sums

@@ -8,10 +8,12 @@ import torch
 import triton.language as tl
 from msgspec.structs import replace
 
-from redkiln.kernels.core.launch import GROUP, Pointer, Record, Scalar, ceil_div, jit, launch, padded, with_reference
+from redkiln.kernels.core.launch import Pointer, Record, Scalar, ceil_div, jit, launch, padded, with_reference
 from redkiln.kernels.elementwise.activation import (
+    HALF,
     Activation,
     inverse_rms,
+    load_squares,
     norm_quantise,
     normed_values,
     of_token,
@@ -20,7 +22,17 @@ from redkiln.kernels.elementwise.activation import (
 )
 from redkiln.kernels.elementwise.gating import gated, gated_reference
 from redkiln.kernels.formats.matrix import Matrix, dequantise_expert
-from redkiln.kernels.matmul.row_dot import dot_rows, plan_walk, row_sums
+from redkiln.kernels.matmul.row_dot import (
+    add_step,
+    dot_gate_up,
+    dot_rows,
+    fetch_step,
+    no_totals,
+    plan_gate_up,
+    plan_one_step,
+    plan_walk,
+    row_sums,
+)
 from redkiln.kernels.moe.routing import Experts, Router, Routing, choose_experts, route, store_routing
 from redkiln.presets.preset import MatvecTile, RowTile
 
@@ -59,6 +71,7 @@ def _expert_gate_up(
     routing: Record,
     router: Record,
     walk: Record,
+    shared_walk: Record,
     EXPERTS: tl.constexpr,
     USED: tl.constexpr,
     EPSILON: tl.constexpr,
@@ -66,19 +79,20 @@ def _expert_gate_up(
     WIDTH: tl.constexpr = experts.gate.ROWS
     start, slot, token = tl.program_id(0) * walk.ROWS, tl.program_id(1), tl.program_id(2)
     x = of_token(x, token, experts.gate.COLUMNS)
+    squares = load_squares(x, 0, experts.gate.COLUMNS)
     expert, weight = _routed(routing, router, token, slot, EXPERTS, USED)
     if slot < USED:
         first = expert * WIDTH + start
-        gates, ups = dot_rows(experts.gate, x, first, walk, None), dot_rows(experts.up, x, first, walk, None)
-        scale = inverse_rms(x, 0, experts.gate.COLUMNS, EPSILON)
+        gates, ups = dot_gate_up(experts.gate, experts.up, x, first, walk)
+        scale = inverse_rms(squares, experts.gate.COLUMNS, EPSILON)
         gate, up = row_sums(gates, 0, walk) * scale, row_sums(ups, 0, walk) * scale
         if experts.gate_bias is not None:
             rows = first + tl.arange(0, walk.ROWS)
             gate, up = gate + tl.load(experts.gate_bias + rows), up + tl.load(experts.up_bias + rows)
         store_activation(out, token, slot * WIDTH + start, gated(gate, up, experts.GATING) * weight, None, USED * WIDTH)
     elif routing.shared_weights is not None:
-        gates, ups = dot_rows(shared.gate, x, start, walk, None), dot_rows(shared.up, x, start, walk, None)
-        scale = inverse_rms(x, 0, experts.gate.COLUMNS, EPSILON)
+        gates, ups = dot_gate_up(shared.gate, shared.up, x, start, shared_walk)
+        scale = inverse_rms(squares, experts.gate.COLUMNS, EPSILON)
         values = gated(row_sums(gates, 0, walk) * scale, row_sums(ups, 0, walk) * scale, shared.GATING)
         store_activation(shared_out, token, start, values * weight, None, WIDTH)
 
@@ -134,10 +148,11 @@ def expert_gate_up(
     With a `router` this also does the work of `route`, and writes `routing`.
     """
     (tokens, used), width = routing.experts.shape, experts.gate.rows
-    # A program quantises whole groups, all of one expert.
-    tile = replace(tile, rows=min(max(tile.rows, GROUP), width & -width))
-    walk, grid = plan_walk(experts.gate, 1, tile), (width // tile.rows, used + (shared is not None), tokens)
-    arguments = out, shared_out or out, experts, shared or experts, x, routing, router, walk
+    # A program quantises whole halves, all of one expert.
+    tile = replace(tile, rows=min(max(tile.rows, HALF), width & -width))
+    walks = (plan_gate_up(network.gate, network.up, 1, tile) for network in (experts, shared or experts))
+    grid = width // tile.rows, used + (shared is not None), tokens
+    arguments = out, shared_out or out, experts, shared or experts, x, routing, router, *walks
     launch(
         _expert_gate_up, grid, *arguments, experts.gate.experts if router else 0, used, epsilon, num_warps=tile.warps
     )
@@ -172,13 +187,15 @@ def _expert_down(
         chosen = tl.load(choices + slots, slots < walk.SLOTS, 0)
         values += tl.sum(tl.load(experts.down_bias + chosen * HIDDEN + rows[None, :], live[None, :], 0.0) * shares, 0)
     if SHARED:
-        shared_totals = dot_rows(shared.down, of_token(shared_x, token, shared.down.COLUMNS), start, shared_walk, None)
-    totals = dot_rows(experts.down, of_token(x, token, walk.SLOTS * experts.down.COLUMNS), start, walk, choices)
+        fetched = fetch_step(shared.down, None, start, shared_walk, None, 0)
+    totals = dot_rows(experts.down, None, of_token(x, token, walk.SLOTS * experts.down.COLUMNS), start, walk, choices)
     values += row_sums(totals, 0, walk)
     if SHARED:
+        shared_x = of_token(shared_x, token, shared.down.COLUMNS)
+        shared_totals = add_step(no_totals(shared_walk), fetched, shared.down, shared_x, shared_walk, 0)
         values += row_sums(shared_totals, 0, shared_walk)
     tl.store(residual + token * HIDDEN + rows, values, live)
-    if weight is not None and walk.ROWS % 32 == 0:
+    if weight is not None and walk.ROWS % 16 == 0:
         store_activation(out, token, start, values, weights, HIDDEN)
 
 
@@ -226,9 +243,9 @@ def expert_down(
     With no `out` and no `weight`, the sum replaces what `residual` holds, and that is all.
     """
     tokens, used = routing.experts.shape
-    walks = plan_walk(experts.down, 1, tile, used), plan_walk((shared or experts).down, 1, tile)
+    walks = plan_walk(experts.down, 1, tile, used), plan_one_step((shared or experts).down, tile)
     networks = experts, shared or experts, x, shared_x or x, routing, *walks, padded(used), shared is not None
     grid = (ceil_div(experts.down.rows, tile.rows), tokens)
     launch(_expert_down, grid, residual, out, weight, *networks, num_warps=tile.warps)
-    if out and tile.rows % GROUP:
+    if out and tile.rows % HALF:
         norm_quantise.kernel(out, residual, weight, quantise)

@@ -21,6 +21,7 @@ from redkiln.kernels.core.primitives import log2_up
 from redkiln.kernels.elementwise.gating import sigmoid
 from redkiln.kernels.elementwise.rows import Rows
 from redkiln.kernels.formats.matrix import Matrix
+from redkiln.kernels.moe.scores import LateNorm, late_factor, late_factor_reference
 from redkiln.presets.preset import RowTile
 
 
@@ -46,6 +47,8 @@ class Router(NamedTuple):
     """In place of a softmax. The bias then only chooses, and is no part of the weights."""
     GATES_SHARED: Any = tl.constexpr(True)
     """Whether a shared expert's gate follows the scores. If not, that expert weighs 1."""
+    late_norm: LateNorm | None = None
+    """With this, the scores are `Scores.sums`, and there is no bias and no sigmoid."""
 
 
 class Experts(NamedTuple):
@@ -89,11 +92,12 @@ def choose_experts(
     GATED: tl.constexpr = SHARED and router.GATES_SHARED
     row = router.scores.scaled + tokens * (EXPERTS + GATED)
     scale = 1.0 if router.scores.scales is None else tl.load(router.scores.scales + tokens)
-    shared = sigmoid(tl.load(row + EXPERTS) * scale) if GATED else 1.0
+    late = 1.0 if router.late_norm is None else late_factor(router.late_norm, tokens)
+    shared = sigmoid(tl.load(row + EXPERTS).to(tl.float32) * scale * late) if GATED else 1.0
     keys: Record = ()
     for start in tl.static_range(0, EXPERTS, 32):  # a block of 32 lies in one warp, where a reduction needs no barrier
         lanes = start + tl.arange(0, 32)
-        logits = tl.load(row + lanes, lanes < EXPERTS, 0.0) * scale
+        logits = tl.load(row + lanes, lanes < EXPERTS, 0).to(tl.float32) * scale
         if router.SIGMOID:  # in float64, or a near-tie could fall otherwise than in the reference
             logits = (1.0 / (1.0 + tl.exp(-logits.to(tl.float64)))).to(tl.float32)
         if router.bias is not None:
@@ -112,7 +116,10 @@ def choose_experts(
     total = 0.0
     shares: Record = ()
     for slot in tl.static_range(USED):  # in one order, whatever the launch
-        shares += (sigmoid(tl.load(row + experts[slot]) * scale) if router.SIGMOID else tl.exp(best[slot] - best[0]),)
+        if router.SIGMOID:
+            shares += (sigmoid(tl.load(row + experts[slot]) * scale),)
+        else:
+            shares += (tl.exp((best[slot] - best[0]) * late),)
         total += shares[slot]
     weights: Record = ()
     for slot in tl.static_range(USED):
@@ -157,16 +164,17 @@ def _route_reference(out: Routing, router: Router, tile: RowTile, filled: torch.
     scores, used = router.scores, out.experts.shape[1]
     # In float64, which rounds as the kernel's fused multiply-add does: a near-tie must fall the same way.
     logits = scores.scaled.double() * (1.0 if scores.scales is None else scores.scales[:, None])
+    late = late_factor_reference(router.late_norm) if router.late_norm else 1.0
     if filled is not None:
         logits[int(filled) :] = logits[int(filled) - 1]
     if out.shared_weights is not None:
-        out.shared_weights[:] = logits[:, -1].sigmoid() if router.GATES_SHARED.value else 1.0
+        out.shared_weights[:] = (logits * late)[:, -1].sigmoid() if router.GATES_SHARED.value else 1.0
         logits = logits[:, : logits.shape[1] - router.GATES_SHARED.value]
     logits = logits.float().double().sigmoid().float() if router.SIGMOID.value else logits
     biased = (logits if router.bias is None else logits + router.bias).float()
     shortened = (biased.view(torch.int32) & -padded(logits.shape[1])).view(torch.float32)
     best, chosen = (part[:, :used] for part in shortened.sort(dim=1, descending=True, stable=True))
-    shares = logits.gather(1, chosen) if router.SIGMOID.value else best.softmax(1)
+    shares = logits.gather(1, chosen) if router.SIGMOID.value else (best * late).softmax(1)
     out.experts.copy_(chosen)
     out.weights.copy_(shares / shares.sum(1, keepdim=True) if router.SIGMOID.value else shares)
     if router.expert_scales is not None:

@@ -3,13 +3,16 @@ import torch
 import triton.language as tl
 
 from redkiln.engine.backends.triton.expert_cache.planes import as_words, laid_out, words_each
+from redkiln.kernels.elementwise.activation import store_activation_reference
 from redkiln.kernels.elementwise.rows import Rows
 from redkiln.kernels.formats.matrix import dequantise_expert
+from redkiln.kernels.matmul.matvec import add_residual, project
 from redkiln.kernels.moe.expert_cache import Moves, Residency, admit_experts, admit_guesses
 from redkiln.kernels.moe.expert_fetch import fetch_experts, swap_experts
 from redkiln.kernels.moe.expert_gemm import grouped_down, grouped_gate_up
 from redkiln.kernels.moe.expert_matvec import expert_down, expert_gate_up
 from redkiln.kernels.moe.routing import Experts, Router, Routing, Sorted, route, sort_choices
+from redkiln.kernels.moe.scores import LateNorm, Scores
 from redkiln.presets.preset import MatrixTile, MatvecTile, RowTile
 
 pytestmark = pytest.mark.slow
@@ -61,9 +64,31 @@ def test_scores_that_are_no_numbers_still_choose_experts_that_exist(bench):
     assert ((routing.experts >= 0) & (routing.experts < EXPERTS)).all()
 
 
+@pytest.mark.parametrize("size", [1e-2, 1, 1e6])
+@pytest.mark.parametrize("rows", [16, 64])
+def test_scores_from_the_product_before_route_as_the_routers_own_launch_does(bench, size, rows):
+    tokens, hidden, tile = 2, 96, MatvecTile(rows=rows, groups=4, warps=2)
+    routers = bench.matrix("F32", EXPERTS, hidden), bench.matrix("BF16", 1, hidden)
+    scores = Scores(bench.ints(0).long().repeat(tokens, EXPERTS + 1), routers)
+    normed, x = bench.activation(tokens, hidden), bench.activation(tokens, 64)
+    store_activation_reference(x, bench.floats(tokens, 64) * size, None)
+    into = bench.floats(tokens, hidden) * size, normed, bench.floats(hidden)
+    product = bench.matrix("Q8_0", hidden, 64), x, tile, bench.preset.quantise, None
+    bench.assert_matches_reference(add_residual, *into, *product, scores)
+
+    folded, apart, logits = routed(bench, tokens, True), routed(bench, tokens, True), bench.floats(tokens, EXPERTS + 1)
+    norm = LateNorm(normed.squares, tl.constexpr(hidden // 16), tl.constexpr(1e-6))
+    router = Router(Rows(scores.sums, None), None, None, late_norm=norm)
+    bench.assert_matches_reference(route, folded, router, bench.preset.routing)
+    project.reference(logits, routers, normed, 1e-6, tile)
+    route.reference(apart, Router(Rows(logits, None), None, None), bench.preset.routing)
+    for one, other in zip(folded, apart, strict=True):
+        torch.testing.assert_close(one, other, atol=1e-5, rtol=1e-4)
+
+
 @pytest.mark.parametrize(("formats", "hidden", "width", "biased"), MIXTURES.values(), ids=MIXTURES)
 def test_decode(bench, formats, hidden, width, biased):
-    tokens, tile = 2, MatvecTile(rows=64, groups=16, warps=8, unroll=1)
+    tokens, tile = 2, MatvecTile(rows=16 if biased else 64, groups=16, warps=8, unroll=1)
     networks = (
         network(bench, formats, hidden, width, biased),
         None if biased else network(bench, formats[::-1], hidden, width, False, 1),

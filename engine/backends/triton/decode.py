@@ -4,7 +4,7 @@ import torch
 
 from redkiln.engine.backends.triton.blocks.base import Step
 from redkiln.engine.backends.triton.transformer import Transformer
-from redkiln.kernels.core.launch import Runner
+from redkiln.kernels.core.launch import Runner, padded
 from redkiln.kernels.elementwise.activation import empty_activation, norm_quantise
 from redkiln.kernels.matmul.dequantise import embed
 from redkiln.kernels.matmul.matvec import project
@@ -22,6 +22,18 @@ def new_step(model: Transformer, preset: Preset, run: Runner, tokens: int, lengt
     return step
 
 
+class _ScoreSums:
+    """In one piece, so that one launch clears them all. Its rows are aligned alike, so that layers share kernels."""
+
+    def __init__(self, model: Transformer, tokens: int) -> None:
+        every = (norms.routers for _, norms in model.stages if norms.routers)
+        widths = {routers.place: sum(matrix.rows for matrix in routers.matrices) for routers in every}
+        length = padded(tokens * max(widths.values(), default=1), 2)
+        self.whole = torch.zeros((len(widths), length), dtype=torch.int64, device=model.device)
+        rows = zip(self.whole, widths.items(), strict=True)
+        self.by_place = {place: row[: tokens * width].view(tokens, width) for row, (place, width) in rows}
+
+
 class Decoder:
     def __init__(
         self, model: Transformer, preset: Preset, run: Runner, tokens: int = 1, snapshots: torch.Tensor | None = None
@@ -34,6 +46,8 @@ class Decoder:
             snapshots = state.new_zeros((tokens - 1, len(state)))
         self.snapshots = None if snapshots is None else snapshots[: tokens - 1]
         self._step.snapshots = self.snapshots
+        self._score_sums = _ScoreSums(model, tokens)
+        self._step.score_sums = self._score_sums.by_place
         self.logits = torch.zeros((tokens, spec.vocabulary), dtype=torch.float32, device=device)
 
     def forward(self) -> None:
@@ -49,6 +63,7 @@ class Decoder:
             start_streams(step.streams)
         else:
             step.run(norm_quantise, step.normed, step.residual, model.first_norm, step.preset.quantise)
+        self._score_sums.whole.zero_()
         for block, norms in model.stages:
             block.decode(step, norms)
         self._project_logits()

@@ -1,8 +1,9 @@
 """A model on the device: its blocks in order, and all that remembers the tokens so far."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from itertools import pairwise
+from itertools import count, pairwise, zip_longest
 
 import torch
 
@@ -113,7 +114,7 @@ class Transformer:
         self.first_norm: torch.Tensor = before[0]
         following = zip(stages, [*before[1:], self.output_norm], strict=True)
         norms = [_norms_after(stage, layer_weights(index), norm) for (index, stage), norm in following]
-        self.stages = list(zip(blocks, norms, strict=True))
+        self.stages = list(zip(blocks, _with_routers(blocks, norms), strict=True))
         if spec.last_mixer:
             last = StreamMixerBlock(spec.last_mixer, replace(layer_weights(0), prefix=""))
             self.stages.append((last, Norms(None, no_norm)))
@@ -186,6 +187,14 @@ def _assistant_network(
             assert isinstance(stage.part, FeedForward)
             network.append((FeedForwardBlock(stage.part, own), _norms_after(stage, own, norm)))
     return first, network
+
+
+def _with_routers(blocks: list[Block], norms: list[Norms]) -> Iterator[Norms]:
+    places = count()
+    for block, own, following in zip_longest(blocks, norms, blocks[1:]):
+        adds_residual = isinstance(block, KVLayer | DeltaNetBlock) and own.own is None
+        is_scoring = adds_residual and isinstance(following, MoeBlock)
+        yield own._replace(routers=following.hand_over_routers(next(places))) if is_scoring else own
 
 
 def _norms_after(stage: Stage, weights: LayerWeights, next_norm: torch.Tensor) -> Norms:

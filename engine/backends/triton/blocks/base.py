@@ -19,6 +19,7 @@ from redkiln.kernels.matmul.dequantise import dequantise
 from redkiln.kernels.matmul.gemm import gemm, vendor_gemm
 from redkiln.kernels.matmul.matvec import add_residual, project
 from redkiln.kernels.matmul.split_gemm import split_gemm
+from redkiln.kernels.moe.scores import Scores
 from redkiln.kernels.streams.mixer import Streams
 from redkiln.presets.preset import MatvecTile, Preset
 
@@ -48,12 +49,21 @@ class LayerWeights:
         return self.source.floats(self.prefix + name) if if_present else None
 
 
+class Routers(NamedTuple):
+    """A mixture's, for the block before it to apply."""
+
+    matrices: tuple[Matrix, ...]
+    place: int
+    """In a step's `score_sums`."""
+
+
 class Norms(NamedTuple):
     own: torch.Tensor | None
     """Of a block's result, before that joins the residual."""
     next: torch.Tensor
     residual_scale: torch.Tensor | None = None
     """A factor on the residual, where `own` has it too."""
+    routers: Routers | None = None
 
 
 class Update(NamedTuple):
@@ -80,6 +90,7 @@ class Step:
     """The model's recurrent state after each token but the last."""
     layer_embeddings: torch.Tensor | None = None
     streams: Streams | None = None
+    score_sums: dict[int, torch.Tensor] = field(default_factory=dict)
     _buffers: dict[Hashable, Any] = field(default_factory=dict)
 
     def buffer(self, key: Hashable, make: Callable[[], Buffer]) -> Buffer:
@@ -100,13 +111,17 @@ class Step:
         self.run(project, out, matrices, x or self.normed, self.epsilon, tile)
         return out
 
+    def scores(self, routers: Routers) -> Scores:
+        return Scores(self.score_sums[routers.place], routers.matrices)
+
     def finish(
         self, matrix: Matrix, x: Activation, norms: Norms, tile: MatvecTile, bias: torch.Tensor | None = None
     ) -> None:
         """A block's last product, into the residual and on through the next norm."""
         residual, quantise = self.residual, self.preset.quantise
         if norms.own is None:
-            self.run(add_residual, residual, self.normed, norms.next, matrix, x, tile, quantise, bias)
+            scores = self.scores(norms.routers) if norms.routers else None
+            self.run(add_residual, residual, self.normed, norms.next, matrix, x, tile, quantise, bias, scores)
         else:
             assert bias is None
             update = self.tensor("update", matrix.rows)

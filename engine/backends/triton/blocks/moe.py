@@ -7,18 +7,20 @@ import torch
 import triton.language as tl
 from msgspec.structs import replace
 
-from redkiln.engine.backends.triton.blocks.base import Chunk, LayerWeights, Norms, Step, Update, flops_of
+from redkiln.engine.backends.triton.blocks.base import Chunk, LayerWeights, Norms, Routers, Step, Update, flops_of
 from redkiln.engine.backends.triton.blocks.feed_forward import FeedForwardBlock
 from redkiln.engine.backends.triton.expert_cache.cache import ExpertCache
 from redkiln.engine.backends.triton.weights import Half
 from redkiln.engine.models.parts import FeedForward, Moe
 from redkiln.kernels.elementwise.activation import Activation
 from redkiln.kernels.elementwise.rows import Rows
+from redkiln.kernels.formats.matrix import FLOAT_TYPES
 from redkiln.kernels.matmul.matvec import project
 from redkiln.kernels.moe.expert_cache import admit_experts, admit_guesses, no_moves
 from redkiln.kernels.moe.expert_gemm import grouped_down, grouped_gate_up
 from redkiln.kernels.moe.expert_matvec import expert_down, expert_gate_up
 from redkiln.kernels.moe.routing import Experts, Router, Routing, Sorted, route, sort_choices
+from redkiln.kernels.moe.scores import LateNorm
 from redkiln.presets.preset import MatrixTile, Preset
 
 
@@ -72,6 +74,14 @@ class MoeBlock:
         """How often decoding has chosen each expert."""
         self._following: MoeBlock | None = None
         self._is_guessed = False
+        self._scored_before: Routers | None = None
+
+    def hand_over_routers(self, place: int) -> Routers | None:
+        """None where the choice depends on the norm, which no program of the block before knows."""
+        if self._spec.sigmoid or self._spec.biases or any(one.format not in FLOAT_TYPES for one in self._routers):
+            return None
+        self._scored_before = Routers(self._routers, place)
+        return self._scored_before
 
     def guess_for(self, following: "MoeBlock") -> None:
         """`following` comes next, with no work for the host in between."""
@@ -99,7 +109,7 @@ class MoeBlock:
             step.activation("gated", spec.used * spec.width),
             step.activation("shared", spec.width) if spec.shared else None,
         )
-        router = self._router(Rows(step.project(self._routers, preset.matvec_router, for_router), None), uses=self.uses)
+        router = self._scored(step, for_router)
         if routes_apart := bool(self._cached or spec.sigmoid):
             step.run(route, routing, router, preset.routing)
         if self._expert_cache and (layer := self._cached):
@@ -114,6 +124,12 @@ class MoeBlock:
         step.run(expert_gate_up, *gated, *networks, x, routing, step.epsilon, tile, unrouted)
         tiles, normed = (preset.matvec_expert_down, preset.quantise), None if next_norm is None else step.normed
         step.run(expert_down, out, normed, next_norm, *networks, *gated, routing, *tiles)
+
+    def _scored(self, step: Step, x: Activation) -> Router:
+        if self._scored_before is None:
+            return self._router(Rows(step.project(self._routers, step.preset.matvec_router, x), None), uses=self.uses)
+        norm = LateNorm(x.squares, tl.constexpr(x.squares.shape[1]), tl.constexpr(step.epsilon))
+        return self._router(Rows(step.scores(self._scored_before).sums, None), uses=self.uses, late_norm=norm)
 
     def _fetch_ahead(self, step: Step, earlier: Activation, count: int) -> None:
         """A layer changes the residual little, so this router's scores for the `earlier` layer's input are a guess."""
