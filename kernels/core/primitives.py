@@ -7,6 +7,8 @@ from triton.language import target_info
 
 from redkiln.kernels.core.launch import Block, Record, compile_time, jit
 
+_PERMUTE = tl.constexpr("prmt.b32 $0, $1, $2, $3;")
+
 
 @compile_time
 def _vendor() -> str:
@@ -71,10 +73,9 @@ def choose_bytes(places: Block, LOW: tl.constexpr, HIGH: tl.constexpr) -> Block:
     if _vendor() == "hip":
         chosen = _amd_permute(high, low, places)
     elif _vendor() == "cuda":  # its selectors are nibbles
-        PERMUTE: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
         pairs, gather = places | (places >> 4), tl.full(places.shape, 0x20, tl.int32)
-        nibbles = tl.inline_asm_elementwise(PERMUTE, "=r,r,r,r", [pairs, pairs, gather], tl.int32, True, 1)
-        chosen = tl.inline_asm_elementwise(PERMUTE, "=r,r,r,r", [low, high, nibbles], tl.int32, True, 1)
+        nibbles = tl.inline_asm_elementwise(_PERMUTE, "=r,r,r,r", [pairs, pairs, gather], tl.int32, True, 1)
+        chosen = tl.inline_asm_elementwise(_PERMUTE, "=r,r,r,r", [low, high, nibbles], tl.int32, True, 1)
     else:
         chosen = tl.zeros_like(places)
         for index in tl.static_range(4):
@@ -83,9 +84,60 @@ def choose_bytes(places: Block, LOW: tl.constexpr, HIGH: tl.constexpr) -> Block:
     return chosen
 
 
+@jit
+def byte_masks(flags: Block) -> Block:
+    """0xFF for each byte that is 1. On AMD a multiplication takes four times as long as this look-up."""
+    if _vendor() == "hip":
+        return choose_bytes(flags, 0xFF00, 0)
+    else:
+        return flags * 255
+
+
 @compile_time
-def _one_output_from(inputs: int) -> str:
-    return "=v" + ",v" * inputs
+def _registers(inputs: int) -> str:
+    kind = "v" if _vendor() == "hip" else "r"
+    return f"={kind}" + f",{kind}" * inputs
+
+
+@compile_time
+def _packed_half(operation: str) -> str:
+    operands = "$0, $1, $2, $3" if operation == "fma" else "$0, $1, $2"
+    return f"v_pk_{operation}_f16 {operands}" if _vendor() == "hip" else f"{operation}.rn.f16x2 {operands};"
+
+
+@compile_time
+def _has_packed_halves() -> bool:
+    """Not on CDNA, where assembly would lack the wait states that a matrix instruction needs after it."""
+    return _vendor() == "cuda" or (_vendor() == "hip" and int(target_info.current_target().warp_size) == 32)
+
+
+@jit
+def _packed(low: Block, high: Block) -> Block:
+    return low.to(tl.uint16, bitcast=True).to(tl.int32) | high.to(tl.uint16, bitcast=True).to(tl.int32) << 16
+
+
+@jit
+def scaled_pair(unsigned: Block, FIRST: tl.constexpr, factor: Block, offset: Block) -> Block:
+    """`(byte - 128) / 128 * factor + offset` for byte `FIRST` of each word and the next, as two float16 in a word.
+
+    No byte needs converting: with 0x48 above it, it is the float16 `8 + byte / 128`. The compilers would not keep
+    the two in one register, where one instruction takes both.
+    """
+    if _has_packed_halves():
+        high, nines = tl.full(unsigned.shape, 0x48, tl.int32), tl.full(unsigned.shape, -0x377F3780, tl.int32)
+        if _vendor() == "hip":
+            pair = _amd_permute(high, unsigned, tl.full(unsigned.shape, 0x04010400 + FIRST * 0x10001, tl.int32))
+        else:
+            places = tl.full(unsigned.shape, 0x0504 + FIRST * 0x101, tl.int32)
+            pair = tl.inline_asm_elementwise(_PERMUTE, "=r,r,r,r", [high, unsigned, places], tl.int32, True, 1)
+        pair = tl.inline_asm_elementwise(_packed_half("add"), _registers(2), [pair, nines], tl.int32, True, 1)
+        factor, offset = _packed(factor, factor), _packed(offset, offset)
+        return tl.inline_asm_elementwise(_packed_half("fma"), _registers(3), [pair, factor, offset], tl.int32, True, 1)
+    else:
+        step, start = factor.to(tl.float32) / 128, offset.to(tl.float32)
+        first = ((unsigned >> 8 * FIRST & 0xFF) - 128).to(tl.float32) * step + start
+        second = ((unsigned >> 8 * FIRST + 8 & 0xFF) - 128).to(tl.float32) * step + start
+        return _packed(first.to(tl.float16), second.to(tl.float16))
 
 
 @jit
@@ -106,7 +158,7 @@ def keep_loads_ahead(loaded: Record) -> Block:
             else:  # four words come in one load, so the first stands for all
                 words += (tl.split(tl.split(tl.reshape(loaded[index], (loaded[index].shape[0], 2, 2)))[0])[0],)
         # These hold no instruction, so no wait state can be lost.
-        gate = tl.inline_asm_elementwise("", _one_output_from(len(words)), words, tl.int32, True, 1)
+        gate = tl.inline_asm_elementwise("", _registers(len(words)), words, tl.int32, True, 1)
     return gate
 
 

@@ -18,6 +18,7 @@ import triton.language as tl
 from gguf import quants
 
 from redkiln.kernels.core.launch import Block, Pointer, Record, compile_time, jit
+from redkiln.kernels.core.primitives import byte_masks
 from redkiln.kernels.formats.planes import (
     Decoded,
     Layout,
@@ -131,7 +132,7 @@ def decode_codes(fetched: Record, table: Pointer, FORMAT: tl.constexpr) -> tuple
     for word in tl.static_range(8):
         # No magnitude is zero, so negating a byte never carries into the next.
         negative = (signs >> word // 2 + word % 2 * 4) & 0x01010101
-        words += ((magnitudes[word] ^ negative * 255) + negative,)
+        words += ((magnitudes[word] ^ byte_masks(negative)) + negative,)
     return four_words(words[0], words[1], words[2], words[3]), four_words(words[4], words[5], words[6], words[7])
 
 

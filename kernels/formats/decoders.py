@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from redkiln.kernels.core.launch import Block, Pointer, Record, compile_time, jit
-from redkiln.kernels.core.primitives import cache_modifier, computed_once, signed_byte
+from redkiln.kernels.core.primitives import cache_modifier, computed_once, scaled_pair, signed_byte
 from redkiln.kernels.formats import codebook, linear, lookup, narrow, ternary
 from redkiln.kernels.formats.matrix import FLOAT_TYPES, LAYOUTS
 from redkiln.kernels.formats.planes import FOUR_WORDS
@@ -84,6 +84,14 @@ def _expand(words: Block, scale: Block, offset: Block, TYPE: tl.constexpr, OFFSE
 
 
 @jit
+def _expand_to_pairs(words: Block, scale: Block, offset: Block) -> Block:
+    """The same in float16 arithmetic, which takes half the instructions: [groups, 8] words of two weights."""
+    unsigned, factor, start = words ^ -0x7F7F7F80, (scale * 128).to(tl.float16)[:, None], offset.to(tl.float16)[:, None]
+    pairs = tl.join(scaled_pair(unsigned, 0, factor, start), scaled_pair(unsigned, 2, factor, start))
+    return tl.reshape(pairs, (words.shape[0], 8))
+
+
+@jit
 def load_values(matrix: Record, rows: Block, groups: Block, TYPE: tl.constexpr, CACHE: tl.constexpr) -> Block:
     """Dequantise [rows, 32 * groups] weights in registers. `CACHE` is ".cg" for weights that are read only once."""
     if is_float(matrix.FORMAT):
@@ -92,9 +100,15 @@ def load_values(matrix: Record, rows: Block, groups: Block, TYPE: tl.constexpr, 
     else:
         index = tl.reshape(rows[:, None] * (matrix.COLUMNS // 32) + groups[None, :], (rows.shape[0] * groups.shape[0],))
         codes, scales = decode(fetch(matrix, index, CACHE), index, matrix.table, matrix.FORMAT)
-        OFFSET: tl.constexpr = has_offset(matrix.FORMAT)
-        first = _expand(codes[0], scales[0], scales[2], TYPE, OFFSET)
-        values = tl.permute(tl.join(first, _expand(codes[1], scales[1], scales[3], TYPE, OFFSET)), (0, 2, 1))
+        if TYPE == tl.float16:
+            first = _expand_to_pairs(codes[0], scales[0], scales[2])
+            pairs = tl.permute(tl.join(first, _expand_to_pairs(codes[1], scales[1], scales[3])), (0, 2, 1))
+            # Parted last, so that Triton takes a word's two for neighbours, and never repacks them.
+            values = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+        else:
+            OFFSET: tl.constexpr = has_offset(matrix.FORMAT)
+            first = _expand(codes[0], scales[0], scales[2], TYPE, OFFSET)
+            values = tl.permute(tl.join(first, _expand(codes[1], scales[1], scales[3], TYPE, OFFSET)), (0, 2, 1))
     return tl.reshape(values, (rows.shape[0], groups.shape[0] * 32))
 
 

@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 
 from redkiln.kernels.formats import codebook, linear, lookup, narrow, ternary
+from redkiln.kernels.formats.planes import Decoded
 from redkiln.presets.formats import tensor_types
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -87,13 +88,26 @@ def repack_rows(matrix: Matrix, first_row: int, file_rows: torch.Tensor) -> None
             plane[first_row : first_row + len(file_rows)].view(torch.uint8).view(content.shape).copy_(content)
 
 
+def _decoded(matrix: Matrix, rows: torch.Tensor | slice) -> Decoded:
+    extra, scales, blocks = (None if plane is None else plane[rows] for plane in matrix.planes[1:])
+    return LAYOUTS[matrix.format].decode(matrix.format, (matrix.codes[rows], extra, scales, blocks))
+
+
 def dequantise_rows(matrix: Matrix, rows: torch.Tensor | slice = slice(None)) -> torch.Tensor:
     """The float32 values of some rows: the reference of the kernels' decoders."""
     if matrix.format in FLOAT_TYPES:
         return matrix.codes[rows].float()
-    extra, scales, blocks = (None if plane is None else plane[rows] for plane in matrix.planes[1:])
-    codes, scale, offset = LAYOUTS[matrix.format].decode(matrix.format, (matrix.codes[rows], extra, scales, blocks))
+    codes, scale, offset = _decoded(matrix, rows)
     return (codes * scale + offset).view(-1, matrix.columns)
+
+
+def operand_rows(matrix: Matrix, rows: torch.Tensor | slice = slice(None)) -> torch.Tensor:
+    """The same as a matrix product takes them: each group's scale and offset, and then each value, is a float16."""
+    if matrix.format in FLOAT_TYPES:
+        return matrix.codes[rows].half().float()
+    codes, scale, offset = _decoded(matrix, rows)
+    values = codes * ((scale * 128).half().float() / 128) + torch.as_tensor(offset).half().float()
+    return values.half().float().view(-1, matrix.columns)
 
 
 def dequantise_expert(matrix: Matrix, expert: int) -> torch.Tensor:

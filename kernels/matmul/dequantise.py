@@ -16,7 +16,7 @@ from redkiln.kernels.core.launch import (
 )
 from redkiln.kernels.core.primitives import clamped
 from redkiln.kernels.formats.decoders import load_values
-from redkiln.kernels.formats.matrix import Matrix, dequantise_rows
+from redkiln.kernels.formats.matrix import Matrix, dequantise_rows, operand_rows
 from redkiln.presets.preset import RowTile
 
 
@@ -71,7 +71,7 @@ def _launch(
 
 
 def _dequantise_reference(out: torch.Tensor, matrix: Matrix, tile: RowTile) -> None:
-    out.copy_(dequantise_rows(matrix))
+    out.copy_((operand_rows if out.dtype == torch.float16 else dequantise_rows)(matrix))
 
 
 @with_reference(_dequantise_reference)

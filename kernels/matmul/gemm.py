@@ -17,7 +17,7 @@ from redkiln.kernels.core.launch import (
 )
 from redkiln.kernels.core.primitives import clamped
 from redkiln.kernels.formats.decoders import load_operand
-from redkiln.kernels.formats.matrix import Matrix, dequantise_rows
+from redkiln.kernels.formats.matrix import Matrix, operand_rows
 from redkiln.presets.preset import MatrixTile
 
 _REFERENCE_ROWS = 4096
@@ -78,7 +78,7 @@ def step_depth(matrix: Matrix, tile: MatrixTile) -> int:
 def _gemm_reference(out: torch.Tensor, matrix: Matrix, x: torch.Tensor, tile: MatrixTile) -> None:
     for row in range(0, matrix.rows, _REFERENCE_ROWS):
         rows = slice(row, row + _REFERENCE_ROWS)
-        out[:, rows] = x.float() @ dequantise_rows(matrix, rows).T
+        out[:, rows] = x.float() @ operand_rows(matrix, rows).T
 
 
 @with_reference(_gemm_reference)

@@ -7,7 +7,7 @@ from redkiln.kernels.core.launch import Pointer, Record, Scalar, ceil_div, jit_a
 from redkiln.kernels.core.primitives import clamped
 from redkiln.kernels.elementwise.rows import Rows
 from redkiln.kernels.formats.decoders import load_values
-from redkiln.kernels.formats.matrix import Matrix, dequantise_rows
+from redkiln.kernels.formats.matrix import Matrix, operand_rows
 from redkiln.presets.preset import MatrixTile
 
 
@@ -42,7 +42,7 @@ def _head_gemm(
 
 def _reference(out: torch.Tensor, matrix: Matrix, x: Rows, tile: MatrixTile) -> None:
     heads = matrix.experts
-    weights = dequantise_rows(matrix).half().float().view(heads, matrix.rows, -1)
+    weights = operand_rows(matrix).view(heads, matrix.rows, -1)
     inputs = x.scaled.unflatten(1, (heads, -1))[..., : matrix.columns].half().float()
     scales = 1.0 if x.scales is None else x.scales[:, None, None]
     out.copy_(torch.einsum("hrc,thc->thr", weights, inputs) * scales)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
+from torch.nn.functional import linear
 
 from redkiln.kernels.core.launch import Block, Pointer, Record, ceil_div, jit, launch, padded, with_reference
 from redkiln.kernels.core.primitives import clamped
 from redkiln.kernels.elementwise.gating import gated, gated_reference
 from redkiln.kernels.elementwise.rows import Rows, true_values
 from redkiln.kernels.formats.decoders import load_operand
-from redkiln.kernels.formats.matrix import Matrix, dequantise_expert
+from redkiln.kernels.formats.matrix import Matrix, operand_rows
 from redkiln.kernels.matmul.gemm import step_depth
 from redkiln.kernels.moe.routing import Experts, Sorted
 from redkiln.presets.preset import MatrixTile
@@ -22,6 +23,7 @@ from redkiln.presets.preset import MatrixTile
 _BAND = 8
 """This many tiles of tokens go through all rows together, so that both stay in the cache."""
 _STREAMING_HEIGHT = 32
+_REFERENCE_WEIGHTS = 2**24
 
 
 class Tiling(NamedTuple):
@@ -129,18 +131,26 @@ def _spans(by_expert: Sorted) -> list[tuple[int, slice]]:
     return [(slot, slice(start, end)) for slot, start, end in spans if start < end and slot >= 0]
 
 
-def _product_reference(matrix: Matrix, bias: torch.Tensor | None, expert: int, values: torch.Tensor) -> torch.Tensor:
-    # Rounded as the kernel's are. Gating magnifies that rounding, and among millions of values some would fail a check.
-    return values @ dequantise_expert(matrix, expert).half().float().T + (0.0 if bias is None else bias[expert])
+def _product_reference(
+    matrix: Matrix, bias: torch.Tensor | None, by_expert: Sorted, values: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The places that have an expert here, and their results. Experts are decoded in batches, to spare launches."""
+    spans, device = _spans(by_expert), values.device
+    step, results = max(_REFERENCE_WEIGHTS // (matrix.rows * matrix.columns), 1), [values.new_zeros((0, matrix.rows))]
+    for batch in (spans[start : start + step] for start in range(0, len(spans), step)):
+        rows = torch.tensor([slot for slot, _ in batch])[:, None] * matrix.rows + torch.arange(matrix.rows)
+        decoded = operand_rows(matrix, rows.flatten().to(device)).split(matrix.rows)
+        for (slot, span), weights in zip(batch, decoded, strict=True):
+            results.append(linear(values[span], weights, None if bias is None else bias[slot]))
+    places = [place for _, span in spans for place in range(span.start, span.stop)]
+    return torch.tensor(places, dtype=torch.int64, device=device), torch.cat(results)
 
 
 def _gate_up_reference(out: torch.Tensor, experts: Experts, x: Rows, by_expert: Sorted, tile: MatrixTile) -> None:
     gathered = true_values(x)[by_expert.order // (len(out) // len(x.scaled))]
-    for expert, span in _spans(by_expert):
-        gate = _product_reference(experts.gate, experts.gate_bias, expert, gathered[span])
-        out[span] = gated_reference(
-            gate, _product_reference(experts.up, experts.up_bias, expert, gathered[span]), experts.GATING.value
-        )
+    places, gate = _product_reference(experts.gate, experts.gate_bias, by_expert, gathered)
+    _, up = _product_reference(experts.up, experts.up_bias, by_expert, gathered)
+    out[places] = gated_reference(gate, up, experts.GATING.value)
 
 
 @with_reference(_gate_up_reference)
@@ -181,11 +191,10 @@ def _down_reference(
 ) -> None:
     assert out.scales is not None and x.scales is not None
     scales, values = x.scales if experts.down_bias is None else x.scales.clamp(min=1), true_values(x)
-    for expert, span in _spans(by_expert):
-        results = _product_reference(experts.down, experts.down_bias, expert, values[span])
-        choices = by_expert.order[span]
-        out.scaled[choices] = (results / scales[span, None]).half()
-        out.scales[choices] = scales[span] * weights.flatten()[choices]
+    places, results = _product_reference(experts.down, experts.down_bias, by_expert, values)
+    choices = by_expert.order[places]
+    out.scaled[choices] = (results / scales[places, None]).half()
+    out.scales[choices] = scales[places] * weights.flatten()[choices]
 
 
 @with_reference(_down_reference)

@@ -9,7 +9,7 @@ _WMMA_CYCLES = {"gfx11": 32, "gfx12": 16}
 """For one 16x16x16 product in float16, during which the SIMD's vector ALU waits."""
 _WMMA_SIDE, _WAVE, _LDS_BYTES_A_CYCLE = 16, 32, 64
 _QUARTER_RATE = ("v_exp", "v_log", "v_rcp", "v_rsq", "v_sqrt", "v_mul_lo_u32", "v_mul_hi_", "v_mad_u64", "v_mad_co_u64")
-_LAYOUT = re.compile(r"^(#\w+) = #ttg\.amd_wmma<.*?warp = \[(.*)\]", re.MULTILINE)
+_LAYOUT = re.compile(r"^(#\w+) = #ttg\.amd_wmma<(?:.*?warp = \[(.*)\])?", re.MULTILINE)
 _DOT = re.compile(r"tt\.dot .*? : tensor<\d+x(\d+)x.* -> tensor<(\d+)x(\d+)x\w+, (#\w+)>")
 
 
