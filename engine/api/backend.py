@@ -143,6 +143,9 @@ class KVCache(ABC):
         """Whether it can go back to `length` with no checkpoint."""
         return not self.is_recurrent
 
+    def wait_for_copies(self) -> None:  # noqa: B027
+        """Where a checkpoint reaches RAM in the background."""
+
     @abstractmethod
     def truncate(self, held: int, length: int, checkpoint: Any) -> int:
         """Return the length, or 0 if all had to go."""

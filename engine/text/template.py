@@ -7,10 +7,10 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from redkiln.engine.common.errors import RedkilnError
+from redkiln.engine.common.start import module_command
 from redkiln.engine.common.units import MIB
 
 _LONGEST_SOURCE = MIB // 2
@@ -65,9 +65,8 @@ class _Renderer:
     def _running(self) -> subprocess.Popen[bytes]:
         if not self._process or self._process.poll() is not None:
             self._end()
-            start = Path(__file__).parents[1] / "worker" / "start.py"
             self._process = subprocess.Popen(
-                [sys.executable, "-P", str(start), "redkiln.engine.text.rendering"],
+                module_command("redkiln.engine.text.rendering"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 start_new_session=sys.platform != "win32",  # Ctrl+C is for the parent

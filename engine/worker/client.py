@@ -20,6 +20,7 @@ from redkiln.engine.api.events import Event
 from redkiln.engine.api.messages import Completion, Request
 from redkiln.engine.common.errors import DoesNotFit, EngineFailure, RedkilnError, Stopped
 from redkiln.engine.common.paths import worker_log
+from redkiln.engine.common.start import module_command
 from redkiln.engine.hardware.cpu import openmp_defaults
 from redkiln.engine.hardware.peers import LOST_PEER_EXIT_CODE, PeerLost
 from redkiln.engine.memory.watchdog import watch_ram
@@ -35,8 +36,7 @@ _ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)  # the second is Windows's e
 
 
 def worker_command(python: str = sys.executable) -> list[str]:
-    # -P keeps the script's own folder off the import path.
-    return [python, "-P", str(Path(__file__).with_name("start.py"))]
+    return module_command("redkiln.engine.worker", python)
 
 
 class Worker:

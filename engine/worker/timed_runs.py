@@ -29,6 +29,7 @@ def run_timed(
             if cancel.is_set():
                 break
         sequence.checkpoint()
+    sequence.model.cache.wait_for_copies()  # an earlier run's checkpoint is no part of this one
     if job.bare:
         send(time_bare_turn(sequence, tokens[job.depth :]))
         return

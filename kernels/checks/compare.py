@@ -13,7 +13,7 @@ from redkiln.kernels.core.launch import Arguments, Op
 from redkiln.kernels.elementwise.activation import HALF, Activation, quantised_values
 from redkiln.kernels.elementwise.rows import Rows, true_values
 from redkiln.kernels.formats.matrix import Matrix
-from redkiln.kernels.moe.scores import Scores
+from redkiln.kernels.matmul.router_scores import Scores
 from redkiln.kernels.sampling.draw import Shortlist
 
 TOLERANCE = 4e-3

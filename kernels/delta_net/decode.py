@@ -1,4 +1,4 @@
-"""Gated DeltaNet for one token: convolution, gates, the state's update and the gated norm, in one launch.
+"""Gated DeltaNet for 1 to 8 tokens: convolution, gates, the state's update and the gated norm.
 
 A token's projection is its queries, keys and values (the channels), then the output gate, beta and alpha.
 """
@@ -10,8 +10,8 @@ import torch
 import triton.language as tl
 from torch.nn import functional
 
-from redkiln.kernels.core.launch import Block, Pointer, Record, Scalar, jit, jit_any_length, launch, with_reference
-from redkiln.kernels.elementwise.activation import Activation, store_activation, store_activation_reference
+from redkiln.kernels.core.launch import Block, Pointer, Record, Scalar, jit, launch, with_reference
+from redkiln.kernels.elementwise.activation import HALF, Activation, store_activation, store_activation_reference
 from redkiln.kernels.elementwise.gating import sigmoid, silu
 from redkiln.presets.preset import RowTile
 
@@ -65,57 +65,84 @@ def log_decay(alpha: Block, layer: Record, head: Scalar) -> Block:
 
 
 @jit
-def _convolve(projected: Pointer, layer: Record, slot: Scalar, position: Scalar) -> tuple[Block, Block]:
-    """One head's channels: their newest input, and their output."""
-    channels = slot * layer.SIZE + tl.arange(0, layer.SIZE)
-    newest = tl.load(projected + channels)
-    total = newest * tl.load(layer.taps + (layer.TAPS - 1) * layer.CHANNELS + channels)
-    for tap in tl.static_range(layer.TAPS - 1):
-        past = tl.load(layer.recent + (position + (tap + 1)) % layer.TAPS * layer.CHANNELS + channels)
-        past = tl.where(position + (tap + 1) >= layer.TAPS, past, 0.0)
-        total += past * tl.load(layer.taps + tap * layer.CHANNELS + channels)
-    return newest, silu(total)
+def _convolve(projected: Pointer, layer: Record, channels: Block, start: Scalar, token: tl.constexpr) -> Block:
+    total = tl.zeros(channels.shape, tl.float32)
+    for age in tl.static_range(layer.TAPS):
+        if age <= token:
+            inputs = tl.load(projected + (token - age) * layer.WIDTH + channels)
+        else:
+            inputs = tl.load(
+                layer.recent + (start + (token - age + layer.TAPS)) % layer.TAPS * layer.CHANNELS + channels
+            )
+            inputs = tl.where(start >= age - token, inputs, 0.0)
+        total += inputs * tl.load(layer.taps + (layer.TAPS - 1 - age) * layer.CHANNELS + channels)
+    return silu(total)
 
 
-@jit_any_length("token")
+@jit
 def _delta_step(
-    out: Record, projected: Pointer, layer: Record, length: Pointer, snapshot: Pointer, token: Scalar
+    out: Record,
+    projected: Pointer,
+    layer: Record,
+    length: Pointer,
+    snapshots: Record,
+    TOKENS: tl.constexpr,
+    SNAPSHOTS: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
+    """A program carries `ROWS` values of one head's state through all the tokens."""
     VALUES: tl.constexpr = layer.VALUE_HEADS * layer.SIZE
-    head, position, lanes = tl.program_id(0), tl.load(length) + token, tl.arange(0, layer.SIZE)
-    projected += token * layer.WIDTH
-    place = (head * layer.SIZE + lanes[:, None]) * layer.SIZE + lanes[None, :]
-    state = tl.load(layer.state + place)
-    slots = key_head(head, layer), key_head(head, layer) + layer.KEY_HEADS, head + 2 * layer.KEY_HEADS
-    new_query, query = _convolve(projected, layer, slots[0], position)
-    new_key, key = _convolve(projected, layer, slots[1], position)
-    new_value, value = _convolve(projected, layer, slots[2], position)
-    gate, norm = tl.load(projected + layer.CHANNELS + head * layer.SIZE + lanes), tl.load(layer.norm + lanes)
-    beta = sigmoid(tl.load(projected + (layer.CHANNELS + VALUES) + head))
-    decay = tl.exp(log_decay(tl.load(projected + (layer.CHANNELS + VALUES + layer.VALUE_HEADS) + head), layer, head))
-
-    query *= tl.rsqrt((tl.sum(query * query) + layer.EPSILON) * layer.SIZE)
-    key *= tl.rsqrt(tl.sum(key * key) + layer.EPSILON)
-    state = tl.where(position > 0, state * decay, 0.0)
-    state += ((value - tl.sum(state * key[None, :], 1)) * beta)[:, None] * key[None, :]
+    first, start, lanes = tl.program_id(0) * ROWS, tl.load(length), tl.arange(0, layer.SIZE)
+    head, rows = first // layer.SIZE, first + tl.arange(0, ROWS)
+    place = rows[:, None] * layer.SIZE + lanes[None, :]
+    state, norm = tl.load(layer.state + place), tl.load(layer.norm + first % layer.SIZE + tl.arange(0, ROWS))
+    queries = key_head(head, layer) * layer.SIZE + lanes
+    keys, values = queries + layer.KEY_HEADS * layer.SIZE, rows + 2 * layer.KEY_HEADS * layer.SIZE
+    for token in tl.static_range(TOKENS):
+        query, key = _convolve(projected, layer, queries, start, token), _convolve(projected, layer, keys, start, token)
+        value, own = _convolve(projected, layer, values, start, token), projected + token * layer.WIDTH + layer.CHANNELS
+        gate, beta = tl.load(own + rows), sigmoid(tl.load(own + VALUES + head))
+        decay = tl.exp(log_decay(tl.load(own + (VALUES + layer.VALUE_HEADS) + head), layer, head))
+        query *= tl.rsqrt((tl.sum(query * query) + layer.EPSILON) * layer.SIZE)
+        key *= tl.rsqrt(tl.sum(key * key) + layer.EPSILON)
+        state = tl.where(start + token > 0, state * decay, 0.0)
+        state += ((value - tl.sum(state * key[None, :], 1)) * beta)[:, None] * key[None, :]
+        if token < SNAPSHOTS:
+            tl.store(snapshots[token] + place, state)
+        store_activation(out, token, first, tl.sum(state * query[None, :], 1), norm * output_gate(gate, layer), VALUES)
     tl.store(layer.state + place, state)
-    if snapshot is not None:
-        tl.store(snapshot + place, state)
-    read = tl.sum(state * query[None, :], 1)
-    read *= tl.rsqrt(tl.sum(read * read) / layer.SIZE + layer.EPSILON)
-    store_activation(out, token, head * layer.SIZE, read * norm * output_gate(gate, layer), None, VALUES)
-    newest = new_query, new_key, new_value
-    for part in tl.static_range(3):
-        tl.store(layer.recent + position % layer.TAPS * layer.CHANNELS + slots[part] * layer.SIZE + lanes, newest[part])
-        if snapshot is not None:
-            for tap in tl.static_range(layer.TAPS):
-                channels = tap * layer.CHANNELS + slots[part] * layer.SIZE + lanes
-                inputs = tl.where(position % layer.TAPS == tap, newest[part], tl.load(layer.recent + channels))
-                tl.store(snapshot + VALUES * layer.SIZE + channels, inputs)
+    if TOKENS == 1:
+        newest = layer.recent + start % layer.TAPS * layer.CHANNELS
+        tl.store(newest + values, tl.load(projected + values))
+        if first % layer.SIZE == 0:
+            tl.store(newest + queries, tl.load(projected + queries))
+            tl.store(newest + keys, tl.load(projected + keys))
 
 
-def delta_reference(projected: torch.Tensor, layer: DeltaLayer, start: int, rounding: torch.dtype) -> torch.Tensor:
-    """The plain recurrence over float32 `projected`, with queries, keys and values rounded to `rounding`."""
+@jit
+def _keep_inputs(
+    projected: Pointer, layer: Record, length: Pointer, snapshots: Record, TOKENS: tl.constexpr, SNAPSHOTS: tl.constexpr
+) -> None:
+    """Apart from the step, because several tokens overwrite a past that other programs still read."""
+    slot, channels, start = tl.program_id(1), tl.program_id(0) * layer.SIZE + tl.arange(0, layer.SIZE), tl.load(length)
+    place = slot * layer.CHANNELS + channels
+    inputs = tl.load(layer.recent + place)
+    for token in tl.static_range(TOKENS):
+        inputs = tl.where(
+            (start + token) % layer.TAPS == slot, tl.load(projected + token * layer.WIDTH + channels), inputs
+        )
+        if token < SNAPSHOTS:
+            tl.store(snapshots[token] + layer.VALUE_HEADS * layer.SIZE * layer.SIZE + place, inputs)
+    tl.store(layer.recent + place, inputs)
+
+
+def delta_reference(
+    projected: torch.Tensor, layer: DeltaLayer, start: int, rounding: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The plain recurrence over float32 `projected`, with queries, keys and values rounded to `rounding`.
+
+    Return what each head reads, and the weights of its norm with the gate in them. Both are [tokens, heads, size].
+    """
     key_heads, heads, size, taps = (
         field.value for field in (layer.KEY_HEADS, layer.VALUE_HEADS, layer.SIZE, layer.TAPS)
     )
@@ -140,8 +167,8 @@ def delta_reference(projected: torch.Tensor, layer: DeltaLayer, start: int, roun
         state = state + (value[token] - state @ key[token]) * beta[token] * key[token].mT
         reads.append((state @ query[token])[..., 0] * size**-0.5)
     layer.state.copy_(state)
-    normed = functional.rms_norm(torch.stack(reads), (size,), layer.norm, layer.EPSILON.value).flatten(1)
-    return normed * (gate.sigmoid() if layer.SIGMOID_GATE.value else functional.silu(gate))
+    gate = gate.sigmoid() if layer.SIGMOID_GATE.value else functional.silu(gate)
+    return torch.stack(reads), gate.unflatten(1, (heads, size)) * layer.norm
 
 
 def _step_reference(
@@ -157,7 +184,8 @@ def _step_reference(
         reads.append(delta_reference(projected[token : token + 1], layer, int(length) + token, torch.float32))
         if snapshot is not None:
             snapshot.copy_(torch.cat([layer.state.flatten(), layer.recent.flatten()]))
-    store_activation_reference(out, torch.cat(reads), None)
+    read, weights = (torch.cat(parts).flatten(1) for parts in zip(*reads, strict=True))
+    store_activation_reference(out, read, weights)
 
 
 @with_reference(_step_reference)
@@ -171,8 +199,12 @@ def delta_step(
 ) -> None:
     """Take in the tokens of `projected`, after `length` earlier ones, and quantise what they read into `out`.
 
-    Each of `snapshots` gets `state` and `recent`, end to end, as they are after that token.
+    The product with `out` finishes each head's norm. Each of `snapshots` gets `state` and `recent`, end to end, as
+    they are after that token.
     """
-    for token, snapshot in zip_longest(range(len(projected)), snapshots):
-        arguments = out, projected, layer, length, snapshot, token
-        launch(_delta_step, (layer.VALUE_HEADS.value,), *arguments, num_warps=tile.warps)
+    assert out.HEAD.value == layer.SIZE.value and len(snapshots) < len(projected)
+    size, arguments = layer.SIZE.value, (projected, layer, length, snapshots or None, len(projected), len(snapshots))
+    rows = min(max(tile.rows, HALF), size)
+    launch(_delta_step, (layer.VALUE_HEADS.value * size // rows,), out, *arguments, rows, num_warps=tile.warps)
+    if len(projected) > 1:
+        launch(_keep_inputs, (layer.CHANNELS.value // size, layer.TAPS.value), *arguments, num_warps=1)

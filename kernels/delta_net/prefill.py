@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 import triton.language as tl
+from torch.nn.functional import rms_norm
 
 from redkiln.kernels.core.launch import (
     Block,
@@ -178,9 +179,8 @@ def _reference(
     scratch: DeltaScratch,
     tile: ScanTile,
 ) -> None:
-    out.zero_()[: int(filled)] = delta_reference(
-        true_values(projected)[: int(filled)], layer, int(length), torch.float16
-    )
+    read, weights = delta_reference(true_values(projected)[: int(filled)], layer, int(length), torch.float16)
+    out.zero_()[: int(filled)] = (rms_norm(read, read.shape[-1:], None, layer.EPSILON.value) * weights).flatten(1)
 
 
 @with_reference(_reference)

@@ -4,7 +4,7 @@ RMS norm is split in two. Its weight is applied before quantising. Its division 
 product applies that to its results. No program then needs to see a whole vector in order to write part of it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -39,6 +39,9 @@ class Activation(NamedTuple):
     """float32 [tokens, halves, 2]: the scale, and the quantised sum."""
     squares: torch.Tensor
     """float32 [tokens, halves]: the sum of squares before the weight."""
+    HEAD: Any = tl.constexpr(0)
+    """If not 0, each head of so many columns has an RMS norm of its own, whose division is still to be done."""
+    HEAD_EPSILON: Any = tl.constexpr(0.0)
 
 
 def empty_activation(tokens: int, columns: int, device: torch.device | str) -> Activation:
@@ -57,6 +60,9 @@ def quantised_values(activation: Activation) -> torch.Tensor:
 def normed_values(x: Activation, format_name: str, epsilon: float | None) -> torch.Tensor:
     """What weights of that format are multiplied by. With no `epsilon` there is no norm."""
     values = x.floats if format_name in FLOAT_TYPES else quantised_values(x)
+    if head := x.HEAD.value:
+        squares = x.squares.unflatten(1, (-1, head // HALF)).sum(-1, keepdim=True)
+        values = (values.unflatten(1, (-1, head)) * (squares / head + x.HEAD_EPSILON.value).rsqrt()).flatten(1)
     if epsilon is None:
         return values
     return values * (x.squares.sum(-1, keepdim=True) / values.shape[1] + epsilon).rsqrt()
@@ -74,9 +80,10 @@ def store_activation_reference(out: Activation, values: torch.Tensor, weight: to
 
 @jit
 def of_token(x: Record, token: Scalar, COLUMNS: tl.constexpr) -> Record:
-    """The same activation, with `token` as its first."""
+    """The same activation, with `token` as its first. It has no heads."""
     columns, halves = token * COLUMNS, token * (COLUMNS // 16)
-    return Activation(x.floats + columns, x.codes + columns, x.scales + token * (COLUMNS // 8), x.squares + halves)
+    scales, squares = x.scales + token * (COLUMNS // 8), x.squares + halves
+    return Activation(x.floats + columns, x.codes + columns, scales, squares, 0, 0.0)
 
 
 @jit

@@ -100,7 +100,7 @@ def load_values(matrix: Record, rows: Block, groups: Block, TYPE: tl.constexpr, 
     else:
         index = tl.reshape(rows[:, None] * (matrix.COLUMNS // 32) + groups[None, :], (rows.shape[0] * groups.shape[0],))
         codes, scales = decode(fetch(matrix, index, CACHE), index, matrix.table, matrix.FORMAT)
-        if TYPE == tl.float16:
+        if tl.float16 == TYPE:
             first = _expand_to_pairs(codes[0], scales[0], scales[2])
             pairs = tl.permute(tl.join(first, _expand_to_pairs(codes[1], scales[1], scales[3])), (0, 2, 1))
             # Parted last, so that Triton takes a word's two for neighbours, and never repacks them.

@@ -16,8 +16,8 @@ from redkiln.kernels.elementwise.activation import (
 )
 from redkiln.kernels.elementwise.gating import Gating, gated, gated_reference, sigmoid
 from redkiln.kernels.formats.matrix import Matrix, dequantise_rows
+from redkiln.kernels.matmul.router_scores import Scores, add_scores, add_scores_reference, load_columns
 from redkiln.kernels.matmul.row_dot import dot_gate_up, dot_rows, plan_gate_up, plan_walk, row_sums
-from redkiln.kernels.moe.scores import Scores, add_scores, add_scores_reference, load_columns
 from redkiln.presets.preset import MatvecTile, RowTile
 
 _REFERENCE_ROWS = 2048
@@ -163,7 +163,7 @@ def project(
 
     With no `epsilon`, `x` is taken as it is. A `cap` limits the results softly, by tanh.
     """
-    walk = plan_walk(matrices[0], len(out), tile)
+    walk = plan_walk(matrices[0], len(out), tile).over(x)
     grid = (sum(ceil_div(matrix.rows, tile.rows) for matrix in matrices),)
     launch(_project, grid, out, matrices, x, walk, len(matrices), out.shape[1], epsilon, cap, num_warps=tile.warps)
 
@@ -234,7 +234,7 @@ def add_residual(
 
     `scores` are those of a mixture that comes next.
     """
-    walk = plan_walk(matrix, len(residual), tile)
+    walk = plan_walk(matrix, len(residual), tile).over(x)
     grid = (ceil_div(matrix.rows, tile.rows),)
     routers = len(scores.routers) if scores else 0
     launch(_add_residual, grid, residual, out, weight, matrix, x, walk, bias, scores, routers, num_warps=tile.warps)

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from redkiln.kernels.core.launch import GROUP, Block, Pointer, Record, Scalar, ceil_div, compile_time, jit, padded
 from redkiln.kernels.core.primitives import after_loads, clamped, dot4, keep_loads_ahead, log2_up, threads
+from redkiln.kernels.elementwise.activation import Activation
 from redkiln.kernels.formats.decoders import decode, fetch, has_offset, is_float, scales_halves_apart
 from redkiln.kernels.formats.matrix import FLOAT_TYPES, Matrix
 from redkiln.presets.preset import MatvecTile
@@ -34,6 +35,12 @@ class Walk(NamedTuple):
     """How many experts' rows lie end to end in one row of the product."""
     PAIRED: Any = tl.constexpr(False)
     """Whether a gate and an up projection are walked together."""
+    HEAD: Any = tl.constexpr(0)
+    HEAD_EPSILON: Any = tl.constexpr(0.0)
+    """As the activation has them."""
+
+    def over(self, x: Activation) -> "Walk":
+        return self._replace(HEAD=x.HEAD, HEAD_EPSILON=x.HEAD_EPSILON)
 
 
 def plan_walk(matrix: Matrix, tokens: int, tile: MatvecTile, slots: int = 1) -> Walk:
@@ -61,8 +68,19 @@ def plan_one_step(matrix: Matrix, tile: MatvecTile) -> Walk:
 
 
 @jit
+def _head_factors(squares: Pointer, columns: Block, gate: Block, walk: Record) -> Block:
+    """The norm's factor for the head of each of `columns`."""
+    HALVES: tl.constexpr = walk.HEAD // 16
+    WORDS: tl.constexpr = 4 if HALVES > 4 else HALVES  # so many stay in one thread
+    first, total = (columns // walk.HEAD * HALVES)[:, None], tl.zeros((columns.shape[0], WORDS), tl.float32)
+    for start in tl.static_range(0, HALVES, WORDS):
+        total += after_loads(tl.load(squares + first + start + tl.arange(0, WORDS)[None, :]), gate)
+    return tl.rsqrt(tl.sum(total, 1) / walk.HEAD + walk.HEAD_EPSILON)
+
+
+@jit
 def _load_activation(
-    x: Record, token: tl.constexpr, groups: Block, live: Block, gate: Block, ROW_GROUPS: tl.constexpr
+    x: Record, token: tl.constexpr, groups: Block, live: Block, gate: Block, walk: Record, ROW_GROUPS: tl.constexpr
 ) -> Record:
     words = groups[:, None] * 4 + tl.arange(0, 4)[None, :]
     codes = x.codes.to(tl.pointer_type(tl.int32)) + 2 * token * ROW_GROUPS * 4 + words
@@ -70,6 +88,10 @@ def _load_activation(
     first_scale, second_scale = tl.split(scales)
     first_sum, second_sum = tl.split(sums)
     total = after_loads(first_sum, gate) + second_sum  # or Triton 3.8 waits for this before it loads the weights
+    if walk.HEAD:
+        factors = _head_factors(x.squares + token * ROW_GROUPS * 2, groups * 32, gate, walk)
+        first_scale, second_scale = first_scale * factors, second_scale * factors
+        total, second_sum = total * factors, second_sum * factors
     if live is not None:
         first_scale, second_scale = tl.where(live, first_scale, 0.0), tl.where(live, second_scale, 0.0)
         total, second_sum = tl.where(live, total, 0.0), tl.where(live, second_sum, 0.0)
@@ -140,9 +162,11 @@ def _accumulate(
     for token in tl.static_range(walk.TOKENS):
         if is_float(FORMAT):
             floats = tl.load(x.floats + (units + token * UNITS)[:, None] * 8 + tl.arange(0, 8)[None, :])
+            if walk.HEAD:
+                floats *= _head_factors(x.squares + token * (UNITS // 2), units * 8, units, walk)[:, None]
             inputs += (floats if live is None else tl.where(live[:, None], floats, 0.0),)
         else:
-            inputs += (_load_activation(x, token, units, live, gate, UNITS),)
+            inputs += (_load_activation(x, token, units, live, gate, walk, UNITS),)
     updated: Record = ()
     for row in tl.static_range(len(fetched)):
         if not is_float(FORMAT):

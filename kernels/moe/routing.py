@@ -21,7 +21,7 @@ from redkiln.kernels.core.primitives import log2_up
 from redkiln.kernels.elementwise.gating import sigmoid
 from redkiln.kernels.elementwise.rows import Rows
 from redkiln.kernels.formats.matrix import Matrix
-from redkiln.kernels.moe.scores import LateNorm, late_factor, late_factor_reference
+from redkiln.kernels.matmul.router_scores import LateNorm, late_factor, late_factor_reference
 from redkiln.presets.preset import RowTile
 
 

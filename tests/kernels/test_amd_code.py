@@ -71,7 +71,7 @@ from redkiln.kernels.core.offline import compiling_for
 from redkiln.kernels.matmul.read import read_rows
 
 def launch_all():
-    for width in (256, 512, 256):
+    for width in (256, 512, 256, 1024, 2048):
         read_rows.kernel(torch.empty(4, dtype=torch.int32), torch.empty((4, width), dtype=torch.int32), 1)
 
 with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"], compiling_for("gfx1100") as compiled:
@@ -129,7 +129,7 @@ def test_the_gate_refuses_repeated_matrix_work_and_estimates_its_cost():
 
 
 def test_compiling_ahead_counts_each_kernel_once_and_leaves_nothing_to_compile():
-    assert output_of(AHEAD).splitlines()[-3:] == ["1 2", "2 2", "2 0"]
+    assert output_of(AHEAD).splitlines()[-2:] == ["4 4", "4 0"]
 
 
 def test_wide_loads_put_more_loads_in_flight():

@@ -4,7 +4,8 @@ import torch
 from redkiln.kernels.delta_net.decode import DeltaLayer, delta_constants, delta_step
 from redkiln.kernels.delta_net.prefill import BLOCK, DeltaScratch, delta_chunk
 from redkiln.kernels.elementwise.rows import Rows
-from redkiln.presets.preset import ScanTile
+from redkiln.kernels.matmul.matvec import project
+from redkiln.presets.preset import MatvecTile, ScanTile
 
 KEY_HEADS, HEADS, SIZE, TAPS = 2, 4, 64, 4
 CHANNELS = (2 * KEY_HEADS + HEADS) * SIZE
@@ -20,12 +21,17 @@ def delta_layer(bench, start):
     return DeltaLayer(state, recent, *vectors, *delta_constants(KEY_HEADS, HEADS, SIZE, TAPS, 1e-6))
 
 
-@pytest.mark.parametrize(("start", "tokens"), [(0, 1), (2, 1), (77, 3)])
+@pytest.mark.parametrize(("start", "tokens"), [(0, 1), (2, 1), (1, 3), (77, 6)])
 def test_step(bench, start, tokens):
     out, projected = bench.activation(tokens, HEADS * SIZE), bench.floats(tokens, WIDTH)
+    layer = delta_layer(bench, start)
+    out = out._replace(HEAD=layer.SIZE, HEAD_EPSILON=layer.EPSILON)
     snapshots = tuple(bench.floats(tokens - 1, HEADS * SIZE * SIZE + TAPS * CHANNELS))
-    arguments = delta_layer(bench, start), bench.ints(start), bench.preset.delta_step, snapshots
+    arguments = layer, bench.ints(start), bench.preset.delta_step, snapshots
     bench.assert_matches_reference(delta_step, out, projected, *arguments)
+    for stored in ("Q4_K", "Q2_K", "F16"):
+        product = (bench.matrix(stored, 32, HEADS * SIZE),), out, None, MatvecTile(rows=32, groups=8, warps=2)
+        bench.assert_matches_reference(project, bench.floats(tokens, 32), *product)
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,12 @@ from redkiln.kernels.elementwise.activation import store_activation_reference
 from redkiln.kernels.elementwise.rows import Rows
 from redkiln.kernels.formats.matrix import dequantise_expert
 from redkiln.kernels.matmul.matvec import add_residual, project
+from redkiln.kernels.matmul.router_scores import LateNorm, Scores
 from redkiln.kernels.moe.expert_cache import Moves, Residency, admit_experts, admit_guesses
 from redkiln.kernels.moe.expert_fetch import fetch_experts, swap_experts
 from redkiln.kernels.moe.expert_gemm import grouped_down, grouped_gate_up
 from redkiln.kernels.moe.expert_matvec import expert_down, expert_gate_up
 from redkiln.kernels.moe.routing import Experts, Router, Routing, Sorted, route, sort_choices
-from redkiln.kernels.moe.scores import LateNorm, Scores
 from redkiln.presets.preset import MatrixTile, MatvecTile, RowTile
 
 pytestmark = pytest.mark.slow

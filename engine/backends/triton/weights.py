@@ -3,10 +3,11 @@
 import math
 import os
 import sys
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -19,6 +20,8 @@ from redkiln.engine.memory.offload import LOADING_PIECE
 from redkiln.engine.models.reading import unmerged
 from redkiln.kernels.formats.matrix import FLOAT_TYPES, Matrix, empty_matrix, repack_rows
 
+_READERS = 4
+
 
 @dataclass(frozen=True)
 class Half:
@@ -26,6 +29,13 @@ class Half:
 
     index: int
     run: int
+
+
+class _Piece(NamedTuple):
+    name: str
+    row: int
+    row_bytes: int
+    size: int
 
 
 class WeightSource(Protocol):
@@ -82,24 +92,37 @@ class FileWeights:
         return matrix
 
     def fill(self, report: Report) -> None:
-        tensors = {name: self._header.tensors[name] for name in self._matrices}
-        total, done = sum(tensor.size or 0 for tensor in tensors.values()), 0
-        staging = torch.empty(0, dtype=torch.uint8)
-        for name, tensor in sorted(tensors.items(), key=lambda entry: (self._files[entry[0]], entry[1].offset)):
-            rows, (_, any_half) = math.prod(tensor.shape[:-1]), self._matrices[name][0]
-            row_bytes, period = (tensor.size or 0) // rows, 2 * any_half.run if any_half else 1
-            rows_each = max(LOADING_PIECE // (row_bytes * period), 1) * period
-            if len(staging) < (needed := max(rows_each * row_bytes, LOADING_PIECE)):
-                staging = torch.empty(needed, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
-            for row in range(0, rows, rows_each):
-                piece = staging[: min(rows_each, rows - row) * row_bytes]
-                self._read(piece, name, row * row_bytes)
-                arrived = piece.to(self.device)
+        """Threads read the next pieces while one is repacked."""
+        pieces, done = list(self._pieces()), 0
+        total, longest = sum(piece.size for piece in pieces), max((piece.size for piece in pieces), default=0)
+        staging = [
+            torch.empty(longest, dtype=torch.uint8, pin_memory=self.device.type == "cuda") for _ in range(_READERS)
+        ]
+
+        def read(index: int) -> torch.Tensor:
+            piece = pieces[index]
+            self._read(stored := staging[index % _READERS][: piece.size], piece.name, piece.row * piece.row_bytes)
+            return stored
+
+        with ThreadPoolExecutor(_READERS) as readers:
+            reading = deque(readers.submit(read, index) for index in range(min(_READERS, len(pieces))))
+            for following, (name, row, row_bytes, size) in enumerate(pieces, _READERS):
+                arrived = reading.popleft().result().to(self.device)
                 for matrix, half in self._matrices[name]:
                     own = arrived.view(-1, 2, half.run * row_bytes)[:, half.index] if half else arrived
                     repack_rows(matrix, row // 2 if half else row, own.contiguous().view(-1, row_bytes))
-                done += len(piece)
-                report(Progress("Loading the model", done, total, "bytes"))
+                if following < len(pieces):
+                    reading.append(readers.submit(read, following))
+                report(Progress("Loading the model", done := done + size, total, "bytes"))
+
+    def _pieces(self) -> Iterator[_Piece]:
+        for name in sorted(self._matrices, key=lambda name: (self._files[name], self._header.tensors[name].offset)):
+            tensor, (_, any_half) = self._header.tensors[name], self._matrices[name][0]
+            rows, period = math.prod(tensor.shape[:-1]), 2 * any_half.run if any_half else 1
+            row_bytes = (tensor.size or 0) // rows
+            rows_each = max(LOADING_PIECE // (row_bytes * period), 1) * period
+            for row in range(0, rows, rows_each):
+                yield _Piece(name, row, row_bytes, min(rows_each, rows - row) * row_bytes)
 
     def _read(self, into: torch.Tensor, name: str, start: int) -> None:
         with self._files[name].open("rb") as file:

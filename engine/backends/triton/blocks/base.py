@@ -18,8 +18,8 @@ from redkiln.kernels.formats.matrix import Matrix
 from redkiln.kernels.matmul.dequantise import dequantise
 from redkiln.kernels.matmul.gemm import gemm, vendor_gemm
 from redkiln.kernels.matmul.matvec import add_residual, project
+from redkiln.kernels.matmul.router_scores import Scores
 from redkiln.kernels.matmul.split_gemm import split_gemm
-from redkiln.kernels.moe.scores import Scores
 from redkiln.kernels.streams.mixer import Streams
 from redkiln.presets.preset import MatvecTile, Preset
 

@@ -37,6 +37,7 @@ class DeltaNetBlock:
 
     def decode(self, step: Step, norms: Norms) -> None:
         projected, read = step.project(self._inputs, step.preset.matvec_qkv), step.activation("attended", self._width)
+        read = read._replace(HEAD=self.layer.SIZE, HEAD_EPSILON=self.layer.EPSILON)
         snapshots = () if step.snapshots is None else tuple(step.snapshots[:, self._place])
         step.run(delta_step, read, projected, self.layer, step.length, step.preset.delta_step, snapshots)
         step.finish(self._output, read, norms, step.preset.matvec_attention_output)

@@ -16,11 +16,11 @@ from redkiln.kernels.elementwise.activation import Activation
 from redkiln.kernels.elementwise.rows import Rows
 from redkiln.kernels.formats.matrix import FLOAT_TYPES
 from redkiln.kernels.matmul.matvec import project
+from redkiln.kernels.matmul.router_scores import LateNorm
 from redkiln.kernels.moe.expert_cache import admit_experts, admit_guesses, no_moves
 from redkiln.kernels.moe.expert_gemm import grouped_down, grouped_gate_up
 from redkiln.kernels.moe.expert_matvec import expert_down, expert_gate_up
 from redkiln.kernels.moe.routing import Experts, Router, Routing, Sorted, route, sort_choices
-from redkiln.kernels.moe.scores import LateNorm
 from redkiln.presets.preset import MatrixTile, Preset
 
 
