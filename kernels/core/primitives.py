@@ -190,6 +190,24 @@ def computed_once(halves: Block, PIPELINED: tl.constexpr) -> Block:
     return halves
 
 
+@compile_time
+def _is_hopper() -> bool:
+    return _vendor() == "cuda" and target_info.current_target().arch == 90
+
+
+@jit
+def after_products(values: Block) -> Block:
+    """For the last step in making a matrix product's operand, in a loop.
+
+    Hopper's products run in the background, and Triton lets the next operand overwrite one that they still read.
+    """
+    if _is_hopper():  # noqa: SIM102  (Triton's `and` runs both sides)
+        if tl.extra.cuda.num_warps() >= 4:
+            WAIT: tl.constexpr = "wgmma.wait_group.sync.aligned 0; mov.u32 $0, 0;"
+            values += tl.inline_asm_elementwise(WAIT, "=r", [], tl.int32, False, 1).to(values.dtype)
+    return values
+
+
 def plain_address(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, said to be too large for an AMD buffer: its pointer takes two scalar registers, not four."""
     alias = tensor.detach()

@@ -76,7 +76,13 @@ def _convolve(projected: Pointer, layer: Record, channels: Block, start: Scalar,
             )
             inputs = tl.where(start >= age - token, inputs, 0.0)
         total += inputs * tl.load(layer.taps + (layer.TAPS - 1 - age) * layer.CHANNELS + channels)
-    return silu(total)
+    return total
+
+
+@jit
+def _one_a_thread(values: Block) -> Block:
+    """This changes no value. Without it, every thread would work on all of a reduction's results."""
+    return tl.gather(values, tl.arange(0, values.shape[0]), 0)
 
 
 @jit
@@ -98,25 +104,37 @@ def _delta_step(
     state, norm = tl.load(layer.state + place), tl.load(layer.norm + first % layer.SIZE + tl.arange(0, ROWS))
     queries = key_head(head, layer) * layer.SIZE + lanes
     keys, values = queries + layer.KEY_HEADS * layer.SIZE, rows + 2 * layer.KEY_HEADS * layer.SIZE
+    newest = tl.load(projected + queries), tl.load(projected + keys), tl.load(projected + values)
+    # All tokens' loads come first: none could pass a store or a barrier, and each would be waited for in turn.
+    inputs: Record = ()
     for token in tl.static_range(TOKENS):
-        query, key = _convolve(projected, layer, queries, start, token), _convolve(projected, layer, keys, start, token)
-        value, own = _convolve(projected, layer, values, start, token), projected + token * layer.WIDTH + layer.CHANNELS
-        gate, beta = tl.load(own + rows), sigmoid(tl.load(own + VALUES + head))
-        decay = tl.exp(log_decay(tl.load(own + (VALUES + layer.VALUE_HEADS) + head), layer, head))
+        own = projected + token * layer.WIDTH + layer.CHANNELS
+        inputs += (
+            _convolve(projected, layer, queries, start, token),
+            _convolve(projected, layer, keys, start, token),
+            _convolve(projected, layer, values, start, token),
+            tl.load(own + rows),
+            tl.load(own + VALUES + head),
+            log_decay(tl.load(own + (VALUES + layer.VALUE_HEADS) + head), layer, head),
+        )
+    for token in tl.static_range(TOKENS):
+        query, key, value = silu(inputs[6 * token]), silu(inputs[6 * token + 1]), silu(inputs[6 * token + 2])
+        gate, beta, decay = inputs[6 * token + 3], sigmoid(inputs[6 * token + 4]), tl.exp(inputs[6 * token + 5])
         query *= tl.rsqrt((tl.sum(query * query) + layer.EPSILON) * layer.SIZE)
         key *= tl.rsqrt(tl.sum(key * key) + layer.EPSILON)
-        state = tl.where(start + token > 0, state * decay, 0.0)
-        state += ((value - tl.sum(state * key[None, :], 1)) * beta)[:, None] * key[None, :]
+        state = state * decay if token else tl.where(start > 0, state * decay, 0.0)
+        state += _one_a_thread((value - _one_a_thread(tl.sum(state * key[None, :], 1))) * beta)[:, None] * key[None, :]
         if token < SNAPSHOTS:
             tl.store(snapshots[token] + place, state)
-        store_activation(out, token, first, tl.sum(state * query[None, :], 1), norm * output_gate(gate, layer), VALUES)
+        read = _one_a_thread(tl.sum(state * query[None, :], 1))
+        store_activation(out, token, first, read, norm * output_gate(gate, layer), VALUES)
     tl.store(layer.state + place, state)
     if TOKENS == 1:
-        newest = layer.recent + start % layer.TAPS * layer.CHANNELS
-        tl.store(newest + values, tl.load(projected + values))
+        slot = layer.recent + start % layer.TAPS * layer.CHANNELS
+        tl.store(slot + values, newest[2])
         if first % layer.SIZE == 0:
-            tl.store(newest + queries, tl.load(projected + queries))
-            tl.store(newest + keys, tl.load(projected + keys))
+            tl.store(slot + queries, newest[0])
+            tl.store(slot + keys, newest[1])
 
 
 @jit

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from redkiln.kernels.core.launch import Block, Pointer, Record, compile_time, jit
-from redkiln.kernels.core.primitives import cache_modifier, computed_once, scaled_pair, signed_byte
+from redkiln.kernels.core.primitives import after_products, cache_modifier, computed_once, scaled_pair, signed_byte
 from redkiln.kernels.formats import codebook, linear, lookup, narrow, ternary
 from redkiln.kernels.formats.matrix import FLOAT_TYPES, LAYOUTS
 from redkiln.kernels.formats.planes import FOUR_WORDS
@@ -96,13 +96,17 @@ def load_values(matrix: Record, rows: Block, groups: Block, TYPE: tl.constexpr, 
     """Dequantise [rows, 32 * groups] weights in registers. `CACHE` is ".cg" for weights that are read only once."""
     if is_float(matrix.FORMAT):
         columns = groups[None, :, None] * 32 + tl.arange(0, 32)[None, None, :]
-        values = tl.load(matrix.codes + rows[:, None, None] * matrix.COLUMNS + columns).to(tl.float32).to(TYPE)
+        values = tl.load(matrix.codes + rows[:, None, None] * matrix.COLUMNS + columns)
+        if TYPE == tl.float16 and matrix.FORMAT != "F16":
+            values = after_products(values.to(tl.float32))
+        values = values.to(tl.float32).to(TYPE)
     else:
         index = tl.reshape(rows[:, None] * (matrix.COLUMNS // 32) + groups[None, :], (rows.shape[0] * groups.shape[0],))
         codes, scales = decode(fetch(matrix, index, CACHE), index, matrix.table, matrix.FORMAT)
         if tl.float16 == TYPE:
             first = _expand_to_pairs(codes[0], scales[0], scales[2])
             pairs = tl.permute(tl.join(first, _expand_to_pairs(codes[1], scales[1], scales[3])), (0, 2, 1))
+            pairs = after_products(pairs)
             # Parted last, so that Triton takes a word's two for neighbours, and never repacks them.
             values = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
         else:
