@@ -97,7 +97,7 @@ def load_values(matrix: Record, rows: Block, groups: Block, TYPE: tl.constexpr, 
     if is_float(matrix.FORMAT):
         columns = groups[None, :, None] * 32 + tl.arange(0, 32)[None, None, :]
         values = tl.load(matrix.codes + rows[:, None, None] * matrix.COLUMNS + columns)
-        if TYPE == tl.float16 and matrix.FORMAT != "F16":
+        if tl.float16 == TYPE and matrix.FORMAT != "F16":
             values = after_products(values.to(tl.float32))
         values = values.to(tl.float32).to(TYPE)
     else:

@@ -1,5 +1,6 @@
 """A second queue of work on the device, for copies that run beside the kernels."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -22,6 +23,10 @@ class SideStream:
     def beside(self) -> AbstractContextManager[object]:
         self.follow()
         return self.entered()
+
+    def mark(self) -> Callable[[], None]:
+        """Once the result is called, later launches wait for its work up to now, and no further."""
+        return self._stream.record_event().wait if self._stream else lambda: None
 
     def join(self) -> None:
         """Later launches wait for its work. A graph must not end before this."""

@@ -85,7 +85,7 @@ class MoeBlock:
 
     def guess_for(self, following: "MoeBlock") -> None:
         """`following` comes next, with no work for the host in between."""
-        if following._cached and following._cached.records is not None:
+        if all(block._cached and block._cached.records is not None for block in (self, following)):
             self._following, following._is_guessed = following, True
 
     @property
@@ -112,14 +112,8 @@ class MoeBlock:
         router = self._scored(step, for_router)
         if routes_apart := bool(self._cached or spec.sigmoid):
             step.run(route, routing, router, preset.routing)
-        if self._expert_cache and (layer := self._cached):
-            guesses, moves = min(self._expert_cache.guesses, spec.used), step.buffer("moves", lambda: no_moves(routing))
-            if guesses and self._is_guessed:
-                self._expert_cache.link.join()
-            step.run(admit_experts, routing, moves, layer.residency, preset.expert_admission)
-            layer.admit(moves, step.run, preset.expert_fetch)
-            if guesses and self._following:
-                self._following._fetch_ahead(step, for_router, guesses)
+        if self._cached:
+            self._fetch(step, routing, for_router)
         tile, unrouted = preset.matvec_expert_gate_up, None if routes_apart else router
         step.run(expert_gate_up, *gated, *networks, x, routing, step.epsilon, tile, unrouted)
         tiles, normed = (preset.matvec_expert_down, preset.quantise), None if next_norm is None else step.normed
@@ -131,16 +125,32 @@ class MoeBlock:
         norm = LateNorm(x.squares, tl.constexpr(x.squares.shape[1]), tl.constexpr(step.epsilon))
         return self._router(Rows(step.scores(self._scored_before).sums, None), uses=self.uses, late_norm=norm)
 
+    def _fetch(self, step: Step, routing: Routing, x: Activation) -> None:
+        """With guesses, the link goes from this layer's misses straight on to the next one's, while this computes."""
+        assert self._expert_cache and self._cached
+        link, guesses = self._expert_cache.link, min(self._expert_cache.guesses, self._spec.used)
+        preset, moves = step.preset, step.buffer("moves", lambda: no_moves(routing))
+        step.run(admit_experts, routing, moves, self._cached.residency, preset.expert_admission)
+        if not (guesses and (self._following or self._is_guessed)):
+            self._cached.admit(moves, step.run, preset.expert_fetch)
+            return
+        with link.beside():
+            self._cached.admit(moves, step.run, preset.expert_fetch)
+        await_misses = link.mark()
+        if self._following:
+            self._following._fetch_ahead(step, x, guesses)
+        await_misses()
+
     def _fetch_ahead(self, step: Step, earlier: Activation, count: int) -> None:
         """A layer changes the residual little, so this router's scores for the `earlier` layer's input are a guess."""
         assert self._expert_cache and self._cached
         preset, scores = step.preset, step.tensor("guessed scores", self._spec.experts)
-        step.run(project, scores, self._routers[:1], earlier, step.epsilon, preset.matvec_router)
         likely = Routing(step.tensor("guesses", count, kind=torch.int32), step.tensor("guessed weights", count), None)
-        moves = step.buffer(("guessed moves", count), lambda: no_moves(likely))
+        moves = step.buffer((self, count), lambda: no_moves(likely))  # the layer before may still be reading its own
+        step.run(project, scores, self._routers[:1], earlier, step.epsilon, preset.matvec_router)
+        step.run(route, likely, self._router(Rows(scores, None), uses=None), preset.routing)
+        step.run(admit_guesses, likely.experts, moves, self._cached.residency, preset.expert_admission)
         with self._expert_cache.link.beside():
-            step.run(route, likely, self._router(Rows(scores, None), uses=None), preset.routing)
-            step.run(admit_guesses, likely.experts, moves, self._cached.residency, preset.expert_admission)
             self._cached.admit(moves, step.run, preset.expert_fetch)
 
     def prefill(self, chunk: Chunk, normed: Rows, for_router: Rows | None = None) -> list[Update]:
