@@ -146,7 +146,8 @@ class Preset(_Record, frozen=True):
         """Several tokens' activations and sums take the registers that further loads and rows would."""
 
         def narrowed(tile: MatvecTile) -> MatvecTile:
-            warps = max(tile.warps, min(2 * tile.warps, 16)) if tokens > 4 and tile.rows >= tile.groups else tile.warps
+            is_crowded = tokens > 4 and tile.rows >= 16 and tile.rows * tile.groups > 64 * tile.warps
+            warps = max(tile.warps, min(2 * tile.warps, 16)) if is_crowded else tile.warps
             return replace(tile, warps=warps, unroll=1, wide_above_bytes=None)
 
         names = ("matvec_qkv", "matvec_attention_output", "matvec_gate_up", "matvec_down", "matvec_head")

@@ -19,8 +19,7 @@ from redkiln.kernels.attention.softmax import (
     start_softmax,
     with_sinks,
 )
-from redkiln.kernels.core.launch import Block, Pointer, Record, Scalar, ceil_div, jit, launch, padded, with_reference
-from redkiln.kernels.core.primitives import log2_up
+from redkiln.kernels.core.launch import Pointer, Record, Scalar, ceil_div, jit, launch, padded, with_reference
 from redkiln.kernels.elementwise.activation import Activation, store_activation, store_activation_reference
 from redkiln.kernels.elementwise.gating import sigmoid
 from redkiln.kernels.elementwise.rows import Rows
@@ -65,13 +64,6 @@ def cached_spans(cached: Scalar, heads: Record, splits: Scalar, KEYS: tl.constex
 
 
 @jit
-def _repeated(block: Block, ROWS: tl.constexpr) -> Block:
-    """A matrix product takes 16 rows or more. Those that only fill it up are not worth rotating."""
-    SHAPE: tl.constexpr = (ROWS // block.shape[0], block.shape[0], block.shape[1])
-    return tl.reshape(tl.broadcast_to(block[None], SHAPE), (ROWS, block.shape[1]))
-
-
-@jit
 def _split_attention(
     parts: Record,
     qkv: Record,
@@ -91,9 +83,7 @@ def _split_attention(
         return
     rows = tl.arange(0, ROWS)
     tokens, head = tl.minimum(rows // SHARING, TOKENS - 1), kv_head * SHARING + rows % SHARING
-    own = tl.arange(0, 1 << log2_up(TOKENS * SHARING))
-    own_tokens, own_heads = tl.minimum(own // SHARING, TOKENS - 1), kv_head * SHARING + own % SHARING
-    rotated = _repeated(load_queries(qkv, layer, heads, own_tokens, own_heads, cached), ROWS)
+    rotated = load_queries(qkv, layer, heads, tokens, head, cached)
     state, lanes = start_softmax(ROWS, heads.PADDED_SIZE, 0), tl.arange(0, heads.PADDED_SIZE)[None, :]
     if SLICE:
         queries = parts.queries + ((kv_head * SPLITS + split) * ROWS + rows) * heads.PADDED_SIZE
@@ -102,9 +92,8 @@ def _split_attention(
     else:
         queries = tl.trans(rotated)
     if split == SPLITS - 1:
-        new, places = tl.arange(0, 16), tl.arange(0, 1 << log2_up(TOKENS))
-        new_keys, new_values = append_to_cache(qkv, layer, heads, kv_head, places, TOKENS, cached)
-        new_keys, new_values = _repeated(new_keys, 16), _repeated(new_values, 16)
+        new = tl.arange(0, 16)
+        new_keys, new_values = append_to_cache(qkv, layer, heads, kv_head, new, TOKENS, cached)
         state = with_sinks(state, layer, tl.minimum(head, heads.QUERIES - 1))
         state = attend(
             state, tl.dot(new_keys, tl.trans(rotated)), new_values, new[:, None] <= tokens[None, :], heads, 0

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from redkiln.kernels.core.launch import GROUP, Pointer, Record, Scalar, ceil_div, jit, launch, with_reference
 from redkiln.kernels.core.primitives import plain_address
-from redkiln.kernels.elementwise.activation import Activation
+from redkiln.kernels.elementwise.activation import HALF, Activation
 from redkiln.kernels.elementwise.gating import Gating
 from redkiln.kernels.formats.matrix import Matrix
 from redkiln.kernels.matmul.matvec import add_residual, add_residual_rows, gate_up, gate_up_rows
@@ -122,7 +122,7 @@ def persistent_feed_forward(
     programs: int,
 ) -> None:
     """`gate_up` and then `add_residual`. `matrices` are gate, up and down; `normed` is read, and then overwritten."""
-    tile = replace(tile, rows=max(tile.rows, GROUP))
+    tile = replace(tile, rows=max(tile.rows, HALF))
     walks = tuple(plan_walk(matrix, len(residual), tile) for matrix in matrices[1:])
     grid = (min(programs, ceil_div(matrices[0].rows, tile.rows)),)
     compact = tuple(map(_compact, matrices))
