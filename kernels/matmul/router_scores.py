@@ -35,7 +35,7 @@ class LateNorm(NamedTuple):
 @jit
 def late_factor(norm: Record, tokens: Block) -> Block:
     """`tokens` is one, or a column of them."""
-    total = 0.0
+    total: Block = 0.0
     for start in tl.static_range(0, norm.HALVES, 32):  # in one warp, as the scores are
         halves = start + tl.arange(0, 32)
         total += tl.load(norm.squares + tokens * norm.HALVES + halves, halves < norm.HALVES, 0.0)

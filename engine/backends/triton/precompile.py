@@ -57,20 +57,22 @@ class _Compilation:
 
     def run(self) -> Generator[int, None, None]:
         """Yields how many are done."""
-        with ExitStack() as stack:
-            stack.enter_context(triton.knobs.compilation.scope())
+        helpers = _helpers()
+        with (
+            triton.knobs.compilation.scope(),
+            ExitStack() as closing_last,
+            ThreadPoolExecutor(2 * _MOST_COMPILERS) as threads,
+            ExitStack() as ending_first,  # or a thread would wait for a process that is no longer needed
+        ):
             triton.knobs.compilation.listener = self._note_compile
-            processes: list[CompilerProcess] = []
-            stack.callback(lambda: [process.close() for process in processes])
-            threads = stack.enter_context(ThreadPoolExecutor(2 * _MOST_COMPILERS))
-            stack.callback(lambda: [process.stop() for process in processes])
-            stack.callback(self._waiting.clear)
-            for _, launch in self._taken(self._waiting.popleft):
+            ending_first.callback(self._waiting.clear)
+            for _pickled, launch in self._taken(self._waiting.popleft):
                 threads.submit(self._load, launch, self._compiled(launch) is not None)
-                if self._has_compiled and self._waiting and not processes:
-                    processes += (CompilerProcess(_target_name()) for _ in range(min(_helpers(), len(self._waiting))))
-                    for process in processes:
-                        threads.submit(self._feed, process, threads)
+                for _ in range(min(helpers, len(self._waiting)) * self._has_compiled):
+                    process = closing_last.enter_context(closing(CompilerProcess(_target_name())))
+                    ending_first.callback(process.stop)
+                    threads.submit(self._feed, process, threads)
+                    helpers = 0
                 yield len(self._done)
             while len(self._done) < self._total:
                 time.sleep(_REPORT_EVERY_S)

@@ -193,8 +193,9 @@ def _with_routers(blocks: list[Block], norms: list[Norms]) -> Iterator[Norms]:
     places = count()
     for block, own, following in zip_longest(blocks, norms, blocks[1:]):
         adds_residual = isinstance(block, KVLayer | DeltaNetBlock) and own.own is None
-        is_scoring = adds_residual and isinstance(following, MoeBlock)
-        yield own._replace(routers=following.hand_over_routers(next(places))) if is_scoring else own
+        if adds_residual and isinstance(following, MoeBlock):
+            own = own._replace(routers=following.hand_over_routers(next(places)))
+        yield own
 
 
 def _norms_after(stage: Stage, weights: LayerWeights, next_norm: torch.Tensor) -> Norms:
