@@ -83,7 +83,9 @@ def codex(program, url, home):
 
 
 def schemathesis(program, url, home):
-    schemas, parts = msgspec.json.schema_components(BODIES.values(), ref_template="#/components/schemas/{name}")
+    schemas, parts = msgspec.json.schema_components(
+        BODIES.values(), schema_hook=lambda _: {"description": "any"}, ref_template="#/components/schemas/{name}"
+    )
     for body in BODIES.values():  # or nearly every request would end at a 404
         parts[body.__name__]["properties"]["model"] = {"const": "default"}
     answers = {"responses": {"default": {"description": "any"}}}

@@ -31,7 +31,7 @@ from redkiln.engine.memory.planner import Choice, Planner
 from redkiln.engine.settings import Settings, defaults_only_for, set_only_for, with_speculation_of
 from redkiln.presets.preset import load_preset
 
-_WARM_UP_LENGTHS = (256, 129, 64, 48, 32, 17, 16, *range(8, 0, -1))
+_WARM_UP_LENGTHS = (1024, 256, 129, 64, 48, 32, 17, 16, *range(8, 0, -1))
 """Vulkan has a pipeline for each of these kinds of batch, and compiles it when it first meets one."""
 _LARGEST_CARRIED_CACHE = 2**29
 _CONTEXT_KEYS = ("prefill_chunk", "kv_type", "flash_attention")
