@@ -82,6 +82,37 @@ with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"], compiling_
 """
 
 
+MULTIPLY = """
+import os, tempfile, torch
+from contextlib import closing
+from redkiln.engine.backends.triton.compiler_process import CompilerProcess, Launch
+from redkiln.kernels.core.launch import redirected_launches
+from redkiln.kernels.core.offline import compiling_for
+from redkiln.kernels.formats.matrix import empty_matrix
+from redkiln.kernels.matmul.gemm import gemm
+from redkiln.presets.preset import load_preset
+
+def multiply(preset, tokens):
+    x, out = (torch.empty((tokens, 257), dtype=torch.float16, device="meta")[:, start:][:, :256] for start in (0, 1))
+    gemm.kernel(out, empty_matrix("Q5_0", 256, 256, "meta"), x, load_preset(preset).gemm)
+"""
+APART = """
+pickled = set()
+with redirected_launches(lambda kernel, _, *given: pickled.add(Launch(kernel, *given).pickled())):
+    multiply("generic", 70), multiply("generic", 96)
+with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"], closing(CompilerProcess("gfx1100")) as process:
+    assert process.answer() and all(map(process.compile, pickled))
+    with compiling_for("gfx1100"):
+        multiply("generic", 70)
+    print(len(pickled), len(os.listdir(os.environ["TRITON_CACHE_DIR"])))
+"""
+ON_HOPPER = """
+with compiling_for("sm_90") as compiled:
+    multiply("h100", 70)
+print(compiled[0].asm["ptx"].partition("wgmma.mma_async")[0].count("wgmma.wait_group.sync.aligned 0"))
+"""
+
+
 def output_of(script):
     return subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, check=True).stdout
 
@@ -130,6 +161,14 @@ def test_the_gate_refuses_repeated_matrix_work_and_estimates_its_cost():
 
 def test_compiling_ahead_counts_each_kernel_once_and_leaves_nothing_to_compile():
     assert output_of(AHEAD).splitlines()[-2:] == ["4 4", "4 0"]
+
+
+def test_another_process_compiles_the_very_kernel_that_is_then_launched():
+    assert output_of(MULTIPLY + APART).split() == ["1", "1"]
+
+
+def test_on_hopper_a_product_is_awaited_before_its_operand_is_overwritten():
+    assert int(output_of(MULTIPLY + ON_HOPPER)) == 1
 
 
 def test_wide_loads_put_more_loads_in_flight():
