@@ -2,8 +2,9 @@
 
 import torch
 import triton.language as tl
+from msgspec.structs import replace
 
-from redkiln.kernels.core.launch import Pointer, Record, Scalar, ceil_div, jit, launch, with_reference
+from redkiln.kernels.core.launch import Pointer, Record, Scalar, ceil_div, jit, launch, padded, with_reference
 from redkiln.kernels.elementwise.activation import (
     HALF,
     Activation,
@@ -21,6 +22,7 @@ from redkiln.kernels.matmul.row_dot import dot_gate_up, dot_rows, plan_gate_up, 
 from redkiln.presets.preset import MatvecTile, RowTile
 
 _REFERENCE_ROWS = 2048
+_ROUTER_WEIGHTS_A_WARP, _MOST_WARPS = 512, 16
 
 
 @jit
@@ -234,6 +236,9 @@ def add_residual(
 
     `scores` are those of a mixture that comes next.
     """
+    if scores:  # each thread also holds its share of the router's weights
+        warps = padded(ceil_div(scores.routers[0].rows * tile.rows, _ROUTER_WEIGHTS_A_WARP))
+        tile = replace(tile, warps=max(tile.warps, min(warps, _MOST_WARPS)))
     walk = plan_walk(matrix, len(residual), tile).over(x)
     grid = (ceil_div(matrix.rows, tile.rows),)
     routers = len(scores.routers) if scores else 0
