@@ -171,6 +171,12 @@ def after_loads(loaded: Block, gate: Block) -> Block:
 
 
 @jit
+def one_a_thread(values: Block) -> Block:
+    """This changes no value. It deals a reduction's results out to the threads of one warp."""
+    return tl.gather(values, tl.arange(0, values.shape[0]), 0)
+
+
+@jit
 def clamped(indices: Block, COUNT: tl.constexpr, STEP: tl.constexpr) -> Block:
     """Indices past the end repeat the last one, which spares every load its mask."""
     if COUNT % STEP != 0:

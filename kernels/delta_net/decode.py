@@ -11,6 +11,7 @@ import triton.language as tl
 from torch.nn import functional
 
 from redkiln.kernels.core.launch import Block, Pointer, Record, Scalar, jit, launch, with_reference
+from redkiln.kernels.core.primitives import one_a_thread
 from redkiln.kernels.elementwise.activation import HALF, Activation, store_activation, store_activation_reference
 from redkiln.kernels.elementwise.gating import sigmoid, silu
 from redkiln.presets.preset import RowTile
@@ -80,12 +81,6 @@ def _convolve(projected: Pointer, layer: Record, channels: Block, start: Scalar,
 
 
 @jit
-def _one_a_thread(values: Block) -> Block:
-    """This changes no value. Without it, every thread would work on all of a reduction's results."""
-    return tl.gather(values, tl.arange(0, values.shape[0]), 0)
-
-
-@jit
 def _delta_step(
     out: Record,
     projected: Pointer,
@@ -123,10 +118,10 @@ def _delta_step(
         query *= tl.rsqrt((tl.sum(query * query) + layer.EPSILON) * layer.SIZE)
         key *= tl.rsqrt(tl.sum(key * key) + layer.EPSILON)
         state = state * decay if token else tl.where(start > 0, state * decay, 0.0)
-        state += _one_a_thread((value - _one_a_thread(tl.sum(state * key[None, :], 1))) * beta)[:, None] * key[None, :]
+        state += one_a_thread((value - one_a_thread(tl.sum(state * key[None, :], 1))) * beta)[:, None] * key[None, :]
         if token < SNAPSHOTS:
             tl.store(snapshots[token] + place, state)
-        read = _one_a_thread(tl.sum(state * query[None, :], 1))
+        read = one_a_thread(tl.sum(state * query[None, :], 1))
         store_activation(out, token, first, read, norm * output_gate(gate, layer), VALUES)
     tl.store(layer.state + place, state)
     if TOKENS == 1:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from redkiln.kernels.core.launch import GROUP, Block, Pointer, Record, Scalar, ceil_div, compile_time, jit, padded
-from redkiln.kernels.core.primitives import after_loads, clamped, dot4, keep_loads_ahead, log2_up, threads
+from redkiln.kernels.core.primitives import after_loads, clamped, dot4, keep_loads_ahead, log2_up, one_a_thread, threads
 from redkiln.kernels.elementwise.activation import Activation
 from redkiln.kernels.formats.decoders import decode, fetch, has_offset, is_float, scales_halves_apart
 from redkiln.kernels.formats.matrix import FLOAT_TYPES, Matrix
@@ -275,6 +275,5 @@ def row_sums(totals: Record, token: tl.constexpr, walk: Record) -> Block:
     by_row = tl.reshape(parts[0], (walk.ROWS // ROWS_EACH, walk.GROUPS, ROWS_EACH))
     sums = tl.reshape(tl.sum(by_row, 1), (walk.ROWS,))
     if walk.ROWS % 16 == 0:
-        # This changes no value. It brings the rows into one warp, where quantising them needs no barrier.
-        sums = tl.gather(sums, tl.arange(0, walk.ROWS), 0)
+        sums = one_a_thread(sums)  # quantising them then needs no barrier
     return sums

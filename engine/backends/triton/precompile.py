@@ -57,7 +57,7 @@ class _Compilation:
 
     def run(self) -> Generator[int, None, None]:
         """Yields how many are done."""
-        helpers = _helpers()
+        is_alone = True
         with (
             triton.knobs.compilation.scope(),
             ExitStack() as closing_last,
@@ -68,11 +68,12 @@ class _Compilation:
             ending_first.callback(self._waiting.clear)
             for _pickled, launch in self._taken(self._waiting.popleft):
                 threads.submit(self._load, launch, self._compiled(launch) is not None)
-                for _ in range(min(helpers, len(self._waiting)) * self._has_compiled):
-                    process = closing_last.enter_context(closing(CompilerProcess(_target_name())))
-                    ending_first.callback(process.stop)
-                    threads.submit(self._feed, process, threads)
-                    helpers = 0
+                if self._has_compiled and is_alone:
+                    is_alone = False
+                    for _ in range(min(_helpers(), len(self._waiting))):
+                        process = closing_last.enter_context(closing(CompilerProcess(_target_name())))
+                        ending_first.callback(process.stop)
+                        threads.submit(self._feed, process, threads)
                 yield len(self._done)
             while len(self._done) < self._total:
                 time.sleep(_REPORT_EVERY_S)
