@@ -113,6 +113,7 @@ class Preset(_Record, frozen=True):
     routing: RowTile
     expert_admission: RowTile
     expert_fetch: RowTile
+    expert_fetch_ahead: RowTile
     expert_streaming: RowTile
     delta_step: RowTile
     delta_chunk: ScanTile

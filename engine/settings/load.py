@@ -215,7 +215,7 @@ class Settings(Sampling, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=0, le=16)] | None,
         About(
             "Experts outside VRAM",
-            "While a layer computes, fetches so many of the next layer's likeliest experts, if the cache lacks them.",
+            "While a layer computes, fetches up to so many missing experts that the next layer is likely to choose.",
             auto="0",
             engine="triton",
             shared=True,

@@ -6,6 +6,7 @@ import torch
 import triton.language as tl
 
 from redkiln.kernels.core.launch import Block, Pointer, Record, jit, launch, padded, with_reference
+from redkiln.kernels.core.primitives import log2_up
 from redkiln.kernels.moe.routing import Routing
 from redkiln.presets.preset import RowTile
 
@@ -36,24 +37,23 @@ class Moves(NamedTuple):
     slots: torch.Tensor
 
 
-def no_moves(routing: Routing) -> Moves:
-    """With room for all that `routing` can miss."""
-    return Moves(*(torch.full_like(routing.experts.flatten(), ABSENT) for _ in Moves._fields))
+def no_moves(room: int, device: torch.device) -> Moves:
+    return Moves(*(torch.full((room,), ABSENT, dtype=torch.int32, device=device) for _ in Moves._fields))
 
 
 @jit
 def _make_room(
-    cache: Record, slots: Block, frequency: Block, needed: Block, MOVES: tl.constexpr, BITS: tl.constexpr
+    cache: Record, slots: Block, frequency: Block, needed: Block, ranks: Block, MOST: tl.constexpr, BITS: tl.constexpr
 ) -> tuple[Block, Block, Block, Block]:
-    """Each expert's new place, the record and the slot of each move, and how many moves there are."""
-    lanes, places, misses = (
-        tl.arange(0, slots.shape[0]),
-        tl.arange(0, MOVES),
-        tl.sum((needed & (slots < 0)).to(tl.int32)),
-    )
+    """Each expert's new place, the record and the slot of each move, and how many moves there are.
+
+    If more than `MOST` are missing, those of the lowest rank come.
+    """
+    lanes, places = tl.arange(0, slots.shape[0]), tl.arange(0, 1 << log2_up(MOST))
+    misses = tl.minimum(tl.sum((needed & (slots < 0)).to(tl.int32)), MOST)
     records, targets = tl.zeros_like(places), tl.full(places.shape, -1, tl.int32)
     for move in range(misses):
-        arrival = tl.min(tl.where(needed & (slots < 0), lanes, slots.shape[0]))
+        arrival = tl.min(tl.where(needed & (slots < 0), (ranks << BITS) | lanes, 2**30)) & ((1 << BITS) - 1)
         coldest = tl.min(tl.where((slots >= 0) & ~needed, (frequency << BITS) | lanes, 2**30)) & ((1 << BITS) - 1)
         target, record, vacated = tl.sum(tl.where(lanes == coldest, slots, 0)), arrival, coldest
         if cache.SWAPS:
@@ -66,7 +66,7 @@ def _make_room(
 
 def _make_room_reference(moves: Moves, cache: Residency, needed: list[int]) -> int:
     slots, frequency = cache.slots.tolist(), cache.frequency.tolist()
-    arrivals = [expert for expert in needed if slots[expert] < 0]
+    arrivals = [expert for expert in needed if slots[expert] < 0][: len(moves.slots)]
     spare = (expert for expert, slot in enumerate(slots) if slot >= 0 and expert not in needed)
     moves.records.zero_()
     moves.slots.fill_(ABSENT)
@@ -113,7 +113,7 @@ def _admit(
     frequency += (chosen.to(tl.int32) << BITS[1]) - ((frequency + ((1 << BITS[0]) - 1)) >> BITS[0])
 
     places = tl.arange(0, PADDED[2])
-    slots, records, targets, misses = _make_room(cache, slots, frequency, needed, PADDED[2], BITS[2])
+    slots, records, targets, misses = _make_room(cache, slots, frequency, needed, 0, TOKENS * USED, BITS[2])
     counts = tl.load(cache.counts) + tl.sum(needed.to(tl.int32)), tl.load(cache.counts + 1) + misses
     tl.debug_barrier()  # every thread has read what is overwritten below
     for token in tl.static_range(TOKENS):
@@ -146,13 +146,18 @@ def _admit_reference(routing: Routing, moves: Moves, cache: Residency, tile: Row
     routing.experts.copy_(cache.slots[kept])
 
 
+def _warps(cache: Residency, tile: RowTile) -> int:
+    return max(tile.warps, padded(len(cache.slots)) // _EXPERTS_A_WARP)
+
+
 @with_reference(_admit_reference)
 def admit_experts(routing: Routing, moves: Moves, cache: Residency, tile: RowTile) -> None:
     """Give each chosen expert that is missing the coldest one's slot. `routing` then names slots, not experts."""
     (tokens, used), experts = routing.experts.shape, len(cache.slots)
     sizes = (padded(experts), padded(used), padded(tokens * used)), (_FADING_BITS, _USE_BITS, _EXPERT_BITS)
-    warps = max(tile.warps, padded(experts) // _EXPERTS_A_WARP)
-    launch(_admit, (1,), routing, moves, cache, tokens, used, experts, *sizes, num_warps=warps, num_stages=1)
+    launch(
+        _admit, (1,), routing, moves, cache, tokens, used, experts, *sizes, num_warps=_warps(cache, tile), num_stages=1
+    )
 
 
 @jit
@@ -160,31 +165,37 @@ def _admit_guesses(
     guesses: Pointer,
     moves: Record,
     cache: Record,
-    COUNT: tl.constexpr,
+    TOKENS: tl.constexpr,
+    USED: tl.constexpr,
     EXPERTS: tl.constexpr,
-    PADDED: tl.constexpr,
+    MOST: tl.constexpr,
     BITS: tl.constexpr,
 ) -> None:
-    lanes, places = tl.arange(0, PADDED[0]), tl.arange(0, PADDED[1])
-    slots, guessed = tl.load(cache.slots + lanes, lanes < EXPERTS, -1), tl.load(guesses + places, places < COUNT, -1)
-    needed = tl.max((guessed[:, None] == lanes[None, :]).to(tl.int32), 0) > 0
+    lanes, places = tl.arange(0, 1 << log2_up(EXPERTS)), tl.arange(0, 1 << log2_up(MOST))
+    slots, ranks = tl.load(cache.slots + lanes, lanes < EXPERTS, -1), tl.full(lanes.shape, USED, tl.int32)
     frequency = tl.load(cache.frequency + lanes, lanes < EXPERTS, 0)
-    slots, records, targets, misses = _make_room(cache, slots, frequency, needed, PADDED[1], BITS)
+    for rank in tl.static_range(USED - 1, -1, -1):
+        for token in tl.static_range(TOKENS):
+            ranks = tl.where(lanes == tl.load(guesses + token * USED + rank), rank, ranks)
+    slots, records, targets, misses = _make_room(cache, slots, frequency, ranks < USED, ranks, MOST, BITS)
     fetched = tl.load(cache.counts + 2) + misses
     tl.debug_barrier()  # every thread has read what is overwritten below
-    tl.store(moves.records + places, records, places < COUNT)
-    tl.store(moves.slots + places, targets, places < COUNT)
+    tl.store(moves.records + places, records, places < MOST)
+    tl.store(moves.slots + places, targets, places < MOST)
     tl.store(cache.slots + lanes, slots, lanes < EXPERTS)
     tl.store(cache.counts + 2, fetched)
 
 
 def _guesses_reference(guesses: torch.Tensor, moves: Moves, cache: Residency, tile: RowTile) -> None:
-    cache.counts[2] += _make_room_reference(moves, cache, guesses.unique().tolist())
+    likeliest_first = dict.fromkeys(guesses.T.sort().values.flatten().tolist())
+    cache.counts[2] += _make_room_reference(moves, cache, list(likeliest_first))
 
 
 @with_reference(_guesses_reference)
 def admit_guesses(guesses: torch.Tensor, moves: Moves, cache: Residency, tile: RowTile) -> None:
-    """The same for experts that a step is only likely to choose. A guess is no use, so it raises no frequency."""
-    count, experts = guesses.numel(), len(cache.slots)
-    sizes = count, experts, (padded(experts), padded(count)), _EXPERT_BITS
-    launch(_admit_guesses, (1,), guesses, moves, cache, *sizes, num_warps=tile.warps, num_stages=1)
+    """The same for the likeliest of the missing `guesses`, as many as `moves` has room for.
+
+    `guesses` is like `Routing.experts`. A guess is no use, so it raises no frequency.
+    """
+    sizes = *guesses.shape, len(cache.slots), len(moves.slots), _EXPERT_BITS
+    launch(_admit_guesses, (1,), guesses, moves, cache, *sizes, num_warps=_warps(cache, tile), num_stages=1)

@@ -91,6 +91,7 @@ def _streams_up(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PEEKS: tl.constexpr,
 ) -> None:
     COUNT: tl.constexpr = mixer.STREAMS
     HIDDEN: tl.constexpr = mixer.HIDDEN
@@ -109,20 +110,22 @@ def _streams_up(
     values += tl.load(low.factors + row * 2 + 1) * tl.load(streams.update + token * HIDDEN + columns)
     normed = values * tl.load(low.factors + row * 2) * tl.load(mixer.norm + stream * HIDDEN + columns)
     mixed = tl.sum(sigmoid(tl.reshape(gates, (COUNT, ROWS))) * normed, 0) / COUNT
-    tl.debug_barrier()  # every thread has read what is overwritten below
-    tl.store(streams.rows + row * HIDDEN + own[None, :], values, (own < HIDDEN)[None, :])
     store_activation(out, token, start, mixed, None, HIDDEN)
-    if not mixer.INJECTS:
-        tl.store(streams.update + token * HIDDEN + own, mixed, own < HIDDEN)
-    else:
-        tl.store(streams.update + token * HIDDEN + own, 0.0, own < HIDDEN)
-        if start == 0:
+    if not PEEKS:
+        tl.debug_barrier()  # every thread has read what is overwritten below
+        tl.store(streams.rows + row * HIDDEN + own[None, :], values, (own < HIDDEN)[None, :])
+        tl.store(streams.update + token * HIDDEN + own, 0.0 if mixer.INJECTS else mixed, own < HIDDEN)
+        if mixer.INJECTS and start == 0:
             each = tl.arange(0, COUNT)
             logits = tl.sum(tl.load(low.products + row * WIDTH + RANK + each[None, :]), 0) / COUNT
             tl.store(streams.shares + token * COUNT + each, 2.0 * sigmoid(logits))
 
 
-def _up_reference(out: Activation, streams: Streams, low: LowRank, mixer: Mixer, tile: RowTile) -> None:
+def _up_reference(
+    out: Activation, streams: Streams, low: LowRank, mixer: Mixer, tile: RowTile, peeks: bool = False
+) -> None:
+    if peeks:
+        streams = Streams(*map(torch.clone, streams))
     streams.rows.add_(low.factors[..., 1:] * streams.update[:, None])
     inner, logits = low.products.mean(1).tensor_split([mixer.down.rows], 1)
     gates = (silu_reference(inner) @ dequantise_rows(mixer.up).T).view_as(streams.rows).sigmoid()
@@ -134,9 +137,11 @@ def _up_reference(out: Activation, streams: Streams, low: LowRank, mixer: Mixer,
 
 
 @with_reference(_up_reference)
-def streams_up(out: Activation, streams: Streams, low: LowRank, mixer: Mixer, tile: RowTile) -> None:
-    """Add the update to the streams, and quantise their gated mean into `out`."""
+def streams_up(
+    out: Activation, streams: Streams, low: LowRank, mixer: Mixer, tile: RowTile, peeks: bool = False
+) -> None:
+    """Add the update to the streams, and quantise their gated mean into `out`. If it `peeks`, only `out` changes."""
     tokens, _, width = low.products.shape
     rows, depth = max(min(tile.rows, padded(mixer.HIDDEN.value)), GROUP), min(tile.columns, padded(mixer.down.rows))
     grid = ceil_div(mixer.HIDDEN.value, rows), tokens
-    launch(_streams_up, grid, out, streams, low, mixer, width, rows, depth, num_warps=tile.warps)
+    launch(_streams_up, grid, out, streams, low, mixer, width, rows, depth, peeks, num_warps=tile.warps)

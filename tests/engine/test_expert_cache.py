@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from redkiln.engine import open_backend
+from redkiln.engine.backends.triton.blocks.stream_mixer import StreamMixerBlock
 from redkiln.engine.backends.triton.dummy_model import _RandomWeights
 from redkiln.engine.backends.triton.expert_cache.planes import as_words
 from redkiln.engine.backends.triton.transformer import Transformer
@@ -93,6 +94,20 @@ def test_experts_that_are_held_once_or_fetched_ahead_give_those_logits_too(
         layer = backend.model.transformer.expert_cache.layers[0]
         assert len(layer.records) + layer.cache.gate.experts == 24
         assert bool(backend.model.transformer.expert_cache.layers[1].residency.counts[2]) == bool(guesses)
+
+
+def test_flash_next_guesses_through_the_next_layers_mixer_and_its_logits_stay(tmp_path, monkeypatch):
+    def run(**settings):
+        with open_backend(path, TRITON | settings) as backend:
+            rows = np.stack([backend.step(token).copy() for token in TOKENS[:40]])
+            return rows, settings and backend.model.profiler.take_expert_traffic().missed
+
+    path, cached = write_tiny(tmp_path, "qwen4exp", "F32", layers=6, experts=32), {"expert_cache": "30MiB"}
+    whole, _ = run()
+    through_mixer, missed = run(**cached, expert_prefetch=2)
+    monkeypatch.setattr(StreamMixerBlock, "peek", lambda _, step: step.normed)
+    assert np.array_equal(through_mixer, whole)
+    assert missed < run(**cached, expert_prefetch=2)[1] < run(**cached)[1]
 
 
 def test_a_draft_fetches_an_expert_once_for_all_of_its_tokens(mixture):

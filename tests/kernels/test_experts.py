@@ -8,7 +8,7 @@ from redkiln.kernels.elementwise.rows import Rows
 from redkiln.kernels.formats.matrix import dequantise_expert
 from redkiln.kernels.matmul.matvec import add_residual, project
 from redkiln.kernels.matmul.router_scores import LateNorm, Scores
-from redkiln.kernels.moe.expert_cache import Moves, Residency, admit_experts, admit_guesses
+from redkiln.kernels.moe.expert_cache import Moves, Residency, admit_experts, admit_guesses, no_moves
 from redkiln.kernels.moe.expert_fetch import fetch_experts, swap_experts
 from redkiln.kernels.moe.expert_gemm import grouped_down, grouped_gate_up
 from redkiln.kernels.moe.expert_matvec import expert_down, expert_gate_up
@@ -157,9 +157,18 @@ def test_a_guess_takes_a_cold_slot_and_in_a_swap_the_expert_that_leaves_takes_it
         Residency(slots, frequency, counts, bench.floats(1), tl.constexpr(True)),
         Moves(*bench.ints(9, 9, 9, 9).view(2, 2)),
     )
-    bench.assert_matches_reference(admit_guesses, bench.ints(3, 4), moves, cache, bench.preset.expert_admission)
+    bench.assert_matches_reference(admit_guesses, bench.ints(3, 4)[None], moves, cache, bench.preset.expert_admission)
     assert (moves.records[0], moves.slots.tolist(), slots.tolist()) == (0, [0, -1], [1, -2, -1, 2, 0])
     assert counts.tolist() == [7, 7, 8] and frequency.tolist() == [9, 0, 5, 1, 0]
+
+
+def test_only_the_likeliest_missing_guesses_come_and_no_guess_makes_room_for_them(bench):
+    slots, frequency = bench.ints(0, 1, 2, 3, -5, -6, -7, -8), bench.ints(0, 9, 5, 7, 0, 0, 0, 0)
+    cache, moves = Residency(slots, frequency, bench.ints(0, 0, 0), bench.floats(1)), no_moves(2, bench.device)
+    guesses = bench.ints(1, 6, 4, 7, 0, 5).view(2, 3)
+    bench.assert_matches_reference(admit_guesses, guesses, moves, cache, bench.preset.expert_admission)
+    assert (moves.records.tolist(), moves.slots.tolist()) == ([7, 6], [2, 3])
+    assert slots.tolist() == [0, 1, -3, -4, -5, -6, 3, 2]
 
 
 def test_fetching_copies_every_plane_of_the_named_experts(bench):

@@ -121,9 +121,10 @@ class Transformer:
         self.attentions, self.moes = attentions, list(moes)
         self.ngrams = next((block for block in blocks if isinstance(block, NgramBlock)), None)
         later_layers = [index for index, stage in stages if isinstance(stage.part, Moe | Parallel)][1:]
+        mixers = {later: mixer for mixer, later in pairwise(blocks) if isinstance(mixer, StreamMixerBlock)}
         for (earlier, later), index in zip(pairwise(moes), later_layers, strict=True):
             if not any(isinstance(stage.part, NgramEmbedding) for stage in spec.layers[index]):
-                earlier.guess_for(later)
+                earlier.guess_for(later, mixers.get(later))
         self.length = torch.zeros(1, dtype=torch.int32, device=self.device)
         self.draft_layer: DraftLayer | StreamDraftLayer | Assistant | None = None
         if spec.assistant:

@@ -1,7 +1,8 @@
 """A mixture of experts. The routing never leaves the device."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -9,7 +10,9 @@ from msgspec.structs import replace
 
 from redkiln.engine.backends.triton.blocks.base import Chunk, LayerWeights, Norms, Routers, Step, Update, flops_of
 from redkiln.engine.backends.triton.blocks.feed_forward import FeedForwardBlock
+from redkiln.engine.backends.triton.blocks.stream_mixer import StreamMixerBlock
 from redkiln.engine.backends.triton.expert_cache.cache import ExpertCache
+from redkiln.engine.backends.triton.expert_cache.layer import CachedExperts
 from redkiln.engine.backends.triton.weights import Half
 from redkiln.engine.models.parts import FeedForward, Moe
 from redkiln.kernels.elementwise.activation import Activation
@@ -17,7 +20,7 @@ from redkiln.kernels.elementwise.rows import Rows
 from redkiln.kernels.formats.matrix import FLOAT_TYPES
 from redkiln.kernels.matmul.matvec import project
 from redkiln.kernels.matmul.router_scores import LateNorm
-from redkiln.kernels.moe.expert_cache import admit_experts, admit_guesses, no_moves
+from redkiln.kernels.moe.expert_cache import Moves, admit_experts, admit_guesses, no_moves
 from redkiln.kernels.moe.expert_gemm import grouped_down, grouped_gate_up
 from redkiln.kernels.moe.expert_matvec import expert_down, expert_gate_up
 from redkiln.kernels.moe.routing import Experts, Router, Routing, Sorted, route, sort_choices
@@ -49,6 +52,14 @@ def _read_experts(
     return Experts(gate, up, down, biases[0], biases[1], biases[2], tl.constexpr(spec.gating))
 
 
+class _Guess(NamedTuple):
+    """The experts that a layer is to fetch ahead."""
+
+    layer: CachedExperts
+    moves: Moves
+    await_choice: Callable[[], None]
+
+
 class MoeBlock:
     def __init__(self, spec: Moe, weights: LayerWeights, expert_cache: ExpertCache | None, layer: int) -> None:
         self._spec, gating = spec, tl.constexpr(spec.gating)
@@ -73,7 +84,7 @@ class MoeBlock:
         self.uses = torch.zeros(spec.experts, dtype=torch.int32, device=weights.source.device)
         """How often decoding has chosen each expert."""
         self._following: MoeBlock | None = None
-        self._is_guessed = False
+        self._mixer: StreamMixerBlock | None = None
         self._scored_before: Routers | None = None
 
     def hand_over_routers(self, place: int) -> Routers | None:
@@ -83,10 +94,10 @@ class MoeBlock:
         self._scored_before = Routers(self._routers, place)
         return self._scored_before
 
-    def guess_for(self, following: "MoeBlock") -> None:
-        """`following` comes next, with no work for the host in between."""
+    def guess_for(self, following: "MoeBlock", mixer: StreamMixerBlock | None) -> None:
+        """`following` comes next, with no work for the host in between. `mixer` makes its input."""
         if all(block._cached and block._cached.records is not None for block in (self, following)):
-            self._following, following._is_guessed = following, True
+            self._following, following._mixer = following, mixer
 
     @property
     def flops_per_token(self) -> int:
@@ -109,13 +120,16 @@ class MoeBlock:
             step.activation("gated", spec.used * spec.width),
             step.activation("shared", spec.width) if spec.shared else None,
         )
+        ahead = self._following._guess(step, for_router) if self._following else None
         router = self._scored(step, for_router)
         if routes_apart := bool(self._cached or spec.sigmoid):
             step.run(route, routing, router, preset.routing)
         if self._cached:
-            self._fetch(step, routing, for_router)
+            self._fetch(step, routing, ahead)
         tile, unrouted = preset.matvec_expert_gate_up, None if routes_apart else router
         step.run(expert_gate_up, *gated, *networks, x, routing, step.epsilon, tile, unrouted)
+        if ahead:
+            ahead.await_choice()  # it reads what the next launch overwrites
         tiles, normed = (preset.matvec_expert_down, preset.quantise), None if next_norm is None else step.normed
         step.run(expert_down, out, normed, next_norm, *networks, *gated, routing, *tiles)
 
@@ -125,33 +139,34 @@ class MoeBlock:
         norm = LateNorm(x.squares, tl.constexpr(x.squares.shape[1]), tl.constexpr(step.epsilon))
         return self._router(Rows(step.scores(self._scored_before).sums, None), uses=self.uses, late_norm=norm)
 
-    def _fetch(self, step: Step, routing: Routing, x: Activation) -> None:
-        """With guesses, the link goes from this layer's misses straight on to the next one's, while this computes."""
-        assert self._expert_cache and self._cached
-        link, guesses = self._expert_cache.link, min(self._expert_cache.guesses, self._spec.used)
-        preset, moves = step.preset, step.buffer("moves", lambda: no_moves(routing))
-        step.run(admit_experts, routing, moves, self._cached.residency, preset.expert_admission)
-        if not (guesses and (self._following or self._is_guessed)):
-            self._cached.admit(moves, step.run, preset.expert_fetch)
-            return
-        with link.beside():
-            self._cached.admit(moves, step.run, preset.expert_fetch)
-        await_misses = link.mark()
-        if self._following:
-            self._following._fetch_ahead(step, x, guesses)
-        await_misses()
-
-    def _fetch_ahead(self, step: Step, earlier: Activation, count: int) -> None:
+    def _guess(self, step: Step, earlier: Activation) -> _Guess | None:
         """A layer changes the residual little, so this router's scores for the `earlier` layer's input are a guess."""
         assert self._expert_cache and self._cached
-        preset, scores = step.preset, step.tensor("guessed scores", self._spec.experts)
-        likely = Routing(step.tensor("guesses", count, kind=torch.int32), step.tensor("guessed weights", count), None)
-        moves = step.buffer((self, count), lambda: no_moves(likely))  # the layer before may still be reading its own
-        step.run(project, scores, self._routers[:1], earlier, step.epsilon, preset.matvec_router)
-        step.run(route, likely, self._router(Rows(scores, None), uses=None), preset.routing)
-        step.run(admit_guesses, likely.experts, moves, self._cached.residency, preset.expert_admission)
-        with self._expert_cache.link.beside():
-            self._cached.admit(moves, step.run, preset.expert_fetch)
+        spec, preset, cache = self._spec, step.preset, self._expert_cache
+        if not (most := min(cache.guesses, spec.used) * len(step.residual)):
+            return None
+        with cache.link.beside():
+            scores, guesses = (
+                step.tensor("guessed scores", spec.experts),
+                step.tensor("guesses", spec.used, kind=torch.int32),
+            )
+            likely = Routing(guesses, step.tensor("guessed weights", spec.used), None)
+            moves = step.buffer(("guessed moves", most), lambda: no_moves(most, scores.device))
+            x = self._mixer.peek(step) if self._mixer else earlier
+            step.run(project, scores, self._routers[:1], x, step.epsilon, preset.matvec_router)
+            step.run(route, likely, self._router(Rows(scores, None), uses=None), preset.routing)
+            step.run(admit_guesses, guesses, moves, self._cached.residency, preset.expert_admission)
+        return _Guess(self._cached, moves, cache.link.mark())
+
+    def _fetch(self, step: Step, routing: Routing, ahead: _Guess | None) -> None:
+        """The link goes from this layer's misses straight on to the next one's guesses, while this computes."""
+        assert self._expert_cache and self._cached
+        cached, preset, link = self._cached, step.preset, self._expert_cache.link
+        moves = step.buffer("moves", lambda: no_moves(routing.experts.numel(), cached.device))
+        step.run(admit_experts, routing, moves, cached.residency, preset.expert_admission)
+        cached.admit(moves, step.run, preset.expert_fetch)
+        if ahead:
+            ahead.layer.admit_beside(link, ahead.moves, step.run, preset.expert_fetch_ahead)
 
     def prefill(self, chunk: Chunk, normed: Rows, for_router: Rows | None = None) -> list[Update]:
         spec, preset, arena, count = self._spec, chunk.preset, chunk.arena, chunk.count

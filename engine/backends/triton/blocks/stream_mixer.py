@@ -5,6 +5,7 @@ import triton.language as tl
 
 from redkiln.engine.backends.triton.blocks.base import Chunk, LayerWeights, Norms, Step, Update, flops_of
 from redkiln.engine.models.streams import StreamMixer
+from redkiln.kernels.elementwise.activation import Activation
 from redkiln.kernels.elementwise.rows import Rows
 from redkiln.kernels.streams.decode import empty_low_rank, streams_down, streams_up
 from redkiln.kernels.streams.mixer import Mixer
@@ -27,11 +28,19 @@ class StreamMixerBlock:
         return flops_of(self._mixer.down)
 
     def decode(self, step: Step, norms: Norms) -> None:
+        self._mix(step, step.normed, peeks=False)
+
+    def peek(self, step: Step) -> Activation:
+        """What it would give the next block if its turn were now."""
+        self._mix(step, out := step.activation("peeked", step.residual.shape[1]), peeks=True)
+        return out
+
+    def _mix(self, step: Step, out: Activation, peeks: bool) -> None:
         assert step.streams
-        mixer, tokens = self._mixer, len(step.residual)
-        low = step.buffer(("low rank", bool(mixer.inject)), lambda: empty_low_rank(tokens, mixer, mixer.norm.device))
+        mixer, tokens, role = self._mixer, len(step.residual), ("low rank", bool(self._mixer.inject), peeks)
+        low = step.buffer(role, lambda: empty_low_rank(tokens, mixer, mixer.norm.device))
         step.run(streams_down, low, step.streams, mixer, step.preset.streams_down)
-        step.run(streams_up, step.normed, step.streams, low, mixer, step.preset.streams_up)
+        step.run(streams_up, out, step.streams, low, mixer, step.preset.streams_up, peeks)
 
     def prefill(self, chunk: Chunk, normed: Rows) -> list[Update]:
         assert chunk.streams

@@ -25,7 +25,7 @@ class ExpertCache:
         self._counts = torch.zeros((offload.layers, 4), dtype=torch.int32, device=device)[:, :3]  # aligned rows
         self.tail_skip = torch.zeros(1, dtype=torch.float32, device=device)
         self.guesses = 0
-        """How many of the next layer's likeliest experts a step fetches ahead, for each token."""
+        """The most experts that a step fetches ahead, for each layer and token."""
         self.link = SideStream(device)
         self.layers: list[CachedExperts] = []
         self._saved: CachedResult[list[list[int]]] | None = None

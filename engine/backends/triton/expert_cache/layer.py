@@ -10,6 +10,7 @@ import torch
 
 from redkiln.engine.backends.triton.expert_cache.planes import as_words, laid_out, words_each
 from redkiln.engine.backends.triton.recording import on_host
+from redkiln.engine.backends.triton.side_stream import SideStream
 from redkiln.engine.common.errors import RedkilnError
 from redkiln.engine.common.units import size
 from redkiln.engine.memory.offload import LOADING_PIECE
@@ -31,6 +32,7 @@ class CachedExperts:
         self.words = words_each(like)
         self.cache = laid_out(like, slots, torch.empty(slots * self.words, dtype=torch.int32, device=self.device))
         self._swaps: bool = residency.SWAPS.value
+        self._under_way: list[Callable[[], None]] = []
         count = len(residency.slots) - slots * self._swaps
         self.records = _pinned((count, self.words), self.device) if is_pinned else None
         if self.records is not None and self.device.type == "cuda":
@@ -56,10 +58,18 @@ class CachedExperts:
 
     def admit(self, moves: Moves, run: Runner, tile: RowTile) -> None:
         """Bring into the cache what has been given a slot there."""
+        while self._under_way:
+            self._under_way.pop()()
         if self._swaps and self.records is not None:
             run(swap_experts, as_words(self.cache), self.records, moves, tile)
         else:
             self.fetch(self.cache, moves, run, tile)
+
+    def admit_beside(self, link: SideStream, moves: Moves, run: Runner, tile: RowTile) -> None:
+        """The same, while other kernels run. The next `admit` waits for it."""
+        with link.beside():
+            self.admit(moves, run, tile)
+        self._under_way.append(link.mark())
 
     def fetch(self, into: Experts, moves: Moves, run: Runner, tile: RowTile) -> None:
         """From RAM this is a launch like any other. From disk the host has to wait, to learn what is missing."""
