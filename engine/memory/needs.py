@@ -91,9 +91,9 @@ class Footprint:
         weights, host = sum(self._sizes.values()), _PROCESS_BYTES[self._engine]
         if spec := self._spec:
             cache, state = spec.cache_bytes(context, per_value), 4 * sum(spec.state_sizes())
-            checkpoint, chunk = state, min(self._preset.prefill_chunk, context)
-            scratch = spec.scratch_bytes(chunk, self._preset.prefill_gemm == "vendor")
-            scratch += spec.context_scratch_bytes(context)
+            checkpoint, for_prompts = state, self.prompt_scratch(context)
+            is_lent = offload and for_prompts <= offload.loan.scratch
+            scratch = spec.context_scratch_bytes(context) + (0 if is_lent else for_prompts)
         else:
             cache, state = cached(here), sum(layer.state for layer in here)
             windows = (
@@ -122,11 +122,16 @@ class Footprint:
             plan = _with_draft_model(plan, small.plan(context, gpu_layers and small.all_layers), self._engine)
         return self._offloaded(plan, offload, first) if offload and offload.layers else plan
 
+    def prompt_scratch(self, context: int) -> int:
+        """On the Triton engine."""
+        assert self._spec
+        return self._spec.scratch_bytes(min(self._preset.prefill_chunk, context), self._preset.prefill_gemm == "vendor")
+
     def _offloaded(self, plan: MemoryPlan, offload: Offload, first_on_gpu: int) -> MemoryPlan:
         experts = [layer.experts for layer in self._layers[: offload.layers]]
         moved, unpinned = sum(experts[first_on_gpu:]), sum(experts[offload.pinned_layers :])
         if offload.swaps and self.experts:
-            unpinned += sum(experts[: offload.pinned_layers]) // self.experts.count * offload.slots
+            unpinned += sum(experts[offload.loan.layers : offload.pinned_layers]) // self.experts.count * offload.slots
         # Triton repacks pieces of the file on the GPU. For a prompt, llama.cpp copies a layer's experts there.
         scratch = 4 * min(LOADING_PIECE, max(experts)) if self._spec else max(experts)
         return replace(

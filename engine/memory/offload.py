@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from redkiln.engine.api.events import MemoryPlan
 from redkiln.engine.common.units import MIB, size_rounded_up
@@ -12,8 +13,13 @@ from redkiln.engine.settings import Settings
 
 LOADING_PIECE = 32 * MIB
 """How much of a file is repacked at once."""
+BUFFER_ALIGNMENT = 256
 _STAGING_SHARE = 48
-"""Prefill's buffers get a 48th of the budget. Larger ones shrink decode's cache; smaller ones only add waves."""
+"""Buffers that are not lent get a 48th of the budget. Larger ones shrink the cache; smaller ones add waves."""
+_LENT_STAGING = 3 / 8
+"""Of a layer's slots, for each buffer. A short chunk's scratch then fits beside both, and it borrows only one layer."""
+_MOST_LENDERS, _LARGEST_LOAN = 1 / 4, 2**31 - 1
+"""Lent experts cross the link twice for each chunk. A Radeon's kernels reach only so far into one allocation."""
 _RAM_FOR_A_WHOLE_COPY = 0.75
 """A copy of the cached experts too spares writing them back, but is not worth the last quarter of the RAM."""
 
@@ -36,6 +42,17 @@ class ExpertSizes:
 
 
 @dataclass(frozen=True)
+class Loan:
+    """A prompt borrows the caches of the first layers, so its scratch and buffers cost a reply no experts."""
+
+    layers: int = 0
+    """RAM has all of their experts, from which their caches are filled again."""
+    size: int = 0
+    scratch: int = 0
+    """What the buffers leave of `size`."""
+
+
+@dataclass(frozen=True)
 class Offload:
     """The first layers' experts lie in pinned RAM, and those of the next are mapped from disk."""
 
@@ -48,6 +65,7 @@ class Offload:
     """And how many fit in each of the two buffers that a prompt streams the others through."""
     swaps: bool = False
     """Whether RAM holds only the experts that the GPU does not. One that leaves the cache is then written back."""
+    loan: Loan = Loan()
 
     @property
     def layers(self) -> int:
@@ -64,21 +82,47 @@ class Offload:
 PlanWith = Callable[[Offload], MemoryPlan]
 
 
-def triton_offload(experts: ExpertSizes, plan: PlanWith, room: Room, settings: Settings, is_apu: bool) -> Offload:
-    """The Triton engine's: the largest cache that fits, or else the smallest that works."""
-    layers = len(experts.layer_bytes)
-    budget = settings.expert_cache or room.spare(plan(Offload(0, layers)))
+def triton_offload(
+    experts: ExpertSizes, plan: PlanWith, room: Room, settings: Settings, scratch: int, is_apu: bool
+) -> Offload:
+    """The Triton engine's: the largest cache that fits, or else the smallest that works. `scratch` is a prompt's."""
+    spare = room.spare(plan(Offload(0, len(experts.layer_bytes))))
+    # An APU's cache is in RAM already, and a pinned copy would hold those experts twice.
+    if not is_apu and (lending := _lending_cache(experts, settings.expert_cache or spare + scratch, scratch)):
+        lending = _with_ram(lending, experts, plan, room)
+        if lending.pinned_layers >= lending.loan.layers:
+            return lending
+    offload = _cache_with_buffers(experts, settings.expert_cache or spare)
+    return offload if is_apu else _with_ram(offload, experts, plan, room)
 
+
+def _lending_cache(experts: ExpertSizes, budget: int, scratch: int) -> Offload | None:
+    layers, slots = len(experts.layer_bytes), budget // experts.one_of_each_layer
+    if not experts.each_step <= slots < experts.count:
+        return None
+    staged = math.ceil(_LENT_STAGING * slots)
+    buffers = 2 * staged * experts.largest + BUFFER_ALIGNMENT
+    sizes = accumulate(one // experts.count * slots for one in experts.layer_bytes[: int(_MOST_LENDERS * layers)])
+    for lenders, size in enumerate(sizes, 1):
+        if buffers + scratch <= size <= _LARGEST_LOAN:
+            loan = Loan(lenders, size, size - buffers)
+            return Offload(0, layers, slots * experts.one_of_each_layer, slots, staged, loan=loan)
+    return None
+
+
+def _cache_with_buffers(experts: ExpertSizes, budget: int) -> Offload:
     def with_slots(slots: int) -> Offload:
         spare = min(budget // _STAGING_SHARE, budget - experts.each_step * experts.one_of_each_layer)
         staged = min(max(spare // (2 * experts.largest), 1), experts.count - slots)
-        return Offload(0, layers, slots * experts.one_of_each_layer + 2 * staged * experts.largest, slots, staged)
+        size = slots * experts.one_of_each_layer + 2 * staged * experts.largest
+        return Offload(0, len(experts.layer_bytes), size, slots, staged)
 
     options = [with_slots(slots) for slots in range(experts.each_step, experts.count + 1)]
-    offload = next((option for option in reversed(options) if option.cache_bytes <= budget), options[0])
-    # An APU's cache is in RAM already, and a pinned copy would hold those experts twice.
-    if is_apu:
-        return offload
+    return next((option for option in reversed(options) if option.cache_bytes <= budget), options[0])
+
+
+def _with_ram(offload: Offload, experts: ExpertSizes, plan: PlanWith, room: Room) -> Offload:
+    layers = offload.layers
     whole = replace(offload, pinned_layers=layers, mapped_layers=0)
     if room.ram_needed(plan(whole)) <= _RAM_FOR_A_WHOLE_COPY * room.ram:
         return whole

@@ -214,7 +214,8 @@ class _Options:
         experts, plan = self.footprint.experts, partial(self.footprint.plan, context, layers)
         assert experts
         if self.engine == "triton":
-            offload = triton_offload(experts, plan, self.room, self.settings, self.is_apu)
+            scratch = self.footprint.prompt_scratch(context)
+            offload = triton_offload(experts, plan, self.room, self.settings, scratch, self.is_apu)
             if (asked := self.settings.expert_cache) and offload.cache_bytes > asked:
                 cause = f"An expert_cache of {asked / MIB:g} MiB cannot hold one step's experts."
                 raise DoesNotFit(cause, f"It needs {math.ceil(offload.cache_bytes / MIB)}MiB at least.")

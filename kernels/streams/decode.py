@@ -1,4 +1,4 @@
-"""A mixer for 1 to 8 tokens, in two launches. Its matrices are small, so they are multiplied in float32."""
+"""A mixer for 1 to 8 tokens, in two launches. Its matrices are small, so their inputs are not quantised."""
 
 from typing import NamedTuple
 
@@ -6,12 +6,12 @@ import torch
 import triton.language as tl
 from torch.nn.functional import silu as silu_reference
 
-from redkiln.kernels.core.launch import GROUP, Pointer, Record, Scalar, ceil_div, jit, launch, padded, with_reference
+from redkiln.kernels.core.launch import Pointer, Record, Scalar, ceil_div, jit, launch, padded, with_reference
 from redkiln.kernels.core.primitives import clamped
-from redkiln.kernels.elementwise.activation import Activation, store_activation, store_activation_reference
+from redkiln.kernels.elementwise.activation import HALF, Activation, store_activation, store_activation_reference
 from redkiln.kernels.elementwise.gating import sigmoid, silu
-from redkiln.kernels.formats.decoders import load_values
-from redkiln.kernels.formats.matrix import dequantise_rows
+from redkiln.kernels.formats.decoders import load_operand, load_values
+from redkiln.kernels.formats.matrix import dequantise_rows, operand_rows
 from redkiln.kernels.streams.mixer import Mixer, Streams, inverse_rms_reference, load_stream, streams_reference
 from redkiln.presets.preset import RowTile
 
@@ -99,13 +99,15 @@ def _streams_up(
     start, token, stream = tl.program_id(0) * ROWS, tl.program_id(1), tl.arange(0, COUNT)[:, None]
     own = start + tl.arange(0, ROWS)
     columns, row = clamped(own, HIDDEN, ROWS)[None, :], token * COUNT + stream
-    rows, gates = tl.reshape(stream * HIDDEN + columns, (COUNT * ROWS,)), tl.zeros((COUNT * ROWS,), tl.float32)
-    for first in tl.range(0, RANK, DEPTH, num_stages=1):
+    rows, products = tl.reshape(stream * HIDDEN + columns, (COUNT * ROWS,)), tl.zeros((COUNT * ROWS, 16), tl.float32)
+    for first in tl.static_range(0, RANK, DEPTH):
         groups = clamped(first // 32 + tl.arange(0, DEPTH // 32), RANK // 32, DEPTH // 32)
-        weights = load_values(mixer.up, rows, groups, tl.float32, "")
         ranks = first + tl.arange(0, DEPTH)[None, :]
         inner = silu(tl.sum(tl.load(low.products + row * WIDTH + ranks, ranks < RANK, 0.0), 0) / COUNT)
-        gates += tl.sum(weights * inner[None, :], 1)
+        # The matrix cores take 16 columns at least, so all are alike. Plain sums would redo `inner` in every row.
+        repeated = tl.broadcast_to(inner.to(tl.float16)[:, None], (DEPTH, 16))
+        products = tl.dot(load_operand(mixer.up, rows, groups, True, False), repeated, products)
+    gates = tl.max(products, 1)
     values = tl.load(streams.rows + row * HIDDEN + columns)
     values += tl.load(low.factors + row * 2 + 1) * tl.load(streams.update + token * HIDDEN + columns)
     normed = values * tl.load(low.factors + row * 2) * tl.load(mixer.norm + stream * HIDDEN + columns)
@@ -128,7 +130,7 @@ def _up_reference(
         streams = Streams(*map(torch.clone, streams))
     streams.rows.add_(low.factors[..., 1:] * streams.update[:, None])
     inner, logits = low.products.mean(1).tensor_split([mixer.down.rows], 1)
-    gates = (silu_reference(inner) @ dequantise_rows(mixer.up).T).view_as(streams.rows).sigmoid()
+    gates = (silu_reference(inner).half().float() @ operand_rows(mixer.up).T).view_as(streams.rows).sigmoid()
     mixed = (gates * streams.rows * low.factors[..., :1] * mixer.norm).mean(1)
     store_activation_reference(out, mixed, None)
     streams.update.copy_(mixed * (mixer.inject is None))
@@ -142,6 +144,6 @@ def streams_up(
 ) -> None:
     """Add the update to the streams, and quantise their gated mean into `out`. If it `peeks`, only `out` changes."""
     tokens, _, width = low.products.shape
-    rows, depth = max(min(tile.rows, padded(mixer.HIDDEN.value)), GROUP), min(tile.columns, padded(mixer.down.rows))
+    rows, depth = max(min(tile.rows, padded(mixer.HIDDEN.value)), HALF), min(tile.columns, padded(mixer.down.rows))
     grid = ceil_div(mixer.HIDDEN.value, rows), tokens
     launch(_streams_up, grid, out, streams, low, mixer, width, rows, depth, peeks, num_warps=tile.warps)

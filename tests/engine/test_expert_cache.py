@@ -12,7 +12,7 @@ import torch
 
 from redkiln.engine import open_backend
 from redkiln.engine.backends.triton.blocks.stream_mixer import StreamMixerBlock
-from redkiln.engine.backends.triton.dummy_model import _RandomWeights
+from redkiln.engine.backends.triton.dummy_model import DummyModel, Features, _RandomWeights, distinct_layers
 from redkiln.engine.backends.triton.expert_cache.planes import as_words
 from redkiln.engine.backends.triton.transformer import Transformer
 from redkiln.engine.common.errors import DoesNotFit, RedkilnError
@@ -20,6 +20,7 @@ from redkiln.engine.common.units import GIB, MIB
 from redkiln.engine.convert import synthetic
 from redkiln.engine.convert.shapes import SHAPES, FlashNext
 from redkiln.engine.convert.synthetic import synthetic_header
+from redkiln.engine.memory import offload as offloading
 from redkiln.engine.memory import planner
 from redkiln.engine.memory.needs import Footprint
 from redkiln.engine.memory.offload import Offload
@@ -59,7 +60,8 @@ def with_pinned_layers(monkeypatch, count, swaps=False):
 
 
 def device_bytes(tiers):
-    return tiers.streamer.memory.nbytes + sum(plane.nbytes for one in tiers.layers for plane in as_words(one.cache))
+    tensors = tiers.streamer.memory, *(plane for one in tiers.layers for plane in as_words(one.cache))
+    return sum(storage.nbytes() for storage in {one.untyped_storage() for one in tensors})
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +110,41 @@ def test_flash_next_guesses_through_the_next_layers_mixer_and_its_logits_stay(tm
     monkeypatch.setattr(StreamMixerBlock, "peek", lambda _, step: step.normed)
     assert np.array_equal(through_mixer, whole)
     assert missed < run(**cached, expert_prefetch=2)[1] < run(**cached)[1]
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_prompt_borrows_the_first_caches_and_gives_them_back_even_if_it_fails(tmp_path, monkeypatch, swaps):
+    path, tokens = write_tiny(tmp_path, "qwen3moe", "F32", layers=8, experts=40), TOKENS * 2
+    settings = TRITON | {"context": 256}
+
+    def run(backend):
+        backend.reset()
+        return np.concatenate([backend.score(tokens[:100]), logits(backend)])
+
+    with open_backend(path, settings) as backend:
+        whole, scratch = run(backend), backend.loaded.memory_plan.scratch
+    if swaps:
+        monkeypatch.setattr(offloading, "_RAM_FOR_A_WHOLE_COPY", 0)
+    with open_backend(path, settings | {"expert_cache": "180MiB", "expert_prefetch": 1}) as backend:
+        model = backend.model.transformer
+        assert backend.model._choice.offload.loan.scratch > scratch / 2
+        assert [layer.residency.SWAPS.value for layer in model.expert_cache.layers[::7]] == [False, swaps]
+        assert np.array_equal(run(backend), whole)
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(model.moes[3], "prefill", lambda *_: 1 / 0)
+            backend.model.runner.forward(0, tokens[:100])
+        assert np.array_equal(run(backend), whole)
+
+
+@pytest.mark.parametrize("name", [name for name, shape in SHAPES.items() if shape.experts and "tiny" not in name])
+def test_a_chunk_of_any_length_stays_within_what_it_borrows(name):
+    header = synthetic_header(SHAPES[name], SHAPES[name].default_format)
+    features = Features(has_draft_layer=SHAPES[name].has_draft_layer, caches_experts=True)
+    for card in ("rx7900xtx", "h100"):
+        given = header, load_preset(card), torch.device("meta"), lambda *_: None, distinct_layers(header)
+        prefiller = DummyModel(*given, features=features).prefiller
+        for count in (2, 64, 65, 96, 97, 129, 512):
+            assert len(prefiller.forward(0, count)[1].scaled) == count
 
 
 def test_a_draft_fetches_an_expert_once_for_all_of_its_tokens(mixture):
@@ -191,7 +228,8 @@ def test_the_plan_fills_the_budgets_and_the_engine_stays_within_the_plan(monkeyp
     room = Room(int(vram * GIB), ram * GIB, False)
     choice = choose(monkeypatch, "triton", room)
     assert room.holds(choice.plan) and room.gpu - choice.plan.total < 100 * MIB
-    assert choice.prefill_chunk == 4096
+    assert choice.prefill_chunk == (4096 if vram > 5 else None)  # the smallest cache cannot lend that much
+    assert (choice.plan.scratch < 200 * MIB) == bool(choice.offload.loan.layers) == (ram > 3)
     assert (
         (choice.offload.mapped_layers > 0) == (ram < 12)
         and choice.offload.swaps == (ram < 24)

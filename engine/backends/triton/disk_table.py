@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from redkiln.engine.gguf.header import TensorInfo
 
-_READS_IN_FLIGHT = 16
+_READS_IN_FLIGHT = 64
+_MOST_ADVISED = 1024
+"""Advice costs one thread a system call for each row, which a long prompt would wait for."""
 
 
 class Table(Protocol):
@@ -30,14 +32,13 @@ class DiskTable:
         with path.open("rb") as file:
             self._file = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._rows = np.frombuffer(self._file, np.uint8, tensor.size, tensor.offset).reshape(-1, self.row_bytes)
-        if sys.platform == "win32":
-            self._readers = ThreadPoolExecutor(_READS_IN_FLIGHT)
-        else:
+        self._readers = ThreadPoolExecutor(_READS_IN_FLIGHT)
+        if sys.platform != "win32":
             self._file.madvise(mmap.MADV_RANDOM)
 
     def read(self, rows: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
-        if sys.platform == "win32":  # which takes no advice, so threads wait for the pages side by side
-            shares = np.array_split(rows, _READS_IN_FLIGHT)
+        if sys.platform == "win32" or len(rows) > _MOST_ADVISED:  # Windows takes no advice
+            shares = np.array_split(rows, min(_READS_IN_FLIGHT, len(rows)))
             np.concatenate(list(self._readers.map(lambda own: self._rows.take(own, 0), shares)), out=out)
         else:
             for start in (self._offset + np.unique(rows) * self.row_bytes).tolist():

@@ -18,9 +18,10 @@ from redkiln.engine.backends.triton.transformer import Transformer
 from redkiln.engine.backends.triton.weights import Half, matrix_sizes
 from redkiln.engine.convert.random_blocks import random_weights
 from redkiln.engine.gguf.header import Header, TensorInfo
-from redkiln.engine.memory.offload import Offload
+from redkiln.engine.memory.offload import Loan, Offload
 from redkiln.engine.models.reading import read_spec, unmerged
-from redkiln.engine.models.spec import ModelSpec
+from redkiln.engine.models.spec import Layer, ModelSpec
+from redkiln.engine.models.streams import NgramEmbedding
 from redkiln.engine.settings import Sampling
 from redkiln.kernels.core.launch import Runner
 from redkiln.kernels.formats.matrix import Matrix, empty_matrix, repack_rows
@@ -137,8 +138,13 @@ class DummyModel:
         features: Features = NO_FEATURES,
     ) -> None:
         whole = read_spec(header := unmerged(header), features.has_draft_layer)
-        # One more layer for the one before it to guess for, and one more to lie on disk.
+        # Layers that lend their cache never swap. One more is for the one before it to guess for, and one lies on disk.
         layers = [
+            *(
+                lenders := [
+                    layer for layer in layers if features.swaps_experts and not _has_ngrams(whole.layers[layer])
+                ]
+            ),
             *layers,
             *[len(whole.layers) - 1] * (bool(features.guessed_experts) + features.reads_experts_from_disk),
         ]
@@ -147,7 +153,7 @@ class DummyModel:
         """A position from which an indexer has to leave some blocks out."""
         context = max(context, self.start + max(preset.prefill_chunk + 8, 141))
         weights = _RandomWeights(header, [*layers, len(whole.layers)], device)
-        self.model = Transformer(spec, weights, context, kv_type, _expert_cache(spec, features))
+        self.model = Transformer(spec, weights, context, kv_type, _expert_cache(spec, features, len(lenders)))
         if self.model.expert_cache:
             self.model.expert_cache.guesses = features.guessed_experts
         if self.model.expert_cache and device.type != "meta":
@@ -183,12 +189,17 @@ class DummyModel:
             step.eager_step()
 
 
-def _expert_cache(spec: ModelSpec, features: Features) -> Offload | None:
+def _has_ngrams(layer: Layer) -> bool:
+    return any(isinstance(stage.part, NgramEmbedding) for stage in layer)
+
+
+def _expert_cache(spec: ModelSpec, features: Features, lenders: int) -> Offload | None:
     """The smallest cache, so that steps miss; and two waves for the rest."""
     if not (features.caches_experts and (moe := next(iter(spec.moes), None))):
         return None
     slots, mapped = min(moe.used * (1 + features.draft_tokens), moe.experts), int(features.reads_experts_from_disk)
-    return Offload(len(spec.layers) - mapped, mapped, 0, slots, (moe.experts - slots + 1) // 2, features.swaps_experts)
+    staged = (moe.experts - slots + 1) // 2
+    return Offload(len(spec.layers) - mapped, mapped, 0, slots, staged, features.swaps_experts, Loan(lenders))
 
 
 def _seeded(device: torch.device, seed: int = 0) -> torch.Generator | None:

@@ -1,6 +1,7 @@
 """Reading a chunk of the prompt. All scratch is allocated once, for the largest chunk."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -21,8 +22,11 @@ class Prefiller:
         self.launch_flops = LAUNCH_FLOPS
         flops_per_token = max(block.flops_per_token for block, _ in model.stages)
         self.longest_chunk = _halved_to_fit(min(preset.prefill_chunk, model.ring_slack), flops_per_token)
-        scratch = model.spec.scratch_bytes(self.longest_chunk, dequantises=preset.prefill_gemm == "vendor")
-        self._arena = Arena(torch.empty(scratch, dtype=torch.uint8, device=model.device))
+        self._scratch_bytes = partial(model.spec.scratch_bytes, dequantises=preset.prefill_gemm == "vendor")
+        size = self._scratch_bytes(self.longest_chunk)
+        lent = model.expert_cache.scratch(size) if model.expert_cache else None
+        self._arena = Arena(torch.empty(size, dtype=torch.uint8, device=model.device) if lent is None else lent)
+        self._is_lent = lent is not None
         self.filled = torch.zeros_like(model.length)
         """How many of a chunk's tokens are no padding."""
 
@@ -44,6 +48,16 @@ class Prefiller:
 
     def forward(self, start: int, count: int) -> tuple[torch.Tensor, Rows]:
         """Run `count` tokens from `start`, the model's length. Return the last one's residual, and each one's norm."""
+        if not (cache := self._model.expert_cache):
+            return self._forward(start, count)
+        self._arena.size, tile = self._scratch_bytes(count), self._preset.expert_streaming
+        with cache.lending(self._arena.size * self._is_lent, self._run, tile):
+            cache.streamer.begin(count * self._model.spec.moes[0].used, self._run, tile)
+            last, normed = self._forward(start, count)
+            assert normed.scales is not None
+            return last, Rows(normed.scaled.clone(), normed.scales.clone())  # the cache takes its memory back
+
+    def _forward(self, start: int, count: int) -> tuple[torch.Tensor, Rows]:
         model, spec, arena, run, tile = self._model, self._model.spec, self._arena, self._run, self._preset.rowwise
         arena.used = 0
         residual, normed = arena.take(count, spec.hidden, kind=torch.float32), arena.rows(count, spec.hidden)

@@ -140,12 +140,14 @@ class Arena:
     """Prefill's scratch, in one piece that every block uses from its start. The spec gives its size."""
 
     def __init__(self, memory: torch.Tensor) -> None:
-        self.used = 0
+        self.used, self.size = 0, len(memory)
+        """So many bytes are taken, and so many may be."""
         # Making a view takes microseconds, and every layer asks for the same ones.
         self._view = lru_cache(_KEPT_VIEWS)(partial(_view, memory))
 
     def take(self, *shape: int, kind: torch.dtype = torch.float16) -> torch.Tensor:
         start, size = self.used, math.prod(shape) * kind.itemsize
+        assert start + size <= self.size, "a block takes more scratch than its spec declares"
         self.used += ceil_div(size, _ALIGNMENT) * _ALIGNMENT
         return self._view(start, size, shape, kind)
 
@@ -154,7 +156,6 @@ class Arena:
 
 
 def _view(memory: torch.Tensor, start: int, size: int, shape: tuple[int, ...], kind: torch.dtype) -> torch.Tensor:
-    assert start + size <= len(memory), "a block takes more scratch than its spec declares"
     return memory[start : start + size].view(kind).view(shape)
 
 
@@ -202,8 +203,11 @@ class Chunk:
             tiling = preset.short_gemm, preset.short_chunk_programs
             self.run(split_gemm, out, tuple(matrices), x.scaled, self.split_scratch(), *tiling)
             return Rows(out, x.scales)
+        if kind == torch.float32:  # a router's or a mixer's few rows, which fill the GPU only together
+            self.run(split_gemm, out, tuple(matrices), x.scaled, out.new_empty(1), preset.short_gemm, 1)
+            return Rows(out, x.scales)
         for matrix, columns in zip(matrices, out.split(widths, dim=1), strict=True):
-            if matrix.rows <= preset.gemm.rows or kind != torch.float16:
+            if matrix.rows <= preset.gemm.rows:
                 self.run(gemm, columns, matrix, x.scaled, preset.short_gemm)
             elif preset.prefill_gemm == "triton" or self.count <= preset.longest_fused_chunk:
                 self.run(gemm, columns, matrix, x.scaled, preset.gemm)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from redkiln.engine.backends.triton.blocks.base import Chunk, LayerWeights, Norms, Step, Update, flops_of
 from redkiln.engine.backends.triton.recording import on_host
 from redkiln.engine.models.streams import NGRAM_TABLE, NgramEmbedding
+from redkiln.kernels.core.launch import padded
 from redkiln.kernels.elementwise.activation import norm_quantise
 from redkiln.kernels.elementwise.rows import Rows
 from redkiln.kernels.formats.matrix import Matrix, empty_matrix, repack_rows
@@ -46,7 +47,7 @@ class NgramBlock:
         self._layer = NgramLayer(key * query, (taps * inputs).contiguous(), *constants)
         self._on_gpu = self._device.type == "cuda"
         self._arrived = torch.cuda.Event() if self._on_gpu else None
-        self._tokens = torch.empty(0, dtype=torch.int32)
+        self._host_buffers: dict[tuple[int, ...], torch.Tensor] = {}
 
     @property
     def flops_per_token(self) -> int:
@@ -56,14 +57,17 @@ class NgramBlock:
         """At the start of a pass, send its tokens to the host. The device may have drawn them only just now."""
         positions = length + torch.arange(1 - self._spec.size, count, device=self._device)
         tokens = torch.where(positions < 0, -1, history[positions.clamp(min=0)])
-        on_host(partial(self._send, tokens), self._device)
+        if not tokens.is_meta:
+            self._pinned(tokens.shape, torch.int32).copy_(tokens, non_blocking=True)
+        if self._arrived:
+            on_host(self._arrived.record, self._device)
 
     def decode(self, step: Step, norms: Norms) -> None:
         assert step.streams
         preset, count, width = step.preset, len(step.residual), self._inputs[0].columns
         rows = step.buffer("n-grams", lambda: empty_matrix(self._table.format, count, width, self._device))
         looked_up, quantised = step.tensor("looked up", width), step.activation("looked up", width)
-        on_host(partial(self._read, rows), self._device)
+        self._look_up(rows)
         step.run(dequantise, looked_up, rows, preset.dequantise)
         step.run(norm_quantise, quantised, looked_up, None, preset.quantise)
         projected = Rows(step.project(self._inputs, preset.matvec_qkv, quantised), None)
@@ -80,7 +84,7 @@ class NgramBlock:
         planes = (None if one is None else arena.take(*one.shape, kind=one.dtype) for one in like.planes)
         rows = Matrix._make((*planes, empty_matrix(like.format, 0, width, self._device).table, *like[5:]))
         looked_up = arena.take(chunk.count, width, kind=torch.float32)
-        on_host(partial(self._read, rows), self._device)
+        self._look_up(rows)
         chunk.run(dequantise, looked_up, rows, chunk.preset.dequantise)
         signals = arena.take(spec.reach + chunk.count, spec.signal, kind=torch.float32)
         self._add(chunk, chunk.streams, chunk.multiply(self._inputs, chunk.rescaled(looked_up)), signals)
@@ -93,16 +97,22 @@ class NgramBlock:
         tokens.run(gate_ngrams, signals[self._spec.reach :], streams, projected, self._layer, tile)
         tokens.run(add_ngrams, streams.rows, signals, self._layer, tokens.length, tile)
 
-    def _send(self, tokens: torch.Tensor) -> None:
-        self._tokens = torch.empty(len(tokens), dtype=torch.int32, pin_memory=self._on_gpu)
-        self._tokens.copy_(tokens, non_blocking=True)
-        if self._arrived:
-            self._arrived.record()
+    def _look_up(self, into: Matrix) -> None:
+        """The host does only what a graph cannot, since the device may be waiting for it."""
+        stored = self._pinned((into.rows, len(self._spec.offsets) * self._table.row_bytes), torch.uint8)
+        on_host(
+            partial(self._read, self._pinned((self._spec.size - 1 + into.rows,), torch.int32), stored), self._device
+        )
+        repack_rows(into, 0, stored.to(self._device, non_blocking=True))
 
-    def _read(self, into: Matrix) -> None:
+    def _read(self, tokens: torch.Tensor, stored: torch.Tensor) -> None:
         if self._arrived:
             self._arrived.synchronize()
-        rows = ngram_rows(self._spec, self._tokens.numpy()).ravel()
-        stored = torch.empty((len(rows), self._table.row_bytes), dtype=torch.uint8, pin_memory=self._on_gpu)
-        self._table.read(rows, stored.numpy())
-        repack_rows(into, 0, stored.to(self._device, non_blocking=True).view(into.rows, -1))
+        rows = ngram_rows(self._spec, tokens.numpy()).ravel()
+        self._table.read(rows, stored.numpy().reshape(len(rows), -1))
+
+    def _pinned(self, shape: tuple[int, ...], kind: torch.dtype) -> torch.Tensor:
+        """At the same address each time, for graphs. Lengths share one, up to a power of two."""
+        if (key := (padded(shape[0]), *shape[1:])) not in self._host_buffers:
+            self._host_buffers[key] = torch.zeros(key, dtype=kind, pin_memory=self._on_gpu)
+        return self._host_buffers[key][: shape[0]]

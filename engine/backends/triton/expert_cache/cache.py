@@ -1,7 +1,8 @@
 """All layers' caches of experts, with their frequency and their counts in one piece each."""
 
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
 
 import torch
 import triton.language as tl
@@ -12,8 +13,8 @@ from redkiln.engine.backends.triton.expert_cache.layer import CachedExperts, Rea
 from redkiln.engine.backends.triton.expert_cache.streaming import Streamer
 from redkiln.engine.backends.triton.side_stream import SideStream
 from redkiln.engine.common.cached_results import CachedResult
-from redkiln.engine.memory.offload import Offload
-from redkiln.kernels.core.launch import Runner
+from redkiln.engine.memory.offload import BUFFER_ALIGNMENT, Offload
+from redkiln.kernels.core.launch import Runner, ceil_div
 from redkiln.kernels.moe.expert_cache import Residency
 from redkiln.presets.preset import RowTile
 
@@ -28,19 +29,49 @@ class ExpertCache:
         """The most experts that a step fetches ahead, for each layer and token."""
         self.link = SideStream(device)
         self.layers: list[CachedExperts] = []
+        self._lendable, self._lent_from = self._new_words(offload.loan.size // 4), [0]
+        """The first layers' caches in one piece, and the word at which each begins."""
         self._saved: CachedResult[list[list[int]]] | None = None
 
     def add_layer(self, read: ReadExperts, layer: int) -> CachedExperts:
-        index = len(self.layers)  # `layer` counts the dense ones too
-        is_pinned = layer < self._offload.pinned_layers
+        offload, index = self._offload, len(self.layers)  # `layer` counts the dense ones too
+        is_pinned, may_lend = layer < offload.pinned_layers, layer < offload.loan.layers
         own = self.slots[index], self.frequency[index], self._counts[index]
-        residency = Residency(*own, self.tail_skip, tl.constexpr(is_pinned and self._offload.swaps))
-        self.layers.append(CachedExperts(read, residency, self._offload.slots, is_pinned))
+        residency = Residency(*own, self.tail_skip, tl.constexpr(is_pinned and offload.swaps and not may_lend))
+        allocate = self._lendable_words if may_lend and offload.loan.size else self._new_words
+        self.layers.append(CachedExperts(read, residency, offload.slots, is_pinned, allocate))
         return self.layers[-1]
+
+    def _new_words(self, count: int) -> torch.Tensor:
+        return torch.empty(count, dtype=torch.int32, device=self.slots.device)
+
+    def _lendable_words(self, count: int) -> torch.Tensor:
+        start = self._lent_from[-1]
+        self._lent_from.append(start + count)
+        return self._lendable.narrow(0, start, count)
 
     @cached_property
     def streamer(self) -> Streamer:
-        return Streamer(self.layers, self._offload.staged, self.link)
+        allocate = partial(self._lendable.narrow, 0, 0) if self._offload.loan.size else self._new_words
+        return Streamer(self.layers, self._offload.staged, self.link, allocate)
+
+    def scratch(self, size: int) -> torch.Tensor | None:
+        """So many bytes that are free during `lending`, if the plan has left room for them."""
+        if size > self._offload.loan.scratch:
+            return None
+        start = ceil_div(self.streamer.memory.nbytes, BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
+        return self._lendable.view(torch.uint8).narrow(0, start, size)
+
+    @contextmanager
+    def lending(self, scratch: int, run: Runner, tile: RowTile) -> Iterator[None]:
+        """For a chunk that streams experts, and uses so many bytes of `scratch`."""
+        end = self.streamer.memory.nbytes + BUFFER_ALIGNMENT + scratch
+        with ExitStack() as loans:
+            for layer, start in zip(self.layers, self._lent_from[:-1], strict=False):
+                if 4 * start < end:
+                    loans.enter_context(layer.emptied(run, tile))
+            loans.callback(self.link.join)  # a chunk that failed may have left a wave under way
+            yield
 
     def fill(self, saved: CachedResult[list[list[int]]] | None, run: Runner, tile: RowTile, report: Report) -> None:
         """It starts with the experts that an earlier run used most."""

@@ -4,6 +4,7 @@ import mmap
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -22,15 +23,21 @@ from redkiln.presets.preset import RowTile
 
 ReadExperts = Callable[[Sequence[int]], Experts]
 """Those experts, from the file, repacked on the device."""
+Allocate = Callable[[int], torch.Tensor]
+"""So many int32 on the device."""
 _PORTABLE_AND_MAPPED = 3
 
 
 class CachedExperts:
-    def __init__(self, read: ReadExperts, residency: Residency, slots: int, is_pinned: bool) -> None:
+    def __init__(
+        self, read: ReadExperts, residency: Residency, slots: int, is_pinned: bool, allocate: Allocate
+    ) -> None:
         self._read, self.residency, self.device = read, residency, residency.slots.device
         like = read([0])
         self.words = words_each(like)
-        self.cache = laid_out(like, slots, torch.empty(slots * self.words, dtype=torch.int32, device=self.device))
+        self.cache = laid_out(like, slots, allocate(slots * self.words))
+        self.held = slots
+        """How many experts the cache holds now."""
         self._swaps: bool = residency.SWAPS.value
         self._under_way: list[Callable[[], None]] = []
         count = len(residency.slots) - slots * self._swaps
@@ -55,6 +62,21 @@ class CachedExperts:
             self._read_from_file(self.cache, hottest)
         else:
             self.fetch(self.cache, hottest, run, tile)
+
+    @contextmanager
+    def emptied(self, run: Runner, tile: RowTile) -> Iterator[None]:
+        """Its cache's memory is free for other uses, and then gets the same experts back."""
+        assert not self._swaps
+        everyone = torch.arange(len(self.residency.slots), dtype=torch.int32, device=self.device)
+        slots, held = self.residency.slots.clone(), self.held
+        try:
+            self.held = 0
+            self.residency.slots.copy_(-1 - everyone)
+            yield
+        finally:
+            self.held = held
+            self.residency.slots.copy_(slots)
+            self.fetch(self.cache, Moves(everyone, slots.clamp(min=ABSENT)), run, tile)
 
     def admit(self, moves: Moves, run: Runner, tile: RowTile) -> None:
         """Bring into the cache what has been given a slot there."""

@@ -6,15 +6,15 @@ when that layer's attention ends.
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import product
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 
-from redkiln.engine.backends.triton.expert_cache.layer import CachedExperts
+from redkiln.engine.backends.triton.expert_cache.layer import Allocate, CachedExperts
 from redkiln.engine.backends.triton.expert_cache.planes import laid_out
 from redkiln.engine.backends.triton.side_stream import SideStream
-from redkiln.kernels.core.launch import Runner, ceil_div
+from redkiln.kernels.core.launch import Runner
 from redkiln.kernels.moe.expert_cache import ABSENT, Moves
 from redkiln.kernels.moe.routing import Experts, Sorted
 from redkiln.presets.preset import RowTile
@@ -30,54 +30,70 @@ class Wave(NamedTuple):
     """int32: where `experts` holds each of the layer's. One that it lacks is below zero."""
 
 
+class _Transfer(NamedTuple):
+    layer: CachedExperts
+    buffer: Experts
+    moves: Moves
+    await_arrival: Callable[[], None]
+
+
 class Streamer:
-    def __init__(self, layers: Sequence[CachedExperts], staged: int, link: SideStream) -> None:
-        self._layers, self._staged, device = list(layers), staged, layers[0].device
-        self._experts, self._link = len(layers[0].residency.slots), link
-        self._uncached = self._experts - layers[0].cache.gate.experts
-        words = staged * max(layer.words for layer in layers)
-        self.memory = torch.empty((_BUFFERS, words), dtype=torch.int32, device=device)
-        self._buffers = {
-            layer: [laid_out(layer.cache, staged, half) for half in self.memory] for layer in layers if staged
-        }
-        self._tables, self._records = torch.zeros((2, _BUFFERS, self._experts), dtype=torch.int32, device=device)
-        self._turn = 0
-        self._planned: deque[tuple[CachedExperts, int]] = deque()
-        self._under_way: deque[tuple[Wave, Callable[[], None]]] = deque()
+    def __init__(self, layers: Sequence[CachedExperts], staged: int, link: SideStream, allocate: Allocate) -> None:
+        self._layers, self._staged, self._link = list(layers), staged, link
+        self.memory = allocate(_BUFFERS * staged * max(layer.words for layer in layers))
+        halves = self.memory.tensor_split(_BUFFERS)
+        self._buffers = {layer: [laid_out(layer.cache, staged, half) for half in halves] for layer in layers if staged}
+        self._turn, self._is_short = 0, False
+        self._planned: Iterator[tuple[CachedExperts, Moves]] = iter(())
+        self._under_way: deque[_Transfer] = deque()
+
+    def begin(self, choices: int, run: Runner, tile: RowTile) -> None:
+        """For a chunk whose tokens make so many choices in a layer."""
+        self._is_short = choices < _FEW_CHOICES * len(self._layers[0].residency.slots)
+        self._planned = _missing_experts([] if self._is_short else self._layers, self._staged, None)
+        self._under_way.clear()
+        self._refill(run, tile)
 
     def waves(self, layer: CachedExperts, by_expert: Sorted, run: Runner, tile: RowTile) -> Iterator[Wave]:
         """Between them they hold each chosen expert once. Finish with one before asking for the next."""
-        choices = len(by_expert.order)
-        is_short = choices < _FEW_CHOICES * self._experts
-        wanted = by_expert.counts > 0 if is_short else None
-        count = ceil_div(min(self._uncached, choices), self._staged) if self._uncached else 0
-        if is_short or layer is self._layers[0]:
-            self._planned = deque(product([layer] if is_short else self._layers, range(count)))
-            self._under_way.clear()
-        self._refill(wanted, run, tile)
-        # The cached experts take longest, so they come when the link has both buffers to fill, or has just begun.
-        cached_at = 0 if is_short or layer is self._layers[0] else min(_BUFFERS, count)
-        for turn in range(count + 1):
-            if turn == cached_at:
-                yield Wave(layer.cache, layer.residency.slots)
-                continue
-            wave, await_arrival = self._under_way.popleft()
-            await_arrival()
-            yield wave
-            self._refill(wanted, run, tile)
+        if self._is_short:
+            self._planned = _missing_experts([layer], self._staged, by_expert)
+            self._refill(run, tile)
+        else:  # the cached experts take longest, so they come when the link has both buffers to fill
+            yield from self._streamed(layer, _BUFFERS, run, tile)
+        if layer.held:
+            yield Wave(layer.cache, layer.residency.slots)
+        yield from self._streamed(layer, len(by_expert.counts), run, tile)
 
-    def _refill(self, wanted: torch.Tensor | None, run: Runner, tile: RowTile) -> None:
-        while self._planned and len(self._under_way) < _BUFFERS:
+    def _streamed(self, layer: CachedExperts, most: int, run: Runner, tile: RowTile) -> Iterator[Wave]:
+        for _ in range(most):
+            if not (self._under_way and self._under_way[0].layer is layer):
+                return
+            transfer = self._under_way.popleft()
+            transfer.await_arrival()
+            yield Wave(transfer.buffer, transfer.moves.slots)
+            self._refill(run, tile)
+
+    def _refill(self, run: Runner, tile: RowTile) -> None:
+        for layer, moves in islice(self._planned, _BUFFERS - len(self._under_way)):
+            self._turn = (self._turn + 1) % _BUFFERS
             with self._link.beside():
-                wave = self._start(*self._planned.popleft(), wanted, run, tile)
-            self._under_way.append((wave, self._link.mark()))
+                layer.fetch(buffer := self._buffers[layer][self._turn], moves, run, tile)
+            self._under_way.append(_Transfer(layer, buffer, moves, self._link.mark()))
 
-    def _start(self, layer: CachedExperts, wave: int, wanted: torch.Tensor | None, run: Runner, tile: RowTile) -> Wave:
-        self._turn = (self._turn + 1) % _BUFFERS
-        experts, table, records = self._buffers[layer][self._turn], self._tables[self._turn], self._records[self._turn]
-        missing = layer.residency.slots < 0 if wanted is None else (layer.residency.slots < 0) & wanted
-        places = missing.cumsum(0) - (1 + wave * self._staged)
-        table.copy_(torch.where(missing & (places >= 0) & (places < self._staged), places, ABSENT))
-        torch.bitwise_not(layer.residency.slots, out=records)  # -1 less each
-        layer.fetch(experts, Moves(records, table), run, tile)
-        return Wave(experts, table)
+
+def _missing_experts(
+    layers: Sequence[CachedExperts], staged: int, chosen: Sorted | None
+) -> Iterator[tuple[CachedExperts, Moves]]:
+    """A buffer's worth at a time: all of them, or those that were `chosen`."""
+    for layer in layers:
+        slots = layer.residency.slots
+        missing, most = slots < 0, len(slots) - layer.held
+        if chosen:
+            missing, most = missing & (chosen.counts > 0), min(most, len(chosen.order))
+        places, records = torch.where(missing, missing.cumsum(0, dtype=torch.int32) - 1, ABSENT), -1 - slots
+        for first in range(0, most, max(staged, 1)):
+            yield (
+                layer,
+                Moves(records, torch.where(places < first + staged, (places - first).clamp(min=ABSENT), ABSENT)),
+            )
