@@ -89,7 +89,7 @@ def misses_of_ours(steps, experts, slots):
     held = Residency(torch.where(places < slots, places, -1 - places), torch.zeros_like(places), counts, torch.zeros(1))
     for chosen in torch.tensor(steps)[:, None]:
         routing = Routing(chosen, torch.ones(chosen.shape), None)
-        admit_experts.reference(routing, no_moves(routing), held, None)
+        admit_experts.reference(routing, no_moves(chosen.numel(), chosen.device), held, None)
     return int(counts[1])
 
 
@@ -148,19 +148,23 @@ def routing_and_guesses(path):
 def guesses(path, scratch):
     """With half of the experts cached."""
     (chosen, guessed), experts = routing_and_guesses(path), read_header(path).hyperparameter("expert_count")
-    for count in (0, 2, 4, 6, 8):
+    for count in (0, 1, 2, 3, 8):
         counts, places = torch.zeros(3, dtype=torch.int32), torch.arange(experts, dtype=torch.int32)
-        for steps, likely in zip(chosen, guessed[..., :count], strict=True):
+        right = 0
+        for steps, likely in zip(chosen, guessed, strict=True):
             slots = torch.where(places < experts // 2, places, -1 - places)
             held = Residency(slots, torch.zeros_like(places), counts, torch.zeros(1))
             for step, guess in zip(steps[:, None].clone(), likely, strict=True):
                 routing = Routing(step, torch.ones(step.shape), None)
-                admit_guesses.reference(guess, moves := no_moves(routing), held, None)
-                admit_experts.reference(routing, moves, held, None)
-        right = (guessed[..., :count, None] == chosen[..., None, :]).any(-1).float().mean()
-        needed, missed, ahead = counts.tolist()
-        print(f"{count} guesses: {right:.1%} right; of those needed, {missed / needed:.1%} waited for,", end=" ")
-        print(f"and {(missed + ahead) / needed:.1%} fetched in all ({chosen.shape[1]} tokens)")
+                admit_guesses.reference(guess[None], ahead := no_moves(count, step.device), held, None)
+                right += int(torch.isin(ahead.records[ahead.slots >= 0], step).sum())
+                admit_experts.reference(routing, no_moves(step.numel(), step.device), held, None)
+        needed, missed, fetched = counts.tolist()
+        print(
+            f"{count} ahead: {right / max(fetched, 1):.1%} right; of those needed, {missed / needed:.1%} waited for,",
+            end=" ",
+        )
+        print(f"and {(missed + fetched) / needed:.1%} fetched in all ({chosen.shape[1]} tokens)")
 
 
 def tail_skip(path, scratch):

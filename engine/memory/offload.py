@@ -47,9 +47,8 @@ class Loan:
 
     layers: int = 0
     """RAM has all of their experts, from which their caches are filled again."""
-    size: int = 0
     scratch: int = 0
-    """What the buffers leave of `size`."""
+    """The bytes that the buffers leave of those caches."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,7 @@ def _lending_cache(experts: ExpertSizes, budget: int, scratch: int) -> Offload |
     sizes = accumulate(one // experts.count * slots for one in experts.layer_bytes[: int(_MOST_LENDERS * layers)])
     for lenders, size in enumerate(sizes, 1):
         if buffers + scratch <= size <= _LARGEST_LOAN:
-            loan = Loan(lenders, size, size - buffers)
+            loan = Loan(lenders, size - buffers)
             return Offload(0, layers, slots * experts.one_of_each_layer, slots, staged, loan=loan)
     return None
 

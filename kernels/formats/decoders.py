@@ -74,13 +74,13 @@ def decode(fetched: Record, groups: Block, table: Pointer, FORMAT: tl.constexpr)
 
 
 @jit
-def _expand(words: Block, scale: Block, offset: Block, TYPE: tl.constexpr, OFFSET: tl.constexpr) -> Block:
+def _expand(words: Block, scale: Block, offset: Block, OFFSET: tl.constexpr) -> Block:
     even = tl.join(signed_byte(words, 0), signed_byte(words, 2))
     odd = tl.join(signed_byte(words, 1), signed_byte(words, 3))
     values = tl.reshape(tl.join(even, odd), (words.shape[0], 16)).to(tl.float32) * scale[:, None]
     if OFFSET:
         values += offset[:, None]
-    return values.to(TYPE)
+    return values
 
 
 @jit
@@ -111,8 +111,8 @@ def load_values(matrix: Record, rows: Block, groups: Block, TYPE: tl.constexpr, 
             values = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
         else:
             OFFSET: tl.constexpr = has_offset(matrix.FORMAT)
-            first = _expand(codes[0], scales[0], scales[2], TYPE, OFFSET)
-            values = tl.permute(tl.join(first, _expand(codes[1], scales[1], scales[3], TYPE, OFFSET)), (0, 2, 1))
+            first = _expand(codes[0], scales[0], scales[2], OFFSET)
+            values = tl.permute(tl.join(first, _expand(codes[1], scales[1], scales[3], OFFSET)), (0, 2, 1))
     return tl.reshape(values, (rows.shape[0], groups.shape[0] * 32))
 
 

@@ -246,6 +246,21 @@ def test_the_plan_fills_the_budgets_and_the_engine_stays_within_the_plan(monkeyp
     )
 
 
+@pytest.mark.parametrize("name", ["flash-next", "gpt-oss-20b", "gemma4-26b-a4b", "glm-4.7-flash"])
+def test_the_caches_that_lend_hold_the_buffers_and_the_scratch_within_the_plan(monkeypatch, name):
+    header, preset = synthetic_header(SHAPES[name], SHAPES[name].default_format), load_preset("rx9000")
+    monkeypatch.setattr(
+        planner, "measure_room", lambda *_: Room((16 if "flash-n" in name else 11) * GIB, 64 * GIB, False)
+    )
+    choice = Planner(header, "triton", None, on_gpu=True).choose(parse_settings({"context": 4096}), preset)
+    spec = read_spec(header)
+    weights = _RandomWeights(header, range(len(spec.layers)), torch.device("meta"))
+    cache = Transformer(spec, weights, 16, offload=choice.offload).expert_cache
+    scratch = cache.scratch(spec.scratch_bytes(choice.prefill_chunk, preset.prefill_gemm == "vendor"))
+    assert scratch.untyped_storage() is cache.layers[0].cache.gate.codes.untyped_storage()
+    assert device_bytes(cache) <= choice.offload.cache_bytes
+
+
 def test_flash_next_needs_no_disk_for_its_experts_with_24_gb_of_vram_and_64_of_ram(monkeypatch):
     header = synthetic_header(SHAPES["flash-next"], "IQ3_S")
     assert sum(tensor.size for tensor in header.tensors.values()) == pytest.approx(83.6e9, rel=0.03)

@@ -110,6 +110,8 @@ class Transformer:
         self.expert_cache = ExpertCache(offload, experts, self.device) if offload else None
         stages = [(index, stage) for index, layer in enumerate(spec.layers) for stage in layer]
         blocks = [block(stage.part, index, self.expert_cache) for index, stage in stages]
+        if self.expert_cache:
+            self.expert_cache.allocate()
         before = [layer_weights(index).floats(f"{one.norm}.weight") if one.norm else no_norm for index, one in stages]
         self.first_norm: torch.Tensor = before[0]
         following = zip(stages, [*before[1:], self.output_norm], strict=True)

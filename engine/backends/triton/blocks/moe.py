@@ -75,7 +75,7 @@ class MoeBlock:
         biases = [weights.floats(f"ffn_{name}_exps.bias", spec.biases) for name in ("gate", "up", "down")]
         read = partial(_read_experts, spec, weights, biases)
         self._expert_cache, self._cached = expert_cache, expert_cache.add_layer(read, layer) if expert_cache else None
-        self._experts = self._cached.cache if self._cached else read(None)
+        self._source = self._cached or read(None)
         self._shared = (
             FeedForwardBlock(FeedForward(spec.width, spec.gating), weights, "_shexp") if spec.shared else None
         )
@@ -86,6 +86,10 @@ class MoeBlock:
         self._following: MoeBlock | None = None
         self._mixer: StreamMixerBlock | None = None
         self._scored_before: Routers | None = None
+
+    @property
+    def _experts(self) -> Experts:
+        return self._source.cache if isinstance(self._source, CachedExperts) else self._source
 
     def hand_over_routers(self, place: int) -> Routers | None:
         """None where the choice depends on the norm, which no program of the block before knows."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
+from itertools import accumulate, zip_longest
 
 import torch
 import triton.language as tl
@@ -10,7 +11,7 @@ import triton.language as tl
 from redkiln.engine.api.events import Progress, Report
 from redkiln.engine.api.profiler import ExpertTraffic
 from redkiln.engine.backends.triton.expert_cache.layer import CachedExperts, ReadExperts
-from redkiln.engine.backends.triton.expert_cache.streaming import Streamer
+from redkiln.engine.backends.triton.expert_cache.streaming import BUFFERS, Streamer
 from redkiln.engine.backends.triton.side_stream import SideStream
 from redkiln.engine.common.cached_results import CachedResult
 from redkiln.engine.memory.offload import BUFFER_ALIGNMENT, Offload
@@ -29,8 +30,7 @@ class ExpertCache:
         """The most experts that a step fetches ahead, for each layer and token."""
         self.link = SideStream(device)
         self.layers: list[CachedExperts] = []
-        self._lendable, self._lent_from = self._new_words(offload.loan.size // 4), [0]
-        """The first layers' caches in one piece, and the word at which each begins."""
+        self._lenders = 0
         self._saved: CachedResult[list[list[int]]] | None = None
 
     def add_layer(self, read: ReadExperts, layer: int) -> CachedExperts:
@@ -38,22 +38,23 @@ class ExpertCache:
         is_pinned, may_lend = layer < offload.pinned_layers, layer < offload.loan.layers
         own = self.slots[index], self.frequency[index], self._counts[index]
         residency = Residency(*own, self.tail_skip, tl.constexpr(is_pinned and offload.swaps and not may_lend))
-        allocate = self._lendable_words if may_lend and offload.loan.size else self._new_words
-        self.layers.append(CachedExperts(read, residency, offload.slots, is_pinned, allocate))
+        self._lenders += may_lend and offload.loan.scratch > 0
+        self.layers.append(CachedExperts(read, residency, offload.slots, is_pinned))
         return self.layers[-1]
 
-    def _new_words(self, count: int) -> torch.Tensor:
-        return torch.empty(count, dtype=torch.int32, device=self.slots.device)
-
-    def _lendable_words(self, count: int) -> torch.Tensor:
-        start = self._lent_from[-1]
-        self._lent_from.append(start + count)
-        return self._lendable.narrow(0, start, count)
-
-    @cached_property
-    def streamer(self) -> Streamer:
-        allocate = partial(self._lendable.narrow, 0, 0) if self._offload.loan.size else self._new_words
-        return Streamer(self.layers, self._offload.staged, self.link, allocate)
+    def allocate(self) -> None:
+        """Once all layers are added. The caches of those that lend are one piece."""
+        offload, new = self._offload, partial(torch.empty, dtype=torch.int32, device=self.slots.device)
+        sizes = [offload.slots * layer.words for layer in self.layers]
+        self._lent_from = list(accumulate(sizes[: self._lenders], initial=0))
+        # The plan's sizes come from the file's header, so either of these two may be a little larger.
+        words = BUFFERS * offload.staged * max(layer.words for layer in self.layers)
+        borrowed = words + ceil_div(BUFFER_ALIGNMENT + offload.loan.scratch, 4) if self._lenders else 0
+        self._lendable = new(max(self._lent_from.pop(), borrowed))
+        for layer, size, start in zip_longest(self.layers, sizes, self._lent_from):
+            layer.place(new(size) if start is None else self._lendable[start : start + size])
+        buffers = self._lendable[:words] if self._lenders else new(words)
+        self.streamer = Streamer(self.layers, offload.staged, self.link, buffers)
 
     def scratch(self, size: int) -> torch.Tensor | None:
         """So many bytes that are free during `lending`, if the plan has left room for them."""
@@ -67,7 +68,7 @@ class ExpertCache:
         """For a chunk that streams experts, and uses so many bytes of `scratch`."""
         end = self.streamer.memory.nbytes + BUFFER_ALIGNMENT + scratch
         with ExitStack() as loans:
-            for layer, start in zip(self.layers, self._lent_from[:-1], strict=False):
+            for layer, start in zip(self.layers, self._lent_from, strict=False):
                 if 4 * start < end:
                     loans.enter_context(layer.emptied(run, tile))
             loans.callback(self.link.join)  # a chunk that failed may have left a wave under way

@@ -23,19 +23,15 @@ from redkiln.presets.preset import RowTile
 
 ReadExperts = Callable[[Sequence[int]], Experts]
 """Those experts, from the file, repacked on the device."""
-Allocate = Callable[[int], torch.Tensor]
-"""So many int32 on the device."""
 _PORTABLE_AND_MAPPED = 3
 
 
 class CachedExperts:
-    def __init__(
-        self, read: ReadExperts, residency: Residency, slots: int, is_pinned: bool, allocate: Allocate
-    ) -> None:
+    cache: Experts
+
+    def __init__(self, read: ReadExperts, residency: Residency, slots: int, is_pinned: bool) -> None:
         self._read, self.residency, self.device = read, residency, residency.slots.device
-        like = read([0])
-        self.words = words_each(like)
-        self.cache = laid_out(like, slots, allocate(slots * self.words))
+        self.words = words_each(read([0]))
         self.held = slots
         """How many experts the cache holds now."""
         self._swaps: bool = residency.SWAPS.value
@@ -44,6 +40,9 @@ class CachedExperts:
         self.records = _pinned((count, self.words), self.device) if is_pinned else None
         if self.records is not None and self.device.type == "cuda":
             weakref.finalize(self, _unpin, self.records).atexit = False
+
+    def place(self, memory: torch.Tensor) -> None:
+        self.cache = laid_out(self._read([0]), self.held, memory)
 
     def fill(self, run: Runner, tile: RowTile) -> None:
         """Load the pinned copy, and the cache with the hottest experts."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from redkiln.engine.backends.triton.expert_cache.layer import Allocate, CachedExperts
+from redkiln.engine.backends.triton.expert_cache.layer import CachedExperts
 from redkiln.engine.backends.triton.expert_cache.planes import laid_out
 from redkiln.engine.backends.triton.side_stream import SideStream
 from redkiln.kernels.core.launch import Runner
@@ -19,7 +19,7 @@ from redkiln.kernels.moe.expert_cache import ABSENT, Moves
 from redkiln.kernels.moe.routing import Experts, Sorted
 from redkiln.presets.preset import RowTile
 
-_BUFFERS = 2
+BUFFERS = 2
 _FEW_CHOICES = 4
 """With fewer than this many choices an expert, it pays to wait for the routing and copy only what it names."""
 
@@ -38,10 +38,9 @@ class _Transfer(NamedTuple):
 
 
 class Streamer:
-    def __init__(self, layers: Sequence[CachedExperts], staged: int, link: SideStream, allocate: Allocate) -> None:
+    def __init__(self, layers: Sequence[CachedExperts], staged: int, link: SideStream, memory: torch.Tensor) -> None:
         self._layers, self._staged, self._link = list(layers), staged, link
-        self.memory = allocate(_BUFFERS * staged * max(layer.words for layer in layers))
-        halves = self.memory.tensor_split(_BUFFERS)
+        self.memory, halves = memory, memory.tensor_split(BUFFERS)
         self._buffers = {layer: [laid_out(layer.cache, staged, half) for half in halves] for layer in layers if staged}
         self._turn, self._is_short = 0, False
         self._planned: Iterator[tuple[CachedExperts, Moves]] = iter(())
@@ -60,7 +59,7 @@ class Streamer:
             self._planned = _missing_experts([layer], self._staged, by_expert)
             self._refill(run, tile)
         else:  # the cached experts take longest, so they come when the link has both buffers to fill
-            yield from self._streamed(layer, _BUFFERS, run, tile)
+            yield from self._streamed(layer, BUFFERS, run, tile)
         if layer.held:
             yield Wave(layer.cache, layer.residency.slots)
         yield from self._streamed(layer, len(by_expert.counts), run, tile)
@@ -75,8 +74,8 @@ class Streamer:
             self._refill(run, tile)
 
     def _refill(self, run: Runner, tile: RowTile) -> None:
-        for layer, moves in islice(self._planned, _BUFFERS - len(self._under_way)):
-            self._turn = (self._turn + 1) % _BUFFERS
+        for layer, moves in islice(self._planned, BUFFERS - len(self._under_way)):
+            self._turn = (self._turn + 1) % BUFFERS
             with self._link.beside():
                 layer.fetch(buffer := self._buffers[layer][self._turn], moves, run, tile)
             self._under_way.append(_Transfer(layer, buffer, moves, self._link.mark()))
@@ -87,13 +86,11 @@ def _missing_experts(
 ) -> Iterator[tuple[CachedExperts, Moves]]:
     """A buffer's worth at a time: all of them, or those that were `chosen`."""
     for layer in layers:
-        slots = layer.residency.slots
-        missing, most = slots < 0, len(slots) - layer.held
+        records = -1 - layer.residency.slots
+        missing, most = records >= 0, len(records) - layer.held
         if chosen:
             missing, most = missing & (chosen.counts > 0), min(most, len(chosen.order))
-        places, records = torch.where(missing, missing.cumsum(0, dtype=torch.int32) - 1, ABSENT), -1 - slots
+        places = torch.where(missing, missing.cumsum(0, dtype=torch.int32) - 1, ABSENT)
         for first in range(0, most, max(staged, 1)):
-            yield (
-                layer,
-                Moves(records, torch.where(places < first + staged, (places - first).clamp(min=ABSENT), ABSENT)),
-            )
+            slots = torch.where(places < first + staged, (places - first).clamp(min=ABSENT), ABSENT)
+            yield layer, Moves(records, slots)
