@@ -86,6 +86,7 @@ class Preset(_Record, frozen=True):
     decode_attention: SplitTile
     wide_decode_attention: SplitTile
     """For heads of over 128 elements, as `wide_attention` is."""
+    latent_decode_attention: SplitTile
     sparse_attention: SplitTile
     attention_merge: RowTile
     block_scores: RowTile

@@ -58,7 +58,7 @@ class LatentAttentionBlock(KVLayer):
         step.run(
             latent_cache, queries, Rows(projected, None), Rows(down[:, spec.query_rank :], None), *place, preset.rope
         )
-        tile, attended = preset.wide_decode_attention, step.activation("attended", spec.heads * spec.rank)
+        tile, attended = preset.latent_decode_attention, step.activation("attended", spec.heads * spec.rank)
         parts = step.buffer("latent parts", lambda: empty_parts(len(down), self.heads, tile, down.device))
         step.run(cached_attention, attended, queries, *place, parts, tile, preset.attention_merge)
 
