@@ -53,6 +53,10 @@ class Stage:
 Layer = tuple[Stage, ...]
 
 
+def has_ngrams(layer: Layer) -> bool:
+    return any(isinstance(stage.part, NgramEmbedding) for stage in layer)
+
+
 @dataclass(frozen=True)
 class DraftSpec:
     """A layer after the last, for multi-token prediction. What it lacks of its own, it takes from the model."""

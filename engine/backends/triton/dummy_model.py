@@ -20,8 +20,7 @@ from redkiln.engine.convert.random_blocks import random_weights
 from redkiln.engine.gguf.header import Header, TensorInfo
 from redkiln.engine.memory.offload import Loan, Offload
 from redkiln.engine.models.reading import read_spec, unmerged
-from redkiln.engine.models.spec import Layer, ModelSpec
-from redkiln.engine.models.streams import NgramEmbedding
+from redkiln.engine.models.spec import ModelSpec, has_ngrams
 from redkiln.engine.settings import Sampling
 from redkiln.kernels.core.launch import Runner
 from redkiln.kernels.formats.matrix import Matrix, empty_matrix, repack_rows
@@ -138,13 +137,11 @@ class DummyModel:
         features: Features = NO_FEATURES,
     ) -> None:
         whole = read_spec(header := unmerged(header), features.has_draft_layer)
-        # Layers that lend their cache never swap. One more is for the one before it to guess for, and one lies on disk.
+        # Layers that lend their cache never swap, so they have kernels of their own.
+        lenders = [layer for layer in layers if features.swaps_experts and not has_ngrams(whole.layers[layer])]
+        # One more layer for the one before it to guess for, and one more to lie on disk.
         layers = [
-            *(
-                lenders := [
-                    layer for layer in layers if features.swaps_experts and not _has_ngrams(whole.layers[layer])
-                ]
-            ),
+            *lenders,
             *layers,
             *[len(whole.layers) - 1] * (bool(features.guessed_experts) + features.reads_experts_from_disk),
         ]
@@ -187,10 +184,6 @@ class DummyModel:
         self.model.length.fill_(self.start)
         for step in self.stepper.all_steps:
             step.eager_step()
-
-
-def _has_ngrams(layer: Layer) -> bool:
-    return any(isinstance(stage.part, NgramEmbedding) for stage in layer)
 
 
 def _expert_cache(spec: ModelSpec, features: Features, lenders: int) -> Offload | None:

@@ -40,7 +40,7 @@ from redkiln.engine.models.parts import (
     Rope,
     cache_capacity,
 )
-from redkiln.engine.models.spec import ASSISTANT, AssistantSpec, ModelSpec, Stage
+from redkiln.engine.models.spec import ASSISTANT, AssistantSpec, ModelSpec, Stage, has_ngrams
 from redkiln.engine.models.streams import NgramEmbedding, StreamMixer
 from redkiln.kernels.core.launch import ceil_div
 from redkiln.kernels.matmul.persistent import empty_queue, has_timed_out
@@ -125,7 +125,7 @@ class Transformer:
         later_layers = [index for index, stage in stages if isinstance(stage.part, Moe | Parallel)][1:]
         mixers = {later: mixer for mixer, later in pairwise(blocks) if isinstance(mixer, StreamMixerBlock)}
         for (earlier, later), index in zip(pairwise(moes), later_layers, strict=True):
-            if not any(isinstance(stage.part, NgramEmbedding) for stage in spec.layers[index]):
+            if not has_ngrams(spec.layers[index]):
                 earlier.guess_for(later, mixers.get(later))
         self.length = torch.zeros(1, dtype=torch.int32, device=self.device)
         self.draft_layer: DraftLayer | StreamDraftLayer | Assistant | None = None

@@ -47,9 +47,10 @@ class ExpertCache:
         offload, new = self._offload, partial(torch.empty, dtype=torch.int32, device=self.slots.device)
         sizes = [offload.slots * layer.words for layer in self.layers]
         self._lent_from = list(accumulate(sizes[: self._lenders], initial=0))
-        # The plan's sizes come from the file's header, so either of these two may be a little larger.
         words = BUFFERS * offload.staged * max(layer.words for layer in self.layers)
-        borrowed = words + ceil_div(BUFFER_ALIGNMENT + offload.loan.scratch, 4) if self._lenders else 0
+        self._scratch_start = ceil_div(4 * words, BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
+        borrowed = ceil_div(self._scratch_start + offload.loan.scratch, 4) if self._lenders else 0
+        # The plan's sizes come from the file's header, so either of these two may be a little larger.
         self._lendable = new(max(self._lent_from.pop(), borrowed))
         for layer, size, start in zip_longest(self.layers, sizes, self._lent_from):
             layer.place(new(size) if start is None else self._lendable[start : start + size])
@@ -60,16 +61,14 @@ class ExpertCache:
         """So many bytes that are free during `lending`, if the plan has left room for them."""
         if size > self._offload.loan.scratch:
             return None
-        start = ceil_div(self.streamer.memory.nbytes, BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
-        return self._lendable.view(torch.uint8).narrow(0, start, size)
+        return self._lendable.view(torch.uint8).narrow(0, self._scratch_start, size)
 
     @contextmanager
     def lending(self, scratch: int, run: Runner, tile: RowTile) -> Iterator[None]:
         """For a chunk that streams experts, and uses so many bytes of `scratch`."""
-        end = self.streamer.memory.nbytes + BUFFER_ALIGNMENT + scratch
         with ExitStack() as loans:
             for layer, start in zip(self.layers, self._lent_from, strict=False):
-                if 4 * start < end:
+                if 4 * start < self._scratch_start + scratch:
                     loans.enter_context(layer.emptied(run, tile))
             loans.callback(self.link.join)  # a chunk that failed may have left a wave under way
             yield
